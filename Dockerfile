@@ -9,18 +9,34 @@ RUN apt-get update \
 FROM runtime AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-venv
 COPY . /source
+# cpu, cuda or tpu. JAX's wheels bring the accelerator's libraries, so the host needs only its driver.
+ARG DEVICE=cpu
 # The kernels choose their instruction set at run time, so the image is not tied to this machine.
-RUN python3 -m venv /opt/hloserve && /opt/hloserve/bin/pip install --no-cache-dir /source
+RUN case "$DEVICE" in \
+        cpu) extra= ;; \
+        cuda | tpu) extra="[$DEVICE]" ;; \
+        *) echo "DEVICE must be cpu, cuda or tpu, not $DEVICE" >&2; exit 1 ;; \
+    esac \
+    && python3 -m venv /opt/hloserve \
+    && /opt/hloserve/bin/pip install --no-cache-dir "/source$extra"
 
 FROM runtime
 RUN useradd --create-home --uid 10001 hloserve && install -d -o hloserve /models
 COPY --from=build /opt/hloserve /opt/hloserve
-ENV PATH=/opt/hloserve/bin:$PATH HF_HOME=/models HLOSERVE_HOST=0.0.0.0 HLOSERVE_PORT=8000
+ARG DEVICE=cpu
+# An image for an accelerator refuses to start without one, rather than serve slowly.
+ENV PATH=/opt/hloserve/bin:$PATH \
+    HF_HOME=/models \
+    JAX_COMPILATION_CACHE_DIR=/models/compiled \
+    HLOSERVE_DEVICE=$DEVICE \
+    HLOSERVE_HOST=0.0.0.0 \
+    HLOSERVE_PORT=8000 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 WORKDIR /home/hloserve
 VOLUME /models
 EXPOSE 8000
-HEALTHCHECK --start-period=5m CMD ["python", "-c", \
+HEALTHCHECK --start-period=15m CMD ["python", "-c", \
     "import os, urllib.request; urllib.request.urlopen('http://127.0.0.1:%s/health' % os.environ['HLOSERVE_PORT'])"]
 ENTRYPOINT ["hloserve"]
 CMD ["serve"]

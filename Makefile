@@ -9,7 +9,7 @@ run: $(VENV)/.installed  ## Serve a model: make run ARGS="SOURCE --quant q4_0"
 	$(BIN)/hloserve serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ from checkpoints.sources import open_checkpoint
 from model.machine import usable_threads
 from model.paging import pages_for
 from server.engine.options import Options
+from server.engine.peers import find_peers
 from server.engine.scheduler import Chunk, Sequence
 from server.engine.startup import start_runner
 
@@ -25,10 +26,12 @@ SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # As llama-perplexity does, only toke
 
 
 def our_logits(file: Path, chunks: np.ndarray) -> torch.Tensor:
-    runner = start_runner(open_checkpoint(file), Options(max_batch=STEP, max_context=CONTEXT))
+    options = Options(max_batch=STEP, max_context=CONTEXT)
+    runner = start_runner(open_checkpoint(file), options, find_peers(options))
     sequence, scored = Sequence([], pages=list(range(pages_for(CONTEXT)))), []
     for tokens in chunks.tolist():
-        steps = [runner.run([Chunk(sequence, at, tokens[at : at + STEP], STEP)]) for at in range(0, CONTEXT, STEP)]
+        parts = (Chunk(sequence, at, tokens[at : at + STEP], STEP) for at in range(0, CONTEXT, STEP))
+        steps = [runner.launch([part]).logits[:STEP] for part in parts]
         scored.append(np.concatenate(steps)[SCORED])
     return torch.tensor(np.concatenate(scored))
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
+from checkpoints.progress import with_progress
 from checkpoints.tokenizer import Tokenizer
-from model.config import LlamaConfig, Shape
+from model.config import LlamaConfig, Shape, split_name
 from model.errors import InputError
 from model.formats import FORMATS, Format, Tensor
 from model.rope import halves_to_pairs
@@ -33,15 +32,14 @@ class Checkpoint:
     tokenizer: Tokenizer
 
     def read_tensors(self, action: str = "Loading weights") -> Iterator[tuple[str, Tensor]]:
-        console = Console(stderr=True)
-        for name, stored in track(self.tensors.items(), action, console=console, disable=not console.is_terminal):
+        for name, stored in with_progress(self.tensors.items(), action):
             yield name, stored.read()
 
 
 def name_in_file(name: str, stored_names: Mapping[str, str]) -> str:
     """`stored_names` has a format's name for each role, in which {} stands for the layer."""
-    *prefix, role = name.split(".")
-    return stored_names[role].format(*prefix[1:])
+    role, layer = split_name(name)
+    return stored_names[role].format(layer)
 
 
 def match_tensors(

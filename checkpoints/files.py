@@ -14,10 +14,20 @@ Schema = TypeVar("Schema", bound=BaseModel)
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def local_path(source: str | Path) -> Path:
+    try:
+        (path := Path(source).expanduser()).exists()
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{source}: {getattr(error, 'strerror', error)}") from error
+    return path
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Parsers raise many kinds of error on a damaged file; all become one that names the file."""
     try:
+        if path.is_fifo() or path.is_char_device():  # It might never end.
+            raise InputError("it is not a regular file")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise InputError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
@@ -34,6 +44,14 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is truncated or damaged: {error}") from error
 
 
-def read_json(path: Path, schema: type[Schema]) -> Schema:
+class _Versioned(BaseModel):
+    format_version: int
+
+
+def read_json(path: Path, schema: type[Schema], version: int | None = None) -> Schema:
+    """Our own formats have a `version`, which is looked at first: a later one may have other fields."""
     with reading(path):
-        return schema.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if version and (found := _Versioned.model_validate_json(text).format_version) != version:
+            raise InputError(f"it has format version {found}, and this hloserve reads {version}; upgrade it")
+        return schema.model_validate_json(text)

@@ -39,8 +39,7 @@ def read_tokenizer(folder: Path, configured_end: int | list[int] | None = None) 
     if generation.exists():
         end_ids.update(_as_ids(read_json(generation, _GenerationConfig).eos_token_id))
     if vocabulary.exists():
-        with reading(vocabulary):
-            backend = tokenizers.Tokenizer.from_str(vocabulary.read_text(encoding="utf-8-sig"))
+        backend = read_vocabulary(folder)
     elif pieces.exists() and (converted := read_sentencepiece(pieces).backend):
         backend = converted
     else:
@@ -58,6 +57,16 @@ def read_tokenizer(folder: Path, configured_end: int | list[int] | None = None) 
     elif isinstance(chat_template, list):
         chat_template = next((each.template for each in chat_template if each.name == "default"), None)
     return Tokenizer(backend, frozenset(end_ids), chat_template, template_tokens)
+
+
+def read_vocabulary(folder: Path) -> tokenizers.Tokenizer:
+    with reading(folder / FILES[0]):
+        return tokenizers.Tokenizer.from_str((folder / FILES[0]).read_text(encoding="utf-8-sig"))
+
+
+def write_vocabulary(folder: Path, tokenizer: Tokenizer) -> None:
+    if tokenizer.backend:
+        (folder / FILES[0]).write_text(tokenizer.backend.to_str(), encoding="utf-8")
 
 
 def _as_ids(value: int | list[int] | None) -> Iterable[int]:

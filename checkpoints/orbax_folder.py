@@ -3,9 +3,6 @@
 Quantised weights are stored as GGML blocks, not as the kernels pack them, so the kernels are free to change.
 """
 
-import os
-import shutil
-import tempfile
 import zlib
 from dataclasses import asdict
 from functools import partial
@@ -13,24 +10,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import tokenizers
 from pydantic import BaseModel
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.files import read_json, reading
+from checkpoints.files import read_json
+from checkpoints.hf_tokenizer import read_vocabulary, write_vocabulary
 from checkpoints.tokenizer import Tokenizer
+from checkpoints.writing import new_folder
 from model.config import LlamaConfig
 from model.errors import InputError
 from model.formats import FORMATS, Format, Tensor
 
 MANIFEST = "hloserve.json"
 FORMAT_VERSION = 1
-_TOKENIZER = "tokenizer.json"
 _WEIGHTS = "weights"
-
-
-class _Version(BaseModel):
-    format_version: int
 
 
 class _Entry(BaseModel):
@@ -38,7 +31,8 @@ class _Entry(BaseModel):
     crc32: int
 
 
-class _Manifest(_Version):
+class _Manifest(BaseModel):
+    format_version: int
     config: LlamaConfig
     tensors: dict[str, _Entry]
     has_tokenizer: bool
@@ -48,9 +42,7 @@ class _Manifest(_Version):
 
 
 def open_orbax(folder: Path, name: str) -> Checkpoint:
-    if (version := read_json(folder / MANIFEST, _Version).format_version) != FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}, and this hloserve reads {FORMAT_VERSION}; upgrade it")
-    manifest = read_json(folder / MANIFEST, _Manifest)
+    manifest = read_json(folder / MANIFEST, _Manifest, version=FORMAT_VERSION)
     if (
         manifest.config.layers > len(manifest.tensors)
         or manifest.config.weight_shapes().keys() != manifest.tensors.keys()
@@ -62,10 +54,7 @@ def open_orbax(folder: Path, name: str) -> Checkpoint:
         )
         for key, shape in manifest.config.weight_shapes().items()
     }
-    backend = None
-    if manifest.has_tokenizer:
-        with reading(folder / _TOKENIZER):
-            backend = tokenizers.Tokenizer.from_str((folder / _TOKENIZER).read_text(encoding="utf-8-sig"))
+    backend = read_vocabulary(folder) if manifest.has_tokenizer else None
     tokenizer = Tokenizer(backend, frozenset(manifest.end_ids), manifest.chat_template, manifest.template_tokens)
     return Checkpoint(name, manifest.config, tensors, tokenizer)
 
@@ -89,23 +78,8 @@ def _checksum(data: Any) -> int:
 
 def write_orbax(checkpoint: Checkpoint, out: Path, format: Format | None) -> None:
     """Matrices are converted to `format`. `out` appears whole or not at all, and is never overwritten."""
-    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise InputError(f"{out} already exists; remove it or choose another name")
-    out = out.resolve()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
-        try:
-            (folder := staging / out.name).mkdir()
-            _write(checkpoint, folder, format)
-            for path in (*folder.rglob("*"), folder):
-                _flush(path)
-            folder.rename(out)
-            _flush(out.parent)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}") from error
+    with new_folder(out) as folder:
+        _write(checkpoint, folder, format)
 
 
 def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
@@ -122,8 +96,7 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
     except ValueError as error:  # How TensorStore reports a failed write.
         raise OSError(str(error).split(" [")[0][-200:]) from error
     tokenizer = checkpoint.tokenizer
-    if tokenizer.backend:
-        (folder / _TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    write_vocabulary(folder, tokenizer)
     manifest = _Manifest(
         format_version=FORMAT_VERSION,
         config=asdict(checkpoint.config),  # type: ignore[arg-type]
@@ -134,11 +107,3 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
         template_tokens=tokenizer.template_tokens,
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from checkpoints import gguf_header, hf_tokenizer, hub, huggingface, meta, orbax_folder
 from checkpoints.checkpoint import Checkpoint
-from checkpoints.files import reading
+from checkpoints.files import local_path, reading
 from checkpoints.gguf_file import gguf_tokenizer, open_gguf
 from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
@@ -50,14 +50,6 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
     if not tokenizer.backend:
         raise InputError(f"{source} has no tokenizer")
     return tokenizer
-
-
-def local_path(source: str | Path) -> Path:
-    try:
-        (path := Path(source).expanduser()).exists()
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"{source}: {getattr(error, 'strerror', error)}") from error
-    return path
 
 
 def _locate(source: str | Path, hub_files: list[str]) -> Path:

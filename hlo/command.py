@@ -3,12 +3,29 @@
 import logging
 import sys
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
+from checkpoints.writing import replacing
 from model.errors import InputError
 
 EXIT_ERROR = 2
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+Platform = Literal["cpu", "cuda", "tpu"]
+
+
+def option(variable: str, help: str, **settings: Any) -> Any:
+    return typer.Option(help=help, envvar=f"HLOSERVE_{variable}", **settings)
+
+
+DeviceOption = Annotated[Platform | None, option("DEVICE", "What to run on.", show_default="an accelerator, if any")]
+WeightsOption = Annotated[str | None, option("WEIGHTS", "The checkpoint for a dump that has none.", metavar="SOURCE")]
+TokenizerOption = Annotated[str | None, option("TOKENIZER", "Take the tokenizer from here.", metavar="SOURCE")]
+ModuleArgument = Annotated[
+    Path, typer.Argument(help="StableHLO as text or bytecode, a jax.export file, a bundle, or a Core ML model.")
+]
 
 
 def new_app(help: str | None = None) -> typer.Typer:
@@ -29,8 +46,13 @@ def run(app: typer.Typer, name: str) -> None:
         sys.exit(EXIT_ERROR)
 
 
+def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
+    """An input may be a folder."""
+    for given in inputs if out and out.exists() else ():
+        if out and given and given.exists() and any(map(given.samefile, (out, *out.resolve().parents))):
+            raise InputError(f"{out} is an input, and will not be overwritten")
+
+
 def write_text(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -1,52 +1,20 @@
 """A module's entry function as one flat data-flow graph: calls inlined, repeats merged, dead code dropped."""
 
-import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 from jaxlib.mlir import ir
 
-from hlo.read import Module, line_of
-from model.errors import InputError
+from hlo.operations import SHARDING_HINTS, callee, is_complex_constant, is_placement, line_of, printed
+from hlo.read import Module
+from hlo.tensors import TensorType
+from model.errors import InputError, about
 
 MAX_OPERATIONS = 200_000
 # These move or copy elements and compute nothing.
 LAYOUT = frozenset({"reshape", "transpose", "broadcast_in_dim", "broadcast", "slice", "concatenate", "reverse", "copy"})
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
-_IDENTITIES = frozenset({"optimization_barrier", "sharding_constraint"})
-_HINTS = frozenset({"result_layout", "xla_shape", "mhlo.sharding", "sdy.sharding", "mhlo.frontend_attributes"})
-_DTYPES = {
-    "i1": "bool",
-    "bf16": "bfloat16",
-    "complex<f32>": "complex64",
-    "complex<f64>": "complex128",
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"{short}i{bits}": f"{short}int{bits}" for short in ("", "u") for bits in (4, 8, 16, 32, 64)},
-    **{f"f8{name}": f"float8_{name.lower()}" for name in ("E4M3FN", "E5M2")},
-}
-
-
-class TensorType(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_float(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.floating))
-
-    @property
-    def is_integer(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.integer))
-
-    def __str__(self) -> str:
-        return f"{self.dtype.name}{list(self.shape)}"
+_HINTS = frozenset({"result_layout", "xla_shape", *SHARDING_HINTS})
 
 
 @dataclass(eq=False)
@@ -114,11 +82,10 @@ class _Builder:
 
     def value(self, ir_type: ir.Type, line: int, node: Node | None, index: int) -> Value:
         if ir_type not in self._types:
-            if not isinstance(ir_type, ir.RankedTensorType) or str(ir_type.element_type) not in _DTYPES:
-                raise InputError(f"line {line}: values of type {ir_type} are not supported")
-            if not ir_type.has_static_shape:
+            with about(f"line {line}"):
+                self._types[ir_type] = TensorType.of(ir_type)
+            if not self._types[ir_type].is_static:
                 raise InputError(f"line {line}: {ir_type} has a dynamic size; export with fixed sizes")
-            self._types[ir_type] = TensorType(tuple(ir_type.shape), jnp.dtype(_DTYPES[str(ir_type.element_type)]))
         return Value(self._types[ir_type], ir_type, node, index)
 
     def inline(self, function: ir.Operation, arguments: list[Value], depth: int) -> list[Value]:
@@ -132,10 +99,9 @@ class _Builder:
             if self._visited > MAX_OPERATIONS:
                 raise InputError(f"the module has more than the limit of {MAX_OPERATIONS:,} operations")
             name, operands = op.name.partition(".")[2], [values[operand] for operand in op.operands]
-            if name in ("call", "composite"):
-                callee = ir.FlatSymbolRefAttr(op.attributes["callee" if name == "call" else "decomposition"]).value
-                results = self.inline(self._functions[callee], operands, depth + 1)
-            elif name in _IDENTITIES or (name == "custom_call" and call_target(op) == "Sharding"):
+            if called := callee(op):
+                results = self.inline(self._functions[called], operands, depth + 1)
+            elif name == "optimization_barrier" or is_placement(op):
                 results = operands
             else:
                 results = self._node(name, op, operands, values).results
@@ -170,18 +136,7 @@ def _form(op: ir.Operation, local: dict[ir.Value, int], captured: list[ir.Value]
             body.append((tuple(map(number, inner.operands)), _form(inner.operation, local, captured)))
             for result in inner.results:
                 local[result] = len(local)
+    if is_complex_constant(op):
+        return printed(op).partition("=")[2]
     attributes = frozenset((name, op.attributes[name]) for name in op.attributes if name not in _HINTS)
     return op.name, attributes, tuple(result.type for result in op.results), tuple(body)
-
-
-def call_target(op: ir.Operation) -> str:
-    return ir.StringAttr(op.attributes["call_target_name"]).value
-
-
-def walk(op: ir.Operation) -> Iterator[ir.Operation]:
-    """The operation and all those inside it."""
-    yield op
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in block.operations:
-                yield from walk(inner.operation)

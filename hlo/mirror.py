@@ -26,6 +26,10 @@ def weight_shape(signature: Signature, port: Port) -> tuple[int, ...] | None:
 def to_model_order(signature: Signature, port: Port, stored: rope.AnyArray) -> rope.AnyArray:
     shape = weight_shape(signature, port) or ()
     weight = stored.reshape(shape[::-1]).T if signature.stores_inputs_first(port, shape) else stored.reshape(shape)
+    return in_model_rows(signature, port, weight)
+
+
+def in_model_rows(signature: Signature, port: Port, weight: rope.AnyArray) -> rope.AnyArray:
     is_halved = signature.halves and port.role in _ROTATED
     return rope.halves_to_pairs(weight, signature.config.head_dim) if is_halved else weight
 
@@ -89,7 +93,11 @@ class Mirror:
             rows = positions.reshape(-1, signature.length).astype(jnp.int32)
         else:
             start = self._find("start")
-            first = jnp.zeros((1, 1), jnp.int32) if start is None else start.reshape(-1, 1).astype(jnp.int32)
+            first = (
+                jnp.full((1, 1), signature.start, jnp.int32)
+                if start is None
+                else start.reshape(-1, 1).astype(jnp.int32)
+            )
             rows = first + jnp.arange(signature.length, dtype=jnp.int32)
         return rows if signature.has_positions_per_row else rows[0] if len(rows) > 1 else rows.reshape(-1)
 

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from hlo.graph import TensorType
-from model.config import LlamaConfig
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hlo.tensors import TensorType
+from model.config import LlamaConfig, split_name
 
 # Roles that every layer may use. The others are the model's weights, and each layer's "keys" and "values".
 ROPE_ROLES = ("rope_table", "rope_cos", "rope_sin", "rope_cos_sin", "rope_frequencies")
@@ -21,6 +24,10 @@ class Port:
     layer: int | None = None
     value: float | None = None  # What a scalar is taken to hold.
 
+    @classmethod
+    def named(cls, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> "Port":
+        return cls(TensorType(shape, np.dtype(dtype)), *split_name(name))
+
     @property
     def name(self) -> str:
         """For a weight, its name in `LlamaConfig.weight_shapes`."""
@@ -35,6 +42,7 @@ class Signature:
     slots: int
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
+    start: int = 0  # The first token's position, where no argument gives it.
     inputs_first: bool = False  # Matrices whose shapes do not tell are [inputs, outputs].
     halves: bool = False  # RoPE turns the halves of a head, not adjacent pairs.
     heads_first: bool = False  # Caches are [batch, kv_heads, slots, head_dim].

@@ -2,8 +2,8 @@
 
 import re
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_NOT_CODE = re.compile(rf"{_STRING}|//.*")
+STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_NOT_CODE = re.compile(rf"{STRING}|//.*")
 _TOP_LEVEL = re.compile(
     r"""\s*(?: (?:builtin\.)?module \s* (?:@\S+\s*)? (?:attributes\s*)? \{
              | (?:func\.func|vhlo\.func_v1) \s+ (?:\w+\s+)? @
@@ -13,8 +13,8 @@ _TOP_LEVEL = re.compile(
              | (?P<rest> -> | \{\s*$ ) )""",
     re.VERBOSE,
 )
-_LOCATION_START = re.compile(rf"{_STRING}|//.*|(?P<start>(?:\#\w+\s*=\s*)?(?<![\w.%@#$])loc\()")
-_PARENTHESIS = re.compile(rf"{_STRING}|[()]")
+_LOCATION_START = re.compile(rf"{STRING}|//.*|(?P<start>(?:\#\w+\s*=\s*)?(?<![\w.%@#$])loc\()")
+_PARENTHESIS = re.compile(rf"{STRING}|[()]")
 
 
 def module_text(text: str) -> str:

@@ -1,59 +1,89 @@
-"""Turns a dump that matches into a checkpoint, so that the Flax model can be served in its place."""
+"""Moves weights between a module that matches and a checkpoint, so that either can be served with the other's."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from checkpoints.checkpoint import Checkpoint, StoredTensor
+from checkpoints.hf_tokenizer import read_tokenizer, read_vocabulary
 from checkpoints.tokenizer import Tokenizer
-from hlo import bundle
-from hlo.mirror import to_model_order, weight_shape
-from hlo.signature import Port, Signature
+from hlo.bundle import read_manifest
+from hlo.mirror import in_model_rows, to_model_order, weight_shape
+from hlo.program import Function, Weight
+from hlo.signature import ROPE_ROLES, SCALAR_ROLES, Port, Signature
+from hlo.verify import probes
 from hlo.verify.report import Report
-from hlo.verify.run import verify_file
-from hlo.verify.settle import bundled_values
-from hlo.verify.text import headline
+from hlo.verify.settle import checkpoint_value
 from model.errors import InputError
 from model.formats import FORMATS, Tensor
 
-logger = logging.getLogger("hloserve")
-
-_MODULE_SUFFIXES = (".mlir", ".bc", ".mlirbc", ".bytecode", ".stablehlo", ".txt", ".md")
 _POSITIONS = 4096  # A module does not say what context it was trained for.
 
 
-def is_module(path: Path) -> bool:
-    return bundle.is_bundle(path) or (path.suffix in _MODULE_SUFFIXES and not path.is_dir())
+def own_tokenizer(path: Path) -> Tokenizer:
+    """A folder may hold Hugging Face's tokenizer files beside its module."""
+    if not path.is_dir():
+        return Tokenizer()
+    if not (manifest := read_manifest(path)):
+        return read_tokenizer(path)
+    backend = read_vocabulary(path) if manifest.has_tokenizer else None
+    return Tokenizer(backend, frozenset(manifest.end_ids), manifest.chat_template, manifest.template_tokens)
 
 
-def open_verified(path: Path, weights: Checkpoint | None) -> tuple[Checkpoint, Report]:
-    if path.exists() and not weights and not bundle.is_bundle(path):
-        raise InputError(f"{path} holds no weights; name a checkpoint with --weights")
-    logger.info("Verifying %s", path)
-    report = verify_file(path, weights=weights)
-    if report.verdict != "match" or not report.signature:
-        raise InputError(f"{path} is not served. {headline(report)}")
-    logger.info("It matches the Flax Llama.")
-    return weights or _bundled_checkpoint(path, report.signature, report), report
-
-
-def _bundled_checkpoint(path: Path, signature: Signature, report: Report) -> Checkpoint:
-    values = bundled_values(path, signature)
-    tensors = {}
+def own_checkpoint(path: Path, report: Report) -> Checkpoint:
+    """From the weights that came with the module."""
+    signature, tensors = report.signature, {}
+    assert signature
     for index, port in enumerate(signature.arguments):
         if shape := weight_shape(signature, port):
-            if index not in values or not report.has_constants:
-                missing = port.name if index not in values else "RoPE frequencies or epsilon"
-                raise InputError(f"{path} does not hold its {missing}; name a checkpoint with --weights")
-            format = FORMATS.get(port.type.dtype.name, FORMATS["float32"])
-            tensors[port.name] = StoredTensor(port.name, format, shape, partial(_read, signature, port, values[index]))
-    config = replace(signature.config, max_positions=max(_POSITIONS, signature.slots))
-    return Checkpoint(str(path), config, tensors, Tokenizer())
+            if not (weight := report.weights.get(index)):
+                raise InputError(f"{path} holds no weights; name a checkpoint with --weights")
+            tensors[port.name] = _stored(signature, port, shape, weight)
+    if not report.has_constants:
+        raise InputError(f"{path} does not hold its RoPE frequencies or epsilon; name a checkpoint with --weights")
+    manifest = read_manifest(path)
+    positions = manifest.max_positions if manifest else max(_POSITIONS, signature.slots)
+    return Checkpoint(str(path), replace(signature.config, max_positions=positions), tensors, own_tokenizer(path))
 
 
-def _read(signature: Signature, port: Port, stored: np.ndarray) -> Tensor:
-    dtype = stored.dtype if stored.dtype.name in FORMATS else np.float32
-    return Tensor.of_floats(to_model_order(signature, port, stored).astype(dtype, order="C"))
+def _stored(signature: Signature, port: Port, shape: tuple[int, ...], weight: Weight) -> StoredTensor:
+    if (blocks := weight.blocks) and not signature.stores_inputs_first(port, shape) and blocks.shape == shape:
+        return replace(blocks, read=lambda: Tensor(blocks.format, in_model_rows(signature, port, blocks.read().data)))
+    format = FORMATS.get(port.type.dtype.name, FORMATS["float32"])
+
+    def read() -> Tensor:
+        return Tensor(format, to_model_order(signature, port, weight.read()).astype(format.dtype, order="C"))
+
+    return StoredTensor(port.name, format, shape, read)
+
+
+def input_ports(function: Function, report: Report) -> dict[str, Port]:
+    """What the verifier found each input to be."""
+    if function.own_dump or not report.is_bound or not report.signature:
+        return {}
+    arguments = zip(function.lower(function.example()).arguments, report.signature.arguments, strict=True)
+    return {name: port for name, port in arguments if isinstance(name, str)}
+
+
+def with_checkpoint(function: Function, report: Report, checkpoint: Checkpoint) -> Function:
+    """Callers then pass only tokens and positions. Tables are those that the verdict assumed, and caches are empty."""
+    signature, defaults = report.signature, {}
+    assert signature
+    for name, port in input_ports(function, report).items():
+        if weight_shape(signature, port):
+            defaults[name] = Weight(name, port.type, partial(checkpoint_value, signature, checkpoint, port))
+        elif port.role in ("keys", "values", None):
+            defaults[name] = Weight.zeros(port.type)
+        elif port.role in SCALAR_ROLES or (
+            port.role in ("mask", *ROPE_ROLES) and not _follows_positions(signature, port)
+        ):
+            defaults[name] = Weight(name, port.type, partial(probes.argument, signature, port, probes.Trial(1), None))
+    return function.with_defaults(defaults)
+
+
+def _follows_positions(signature: Signature, port: Port) -> bool:
+    if port.role == "rope_frequencies":
+        return False
+    return signature.is_gathered(
+        port.type.shape[-3 if port.role == "rope_cos_sin" else -2] if len(port.type.shape) > 1 else 1
+    )

@@ -7,6 +7,12 @@ from model.errors import InputError
 Shape = tuple[int, ...]
 
 
+def split_name(name: str) -> tuple[str, int | None]:
+    """The role and the layer of a weight."""
+    *prefix, role = name.split(".")
+    return role, int(prefix[1]) if prefix else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig:
     layers: int

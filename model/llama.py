@@ -105,7 +105,11 @@ class Llama(nnx.Module):
         self, tokens: jax.Array, caches: Sequence[Cache], linear: Linear, attend: Attend[Cache]
     ) -> tuple[jax.Array, list[Cache]]:
         """The last hidden states and the updated caches. Callers apply `head` to the rows they need."""
-        x = self.embedding(tokens)
+        return self.layers(self.embedding(tokens), caches, linear, attend)
+
+    def layers(
+        self, x: jax.Array, caches: Sequence[Cache], linear: Linear, attend: Attend[Cache]
+    ) -> tuple[jax.Array, list[Cache]]:
         updated = []
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache = block.attention(x, cache, linear, attend)

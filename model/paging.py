@@ -1,8 +1,10 @@
 """How one serving step describes its tokens and their places in the paged cache."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 PAGE = 16  # Slots in a page; kPage in kernels/native/isa.h.
 
@@ -11,9 +13,30 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def padded_head(head_dim: int) -> int:
-    """The CPU kernels cache a head in whole vectors."""
-    return head_dim + -head_dim % 16
+class Limits(NamedTuple):
+    """What an engine may ask of the program that runs its steps."""
+
+    vocabulary: int
+    max_batch: int
+    max_context: int
+    pages: int
+    step_tokens: int
+    step_logits: int
+
+
+class StepShape(NamedTuple):
+    """The sizes that one program is compiled for."""
+
+    tokens: int
+    sequences: int
+    pages: int  # For each sequence.
+    is_decode: bool = False  # Whether each sequence must have only one token.
+
+
+def whole_table_shapes(limits: Limits, sizes: Iterable[int]) -> list[StepShape]:
+    """For attention that costs nothing where the page table is unused."""
+    kept = sorted({min(size, limits.step_tokens) for size in (*sizes, limits.step_logits, limits.step_tokens)})
+    return [StepShape(size, limits.max_batch, pages_for(limits.max_context)) for size in kept]
 
 
 class Step(NamedTuple):
@@ -23,3 +46,18 @@ class Step(NamedTuple):
     positions: jax.Array  # [tokens]
     sequences: jax.Array  # [tokens], rows of the page table, counted up from 0
     page_table: jax.Array  # [sequences, pages]
+
+    def is_live(self) -> jax.Array:
+        return jnp.arange(len(self.positions)) < self.live
+
+    def token_counts(self) -> jax.Array:
+        """Of each sequence, in this step."""
+        return jnp.zeros(len(self.page_table), jnp.int32).at[self.sequences].add(self.is_live().astype(jnp.int32))
+
+    def lengths(self) -> jax.Array:
+        """Of each sequence, once this step is in the cache."""
+        ends = (self.positions + 1) * self.is_live()
+        return jnp.zeros(len(self.page_table), jnp.int32).at[self.sequences].max(ends)
+
+    def slots(self, sequences: jax.Array, positions: jax.Array) -> jax.Array:
+        return self.page_table[sequences, positions // PAGE] * PAGE + positions % PAGE

@@ -3,16 +3,18 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
 import numpy as np
 
-from model.config import Shape
+from model.config import LlamaConfig, Shape
+from model.devices import own_devices
 from model.formats import Format, Tensor
 from model.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
+from model.sharding import shard_tensor
 
 _ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 _CHUNK_ELEMENTS = 1 << 19  # Converted at a time, so that the temporaries stay in the processor's cache.
@@ -24,32 +26,40 @@ def placed_bytes(format: Format, shape: Shape) -> int:
 
 def place_weights(
     tensors: Iterable[tuple[str, Tensor]],
-    shapes: Mapping[str, Shape],
+    config: LlamaConfig,
     formats: Mapping[str, Format],
+    devices: Sequence[jax.Device],
     *,
     pack_floats: bool,
     threads: int,
-) -> dict[str, Matrix]:
-    """Converts each tensor to its format. Quantised matrices are always packed."""
+) -> list[dict[str, Matrix]]:
+    """For each device of this process, its shard in its format. `config` is a shard's."""
+    shapes = config.weight_shapes()
     packed = {
         name: placed_bytes(formats[name], shape)
         for name, shape in shapes.items()
         if len(shape) == 2 and (pack_floats or formats[name].is_quantised)
     }
-    arena = _Arena(packed.values())
-    weights: dict[str, Matrix] = {}
+    shards: dict[jax.Device, dict[str, Matrix]] = {device: {} for device in own_devices(devices)}
+    # A processor reads the packed weights where they are. For an accelerator they only pass through the host.
+    arena = _Arena([*packed.values()] * len(shards)) if devices[0].platform == "cpu" else None
+
+    def place(name: str, tensor: Tensor, device: jax.Device) -> Matrix:
+        format, shape = formats[name], shapes[name]
+        if name not in packed:
+            return jax.device_put(tensor.convert(format).trimmed(shape[-1]).data, device).block_until_ready()
+        memory = arena.take(packed[name]) if arena else np.empty(packed[name], np.uint8)
+        tiles = memory.reshape(packed_shape(format, *shape))
+        panels = max(1, _CHUNK_ELEMENTS // (PANEL * shape[1]))
+        list(pool.map(partial(_pack_panels, tensor, format, tiles, panels), range(0, len(tiles), panels)))
+        return PackedMatrix(jax.device_put(tiles, device, may_alias=True), format, *shape)
+
     with ThreadPoolExecutor(threads) as pool:
         for name, tensor in tensors:
-            format = formats[name]
-            if name not in packed:
-                weights[name] = jax.device_put(tensor.convert(format).trimmed(shapes[name][-1]).data)
-                continue
-            rows, columns = shapes[name]
-            tiles = arena.take(packed[name]).reshape(packed_shape(format, rows, columns))
-            panels = max(1, _CHUNK_ELEMENTS // (PANEL * columns))
-            list(pool.map(partial(_pack_panels, tensor, format, tiles, panels), range(0, len(tiles), panels)))
-            weights[name] = PackedMatrix(jax.device_put(tiles, may_alias=True), format, rows, columns)
-    return weights
+            for device, weights in shards.items():
+                part = shard_tensor(name, tensor, shapes[name], devices.index(device)) if len(devices) > 1 else tensor
+                weights[name] = place(name, part, device)
+    return list(shards.values())
 
 
 def _pack_panels(tensor: Tensor, format: Format, tiles: np.ndarray, count: int, first: int) -> None:

@@ -1,7 +1,7 @@
 """Chooses the next token from a row of logits.
 
-This runs on the host. There it costs tens of microseconds, needs no compiling for each mix of settings,
-and cannot depend on the rest of the batch.
+This runs on the host. There it costs tens of microseconds, needs no compiling, and cannot depend on the rest of
+the batch. Accelerators use `device_sampling` where they can.
 """
 
 import math
@@ -12,8 +12,9 @@ import numpy as np
 
 from model.errors import InputError
 
+TEMPERATURES = (1e-20, 1e20)  # They keep a quotient a number; beyond them the weights no longer change anyway.
 _STRIPES = 512
-_NOT_FINITE = "the model produced logits that are not finite"
+NOT_FINITE = "the model produced logits that are not finite"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +31,16 @@ class Sampling:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"temperature must be a finite number of at least 0, not {self.temperature}")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k must be at least 1, not {self.top_k}")
+        if self.top_k is not None and not (isinstance(self.top_k, int | np.integer) and self.top_k >= 1):
+            raise InputError(f"top_k must be an integer of at least 1, not {self.top_k!r}")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if self.seed is not None and not 0 <= self.seed < 2**64:
             raise InputError(f"seed must be between 0 and 2^64 - 1, not {self.seed}")
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return any((self.repetition_penalty != 1, self.frequency_penalty, self.presence_penalty, self.logit_bias))
 
 
 class Sampler:
@@ -48,8 +53,7 @@ class Sampler:
     def adjust(self, logits: np.ndarray, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
         """The logits with penalties and biases, given the tokens so far."""
         settings = self._settings
-        penalties = (settings.repetition_penalty != 1, settings.frequency_penalty, settings.presence_penalty)
-        if not any(penalties) and not settings.logit_bias:
+        if not settings.adjusts_logits:
             return logits
         logits = logits.copy()
         if settings.repetition_penalty != 1:
@@ -65,13 +69,15 @@ class Sampler:
         settings = self._settings
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
-            raise FloatingPointError(_NOT_FINITE)
+            raise FloatingPointError(NOT_FINITE)
         if settings.temperature == 0:
             return best
         ids = most_likely(logits, settings.top_k) if settings.top_k else np.arange(len(logits))
         candidates = logits[ids] if settings.top_k else logits
-        # The limits keep the quotient a number; beyond them the weights no longer change anyway.
-        weights = np.exp((candidates - logits[best]) * np.float32(1 / min(max(settings.temperature, 1e-20), 1e20)))
+        weights = np.exp(
+            (candidates - logits[best])
+            * np.float32(1 / min(max(settings.temperature, TEMPERATURES[0]), TEMPERATURES[1]))
+        )
         if settings.top_p < 1:
             kept = _nucleus(weights, settings.top_p)
             ids, weights = ids[kept], weights[kept]
@@ -104,5 +110,5 @@ def log_normaliser(logits: np.ndarray) -> float:
     """Subtracted from a logit, this gives its log-probability."""
     peak = logits.max()
     if not math.isfinite(peak):
-        raise FloatingPointError(_NOT_FINITE)
+        raise FloatingPointError(NOT_FINITE)
     return float(peak) + math.log(np.exp(logits - peak).sum())

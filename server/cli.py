@@ -2,57 +2,111 @@
 
 import json
 import logging
+import os
 import sys
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hlo import command
+from hlo.command import DeviceOption, Dtype, TokenizerOption, WeightsOption, option
 from hlo.export.cli import export
+from hlo.inspect.cli import inspect
+from hlo.run.cli import run
 from hlo.verify.cli import verify
-from server.engine.options import DEFAULT_SOURCE, Dtype, Options, Quant
-
-
-def _option(variable: str, help: str, **settings: Any) -> Any:
-    return typer.Option(help=help, envvar=f"HLOSERVE_{variable}", **settings)
-
+from model.errors import InputError
+from server.engine.options import DEFAULT_SOURCE, Cluster, Options, Quant
+from server.settings import Settings
 
 Source = Annotated[
     str, typer.Argument(envvar="HLOSERVE_SOURCE", help="A Hugging Face id, a checkpoint, a StableHLO dump or a bundle.")
 ]
-Weights = Annotated[str | None, _option("WEIGHTS", "The checkpoint for a dump that has none.", metavar="SOURCE")]
-TokenizerOption = Annotated[str | None, _option("TOKENIZER", "Take the tokenizer from here.", metavar="SOURCE")]
-QuantOption = Annotated[Quant | None, _option("QUANT", "Quantise the matrices.")]
-DtypeOption = Annotated[Dtype | None, _option("DTYPE", "Convert the matrices. float32 also makes the cache float32.")]
-MaxBatch = Annotated[int | None, _option("MAX_BATCH", "Requests that run at once.", show_default="16")]
-MaxContext = Annotated[int | None, _option("MAX_CONTEXT", "Tokens of prompt and output.", show_default="the model's")]
-Threads = Annotated[int | None, _option("THREADS", "For the CPU kernels.", show_default="one for each usable core")]
+QuantOption = Annotated[Quant | None, option("QUANT", "Quantise the matrices.")]
+DtypeOption = Annotated[Dtype | None, option("DTYPE", "Convert the matrices. float32 also makes the cache float32.")]
+MaxBatch = Annotated[int | None, option("MAX_BATCH", "Requests that run at once.", show_default="16")]
+MaxContext = Annotated[int | None, option("MAX_CONTEXT", "Tokens of prompt and output.", show_default="the model's")]
+Threads = Annotated[int | None, option("THREADS", "For the CPU kernels.", show_default="one for each usable core")]
+TensorParallel = Annotated[int, option("TENSOR_PARALLEL", "Spread the model over this many devices.")]
 
 
 def serve(
-    source: Source = DEFAULT_SOURCE,
-    host: Annotated[str, _option("HOST", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("PORT", "0 picks a free one.", min=0, max=65535)] = 8000,
-    weights: Weights = None,
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SOURCE]...",
+            help="A Hugging Face id or a checkpoint, and any modules.",
+            show_default=DEFAULT_SOURCE,
+        ),
+    ] = None,
+    host: Annotated[str, option("HOST", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("PORT", "0 picks a free one.", min=0, max=65535)] = 8000,
+    weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
-    max_queue: Annotated[int, _option("MAX_QUEUE", "Requests that may wait; more get a 429.")] = Options.max_queue,
+    max_queue: Annotated[int, option("MAX_QUEUE", "Requests that may wait; more get a 429.")] = Options.max_queue,
     threads: Threads = None,
-    speculate: Annotated[bool, _option("SPECULATE", "Guess ahead from the prompt. The output is the same.")] = True,
-    api_key: Annotated[str | None, _option("API_KEY", "Require this as a bearer token.")] = None,
+    speculate: Annotated[bool, option("SPECULATE", "Guess ahead from the prompt. The output is the same.")] = True,
+    api_key: Annotated[str | None, option("API_KEY", "Require this as a bearer token.")] = None,
+    execute_module: Annotated[bool, option("EXECUTE_MODULE", "Generate by running the module itself.")] = False,
+    batch_axis: Annotated[
+        list[str] | None, option("BATCH_AXIS", "Batch a module's requests along this axis.", metavar="[MODEL=]AXIS")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None, option("INPUTS", "Keep these inputs of a module on the device.", metavar="[MODEL=]IN.npz")
+    ] = None,
+    device: DeviceOption = None,
+    tensor_parallel: TensorParallel = 1,
+    coordinator: Annotated[
+        str | None, option("COORDINATOR", "The first of several processes.", metavar="HOST:PORT")
+    ] = None,
+    processes: Annotated[int, option("PROCESSES", "How many share the model.", min=1)] = 1,
+    process_id: Annotated[int, option("PROCESS_ID", "Which this is. 0 serves HTTP.")] = 0,
+    replicas: Annotated[int | None, option("REPLICAS", "Run this many copies under Ray Serve.", min=1)] = None,
 ) -> None:
-    """Serve a model over HTTP."""
-    from server.engine.engine import Engine
-    from server.serve import serve
+    """Serve a model, and any modules, over HTTP."""
+    if bool(coordinator) != (processes > 1) or (process_id and not coordinator):
+        raise InputError("several processes need all of --coordinator, --processes and --process-id")
+    if coordinator and (replicas or execute_module or len(sources or ()) > 1):
+        raise InputError("several processes serve one Llama, without --replicas or --execute-module")
+    options = Options(
+        quant=quant,
+        dtype=dtype,
+        max_batch=max_batch,
+        max_context=max_context,
+        max_queue=max_queue,
+        threads=threads,
+        speculate=speculate,
+        device=device,
+        tensor_parallel=tensor_parallel,
+    )
+    settings = Settings(
+        sources=tuple(sources or [os.environ.get("HLOSERVE_SOURCE") or DEFAULT_SOURCE]),
+        options=options,
+        weights=weights,
+        tokenizer=tokenizer,
+        execute_module=execute_module,
+        batch_axes=tuple(batch_axis or ()),
+        inputs=tuple(inputs or ()),
+        cluster=Cluster(coordinator, processes, process_id) if coordinator else None,
+        host=host,
+        port=port,
+        api_key=api_key,
+    )
+    if not replicas:
+        from server.serve import serve
 
-    sizes = {"max_batch": max_batch, "max_context": max_context, "max_queue": max_queue, "threads": threads}
-    load = partial(Engine, source, weights=weights, tokenizer=tokenizer, quant=quant, dtype=dtype, speculate=speculate)
-    serve(partial(load, **sizes), host, port, api_key)
+        serve(settings)
+    elif not find_spec("ray"):
+        raise InputError("--replicas needs Ray Serve: install hloserve with its `ray` extra")
+    else:
+        from server.replicas import serve_replicas
+
+        serve_replicas(settings, replicas)
 
 
 def generate(
@@ -63,17 +117,27 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    weights: Weights = None,
+    weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
     threads: Threads = None,
+    device: DeviceOption = None,
+    tensor_parallel: TensorParallel = 1,
 ) -> None:
     """Stream a continuation of a prompt to the terminal."""
     from server.engine.engine import Engine
 
     with Engine(
-        source, weights=weights, tokenizer=tokenizer, quant=quant, dtype=dtype, threads=threads, max_batch=1
+        source,
+        weights=weights,
+        tokenizer=tokenizer,
+        quant=quant,
+        dtype=dtype,
+        threads=threads,
+        device=device,
+        tensor_parallel=tensor_parallel,
+        max_batch=1,
     ) as engine:
         for token in engine.stream(
             prompt, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
@@ -88,14 +152,33 @@ def plan(
     dtype: DtypeOption = None,
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
+    device: DeviceOption = None,
+    tensor_parallel: TensorParallel = 1,
+    device_memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", min=0, max=1e6, help="Plan for devices of this size, which need not be here."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as one JSON object, in bytes.")] = False,
 ) -> None:
     """Show the memory that serving would take, without loading the weights."""
+    from checkpoints.files import local_path
     from checkpoints.sources import open_checkpoint
-    from server.engine.startup import choose_kernels, plan_for
+    from hlo.llama_source import open_source
+    from hlo.sources import is_program
+    from server.engine.startup import plan_ahead
 
-    options = Options(quant=quant, dtype=dtype, max_batch=max_batch, max_context=max_context)
-    made = plan_for(open_checkpoint(source, needs_weights=False), options, choose_kernels(options))
+    options = Options(
+        quant=quant,
+        dtype=dtype,
+        device=device,
+        tensor_parallel=tensor_parallel,
+        max_batch=max_batch,
+        max_context=max_context,
+    )
+    checkpoint = (
+        open_source(source)[0] if is_program(local_path(source)) else open_checkpoint(source, needs_weights=False)
+    )
+    made = plan_ahead(checkpoint, options, None if device_memory is None else int(device_memory * 1e9))
     typer.echo(json.dumps(made.summary()) if as_json else made.describe())
     if made.shortfall and not as_json:
         typer.echo(f"\nServing would be refused: {made.shortfall}")
@@ -104,15 +187,15 @@ def plan(
 def convert(
     source: Source,
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
-    weights: Weights = None,
+    weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
 ) -> None:
     """Write a self-contained Orbax checkpoint, which `hloserve serve OUT` loads."""
     from checkpoints.orbax_folder import write_orbax
+    from hlo.llama_source import open_source
     from model.formats import FORMATS
-    from server.engine.source import open_source
 
     # A failed write is reported in one line. Orbax and TensorStore would add a traceback for each tensor.
     logging.getLogger("absl").disabled = True
@@ -121,8 +204,12 @@ def convert(
     typer.echo(f"Wrote {out}")
 
 
-def main() -> None:
-    app = command.new_app("Verify a StableHLO dump of a Llama, and serve it fast.")
-    for subcommand in (serve, generate, verify, export, plan, convert):
+def create_cli() -> typer.Typer:
+    app = command.new_app("Verify, run and serve StableHLO modules, and serve Llamas fast.")
+    for subcommand in (serve, generate, verify, inspect, run, export, plan, convert):
         app.command()(subcommand)
-    command.run(app, "hloserve")
+    return app
+
+
+def main() -> None:
+    command.run(create_cli(), "hloserve")

@@ -3,36 +3,40 @@
 import gc
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 
 import uvicorn
-from rich.filesize import decimal
 
+from hlo.llama_source import open_source
+from hlo.run.executable import listing
 from model.errors import InputError
 from server.api.app import create_app
 from server.api.service import Service
-from server.engine.engine import Engine
+from server.engine.peers import ClusterPeers, find_peers
+from server.engine.startup import start_runner
+from server.load import load
+from server.settings import Settings
 
 logger = logging.getLogger("hloserve")
 
-_DRAIN_SECONDS = 25  # Inside the 30 that Kubernetes allows by default.
+DRAIN_SECONDS = 25  # Inside the 30 that Kubernetes allows by default.
 
 
-def serve(load: Callable[[], Engine], host: str, port: int, api_key: str | None) -> None:
-    listener = _listen(host, port)
-    if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning("Listening on %s without --api-key: anyone who can reach this port can use the model.", host)
-    service = Service()
+def serve(settings: Settings) -> None:
+    if settings.cluster and settings.cluster.process_id:
+        return _follow(settings)
+    listener = listen(settings)
+    service, peers = Service(), None
     config = uvicorn.Config(
-        create_app(service, api_key),
+        create_app(service, settings.api_key),
         log_level="warning",
         lifespan="off",
         ws="none",
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     http = uvicorn.Server(config)
     # The main thread does the loading, so that a signal can interrupt it.
@@ -41,9 +45,10 @@ def serve(load: Callable[[], Engine], host: str, port: int, api_key: str | None)
     for stop in (signal.SIGTERM, signal.SIGINT):  # A shell starts its background jobs with SIGINT ignored.
         signal.signal(stop, signal.default_int_handler)
     try:
-        service.engine = engine = load()
+        load(service, settings, peers := find_peers(settings.options, settings.cluster))
         gc.freeze()  # A full collection over JAX's objects would stall every request for tens of milliseconds.
-        _announce(engine, host, listener.getsockname()[1])
+        announce(service)
+        announce_address(settings.host, listener.getsockname()[1])
         while thread.is_alive():
             time.sleep(0.5)  # Not a join: a signal that lands on another thread would never end one.
     except KeyboardInterrupt:
@@ -51,25 +56,54 @@ def serve(load: Callable[[], Engine], host: str, port: int, api_key: str | None)
     finally:
         http.should_exit = True
         thread.join()
-        if service.engine:
-            service.engine.close()
+        is_idle = service.close()
+        if peers:
+            peers.close()
+        if not is_idle:
+            os._exit(0)  # XLA cannot be interrupted, and a module may loop without end.
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _follow(settings: Settings) -> None:
+    peers = find_peers(settings.options, settings.cluster)
+    assert isinstance(peers, ClusterPeers)
+    checkpoint, _ = open_source(settings.sources[0], settings.weights, settings.tokenizer)
+    runner = start_runner(checkpoint, settings.options, peers)
+    logger.info("Ready to follow the first process")
+    for message in peers.messages():
+        runner.execute(message)
+
+
+def listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Accepted connections inherit it.
+    if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning("Listening on %s without --api-key: anyone who can reach this port can use the model.", host)
     return listener
 
 
-def _announce(engine: Engine, host: str, port: int) -> None:
-    plan = engine.plan
-    weights = f"{decimal(plan.weight_bytes.total())} of {plan.weight_bytes.most_common(1)[0][0]} weights"
-    logger.info("%s: %s, %s", engine.name, weights, engine.kernels)
-    logger.info(
-        "Batches of up to %d, a context of %d tokens, a cache of %s",
-        *(plan.max_batch, plan.max_context, decimal(plan.cache_bytes)),
-    )
+def announce(service: Service) -> None:
+    if engine := service.engine:
+        facts, limits = engine.facts, engine.limits
+        logger.info("%s: %s on %s, %s", engine.name, facts.dtype, facts.device, facts.kernels)
+        logger.info(
+            "Batches of up to %d, a context of %d tokens, %s", limits.max_batch, limits.max_context, facts.memory
+        )
+    else:
+        logger.info("/generate is off: %s", service.no_engine)
+    for name, model in service.models.items():
+        logger.info(
+            "/v2/models/%s on %s takes %s",
+            name,
+            service.device,
+            listing([each for each in model.inputs if not each.default]),
+        )
+    for name, reason in service.refused.items():
+        logger.warning("/v2/models/%s cannot run: %s", name, reason)
+
+
+def announce_address(host: str, port: int) -> None:
     logger.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -1,11 +1,14 @@
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 from playwright.sync_api import sync_playwright
 
 from server import Engine
 from tests import models
+
+jax.config.update("jax_num_cpu_devices", 3)  # For tensor parallelism. It cannot be set once JAX has started.
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -3,16 +3,38 @@ from typing import Annotated, Literal
 
 import typer
 
-from hlo.command import write_text
+from hlo.command import Dtype, TokenizerOption, WeightsOption, write_text
+from model.errors import InputError
 
 
 def export(
-    out: Annotated[Path, typer.Argument(help="The .mlir file to write.")],
-    preset: Annotated[Literal["llama2-7b"], typer.Option(help="The model, as an 8 x 100 prefill without weights.")],
+    paths: Annotated[list[str], typer.Argument(metavar="[SOURCE] OUT", help="A checkpoint, and the folder to create.")],
+    batch: Annotated[int, typer.Option(min=1, max=1024, help="Sequences in a call.")] = 1,
+    length: Annotated[int | None, typer.Option(min=1, help="Tokens in a prefill.", show_default="128")] = None,
+    max_context: Annotated[int | None, typer.Option(min=2, help="Slots in the caches.", show_default="1024")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Of the matrices.", show_default="the checkpoint's")] = None,
+    weights: WeightsOption = None,
+    tokenizer: TokenizerOption = None,
+    preset: Annotated[
+        Literal["llama2-7b"] | None,
+        typer.Option(help="In place of SOURCE: write an 8 x 100 prefill as one .mlir file."),
+    ] = None,
 ) -> None:
-    """Write the jit-lowered Flax model as a StableHLO module."""
+    """Write a model as a bundle of portable StableHLO functions, with its weights and tokenizer."""
+    from hlo.export.portable import write_bundle
     from hlo.export.presets import PRESETS
+    from hlo.llama_source import open_source
     from hlo.mirror import lower
+    from model.formats import FORMATS
 
-    write_text(out, lower(PRESETS[preset]))
+    if len(paths) != (1 if preset else 2):
+        raise InputError("export takes SOURCE OUT, or --preset NAME OUT")
+    out = Path(paths[-1])
+    if not preset:
+        checkpoint, _ = open_source(paths[0], weights, tokenizer)
+        write_bundle(checkpoint, out, format=FORMATS.get(dtype or ""), batch=batch, length=length, slots=max_context)
+    elif batch != 1 or any((length, max_context, dtype, weights, tokenizer)):
+        raise InputError("a preset has its own sizes, and takes no other option")
+    else:
+        write_text(out, lower(PRESETS[preset]))
     typer.echo(f"Wrote {out}. Check it with: python -m hlo.verify {out}")

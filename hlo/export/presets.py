@@ -2,29 +2,29 @@
 
 import numpy as np
 
-from hlo.graph import TensorType
 from hlo.signature import Port, Signature
 from model.config import LlamaConfig
 
 
 def prefill_signature(config: LlamaConfig, batch: int, length: int, slots: int) -> Signature:
     """Tokens, positions, the RoPE table and the mask; the weights; each layer's keys and values."""
-
-    def port(name: str, shape: tuple[int, ...], dtype: type = np.float32) -> Port:
-        *prefix, role = name.split(".")
-        return Port(TensorType(shape, np.dtype(dtype)), role, int(prefix[1]) if prefix else None)
-
-    cache = (batch, slots, config.kv_heads, config.head_dim)
     arguments = (
-        port("tokens", (batch, length), np.int64),
-        port("positions", (length,), np.int64),
-        port("rope_table", (config.max_positions, config.head_dim // 2), np.complex64),
-        port("mask", (1, 1, slots, slots)),
-        *(port(name, shape) for name, shape in config.weight_shapes().items()),
-        *(port(f"layers.{i}.{role}", cache) for i in range(config.layers) for role in ("keys", "values")),
+        Port.named("tokens", (batch, length), np.int64),
+        Port.named("positions", (length,), np.int64),
+        Port.named("rope_table", (config.max_positions, config.head_dim // 2), np.complex64),
+        Port.named("mask", (1, 1, slots, slots)),
+        *(Port.named(name, shape) for name, shape in config.weight_shapes().items()),
+        *cache_ports(config, batch, slots),
     )
-    results = (port("logits", (batch, length, config.vocab_size)),)
+    results = (Port.named("logits", (batch, length, config.vocab_size)),)
     return Signature(config=config, batch=batch, length=length, slots=slots, arguments=arguments, results=results)
+
+
+def cache_ports(config: LlamaConfig, batch: int, slots: int) -> list[Port]:
+    shape = (batch, slots, config.kv_heads, config.head_dim)
+    return [
+        Port.named(f"layers.{layer}.{role}", shape) for layer in range(config.layers) for role in ("keys", "values")
+    ]
 
 
 PRESETS = {

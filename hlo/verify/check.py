@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from hlo import mirror
-from hlo.fragment import check_runnable
 from hlo.graph import Graph, build_graph
 from hlo.read import parse_module
 from hlo.signature import Signature
@@ -15,6 +14,7 @@ from hlo.verify.compare import Comparer, Outcome, StageRun, relative
 from hlo.verify.constants import measure_constants
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.flow import trace_flow
+from hlo.verify.fragment import check_runnable
 from hlo.verify.locate import Numbered, locate
 from hlo.verify.readings import readings
 from hlo.verify.report import Comparison, Report
@@ -42,7 +42,7 @@ def group_stages(binding: Binding) -> list[Group]:
     return list(groups.values())
 
 
-def check(graph: Graph, report: Report) -> Binding:
+def check(graph: Graph, report: Report, start: int = 0) -> Binding:
     """Fills in the report. Raises MismatchError at a finding, and InputError if the module cannot be checked."""
     check_runnable(graph.nodes)
     flow = trace_flow(graph)
@@ -55,6 +55,8 @@ def check(graph: Graph, report: Report) -> Binding:
         raise MismatchError(flow.finding)
 
     binding, comparer = bind(flow, sizes), Comparer(graph.module.parsed.context)
+    if not binding.signature.find("positions", "start") and start <= sizes.slots - sizes.length:
+        binding.signature = replace(binding.signature, start=start)
     groups = group_stages(binding)
     binding.signature = replace(binding.signature, config=measure_constants(binding, [each.stages for each in groups]))
     binding.signature, outcomes = _choose_reading(binding, groups, comparer)

@@ -4,14 +4,13 @@ from typing import Annotated
 
 import typer
 
-from hlo.command import write_text
-from model.errors import InputError
+from hlo.command import ModuleArgument, refuse_overwriting, write_text
 
 _EXIT = {"match": 0, "mismatch": 1, "error": 2}
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(help="A StableHLO module: text, bytecode or a PyTorch/XLA bundle.")],
+    file: ModuleArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Also run all layers end to end, on random weights.")] = False,
     weights: Annotated[
@@ -29,8 +28,7 @@ def verify(
     from hlo.verify.text import render
 
     for out in (emit, html):
-        if out and out.exists() and any(each and each.exists() and out.samefile(each) for each in (file, against)):
-            raise InputError(f"{out} is being verified, and will not be overwritten")
+        refuse_overwriting(out, file, against)
     report = verify_file(file, weights=weights, full=full or bool(weights), against=against)
     if as_json:
         typer.echo(json.dumps(report.to_json()))

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
 
-from hlo.fragment import Fragment, check_memory, on_cpu
-from hlo.graph import Graph, TensorType, Value, build_graph
+from hlo.graph import Graph, Value, build_graph
 from hlo.mirror import Mirror, lower_function, weight_shape
 from hlo.read import parse_module
 from hlo.signature import ROPE_ROLES, SHARED_ROLES, Port, Signature
+from hlo.tensors import TensorType
 from hlo.verify import probes
 from hlo.verify.bind import Binding
+from hlo.verify.fragment import Fragment, check_memory, on_cpu
 from hlo.verify.probes import Trial
 from hlo.verify.stages import Fingerprints, Stage
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.fragment import Fragment
 from hlo.graph import Value, ancestors
 from hlo.signature import ROPE_ROLES
 from hlo.verify import probes
 from hlo.verify.bind import ODD_EPSILON, ODD_THETA, Binding
+from hlo.verify.fragment import Fragment
 from hlo.verify.stages import Stage
 from model import rope
 from model.config import LlamaConfig

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
-from hlo.fragment import Fragment, on_cpu
+from checkpoints.progress import with_progress
 from hlo.graph import Value
 from hlo.signature import Port
 from hlo.verify.bind import Binding
@@ -16,6 +14,7 @@ from hlo.verify.check import group_stages
 from hlo.verify.compare import Comparer, StageRun, relative_error
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.flow import CACHE_WRITES
+from hlo.verify.fragment import Fragment, on_cpu
 from hlo.verify.probes import Trial
 from hlo.verify.report import Comparison, Report
 from hlo.verify.stages import Stage
@@ -35,8 +34,8 @@ def run_end_to_end(binding: Binding, value_of: Callable[[Port], np.ndarray], rep
 
     own_stream: list[np.ndarray] = []
     flax_stream = np.zeros((signature.batch, signature.length, signature.config.hidden_size), np.float32)
-    console, variance = Console(stderr=True), 0.0
-    for stage in track(binding.stages, "Running end to end", console=console, disable=not console.is_terminal):
+    variance = 0.0
+    for stage in with_progress(binding.stages, "Running end to end"):
         run, own, flax = programs[stage]
         arrays = {
             port: on_cpu(value_of(port if port.layer is None else replace(port, layer=port.layer + (stage.layer or 0))))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.fragment import Fragment
-from hlo.graph import LAYOUT, Node, Value, ancestors, walk
-from hlo.read import line_of
+from hlo.graph import LAYOUT, Node, Value, ancestors
+from hlo.operations import line_of, walk
 from hlo.verify.compare import Comparer, Outcome, StageRun
 from hlo.verify.finding import Finding
+from hlo.verify.fragment import Fragment
 from hlo.verify.stages import Stage
 
 _EXTREMES = 48

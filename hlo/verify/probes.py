@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.fragment import aligned_empty
-from hlo.graph import TensorType
 from hlo.mirror import weight_shape
 from hlo.signature import ROPE_ROLES, Port, Signature
+from hlo.tensors import TensorType
+from hlo.verify.fragment import aligned_empty
 from model import rope
 
 _CHUNK = 1 << 16
@@ -68,7 +68,7 @@ def positions(signature: Signature, trial: Trial) -> np.ndarray:
     rows = np.arange(signature.batch) * signature.has_positions_per_row
     share = (max(trial.index - 1, 0) + rows) * _GOLDEN % 1
     starts = (share * (latest + 1)).astype(int)
-    return (starts if trial.index else latest - starts)[:, None] + np.arange(signature.length)
+    return (starts if trial.index else latest - starts)[:, None] + signature.start + np.arange(signature.length)
 
 
 def argument(signature: Signature, port: Port, trial: Trial, layer: int | None) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from hlo.program import Weight
 from hlo.read import Module
 from hlo.signature import ROPE_ROLES, Signature
 from hlo.verify.assumptions import Assumption
@@ -22,6 +23,7 @@ class Comparison:
 class Report:
     file: str
     module: Module | None = None
+    weights: dict[int, Weight] = field(default_factory=dict)  # Those that came with it, by argument.
     signature: Signature | None = None
     precision: str | None = None
     is_bound: bool = False  # Whether the signature's arguments have their roles.

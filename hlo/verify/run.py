@@ -9,32 +9,43 @@ import numpy as np
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.sources import open_checkpoint
-from hlo import bundle
 from hlo.graph import build_graph
 from hlo.mirror import weight_shape
-from hlo.read import read_module
+from hlo.program import Function, Program
 from hlo.signature import Port
+from hlo.sources import open_program
 from hlo.verify import probes
 from hlo.verify.against import check_same_model
+from hlo.verify.assumptions import Assumption
 from hlo.verify.check import check
 from hlo.verify.end_to_end import TRIAL, run_end_to_end
-from hlo.verify.finding import MismatchError
+from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.report import Report
-from hlo.verify.settle import bundled_values, checkpoint_value, settle
+from hlo.verify.settle import checkpoint_value, settle, settle_zeros
 from model.errors import InputError
 
 logger = logging.getLogger("hloserve")
 
 
 def verify_file(
-    path: Path, *, weights: str | Checkpoint | None = None, full: bool = False, against: Path | None = None
+    source: Path | Program, *, weights: str | Checkpoint | None = None, full: bool = False, against: Path | None = None
 ) -> Report:
     """With `full`, the module is also run end to end: on `weights` if there are any, or else on random ones."""
-    report, start = Report(str(path)), time.monotonic()
+    report, start = Report(str(source.path if isinstance(source, Program) else source)), time.monotonic()
     try:
-        _verify(path, report, open_checkpoint(weights) if isinstance(weights, str) else weights, full)
+        checkpoint = open_checkpoint(weights) if isinstance(weights, str) else weights
+        program = source if isinstance(source, Program) else open_program(source)
+        _verify(program.function(), report, checkpoint, full)
+        for companion in program.companions:
+            other = Report(f"its function {companion}")
+            try:
+                _verify(program.function(companion), other, checkpoint, full)
+            except MismatchError as mismatch:
+                other.first_mismatch = mismatch.finding
+            _compare_with(other, report)
+            _check_same_weights(report, other)
         if against:
-            _compare_with(against, report)
+            _compare_with(verify_file(against), report)
     except MismatchError as mismatch:
         report.first_mismatch = mismatch.finding
     except InputError as error:
@@ -46,11 +57,16 @@ def verify_file(
     return report
 
 
-def _verify(path: Path, report: Report, checkpoint: Checkpoint | None, full: bool) -> None:
-    report.module = read_module(path)
-    binding = check(build_graph(report.module), report)
-    values = bundled_values(path, binding.signature) if bundle.is_bundle(path) else {}
-    signature = report.signature = binding.signature = settle(binding.signature, values, checkpoint, report)
+def _verify(function: Function, report: Report, checkpoint: Checkpoint | None, full: bool) -> None:
+    dump = function.dump()
+    report.module, report.weights = (
+        dump.module,
+        {index: each for index, each in dump.weights.items() if not each.missing},
+    )
+    binding = check(build_graph(dump.module), report, dump.start)
+    report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
+    settle_zeros(dump.zeros, binding, report)
+    signature = report.signature = binding.signature = settle(binding.signature, checkpoint, report)
 
     def value_of(port: Port) -> np.ndarray:
         if checkpoint and weight_shape(signature, port):
@@ -61,11 +77,20 @@ def _verify(path: Path, report: Report, checkpoint: Checkpoint | None, full: boo
         run_end_to_end(binding, value_of, report)
 
 
-def _compare_with(path: Path, report: Report) -> None:
-    other = verify_file(path)
+def _check_same_weights(report: Report, other: Report) -> None:
+    own, theirs = (
+        {each.signature.arguments[index].name: weight for index, weight in each.weights.items()}
+        for each in (report, other)
+        if each.signature
+    )
+    if differing := [name for name in own if own[name] != theirs.get(name)]:
+        raise MismatchError(Finding(message=f"{other.file} has another {differing[0]}", part="weights"))
+
+
+def _compare_with(other: Report, report: Report) -> None:
     if finding := other.first_mismatch:
-        report.module = other.module  # The finding's lines are that file's.
-        raise MismatchError(replace(finding, message=f"{report.file} matches, but in {path} {finding.message}"))
+        report.module = other.module  # The finding's lines are that module's.
+        raise MismatchError(replace(finding, message=f"{report.file} matches, but in {other.file} {finding.message}"))
     if other.error:
-        raise InputError(f"{path} cannot be checked: {other.error}")
+        raise InputError(f"{other.file} cannot be checked: {other.error}")
     check_same_model(report, other)

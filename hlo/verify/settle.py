@@ -1,46 +1,47 @@
-"""Holds a verified module against real values: those in its bundle, and those of a checkpoint."""
+"""Holds a verified module against real values: those that came with it, and those of a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
-from hlo import bundle
 from hlo.mirror import to_model_order, to_module_order, weight_shape
+from hlo.program import Weight, ZeroWeight
 from hlo.signature import ROPE_ROLES, SCALAR_ROLES, Port, Signature
 from hlo.verify import probes
+from hlo.verify.assumptions import Assumption
+from hlo.verify.bind import Binding
 from hlo.verify.constants import shortest
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.report import Report
 from model import rope
 from model.config import LlamaConfig
-from model.errors import InputError
 
 _HIDES = -1e4  # A score this much lower gets no weight at all.
 
 
-def bundled_values(folder: Path, signature: Signature) -> dict[int, np.ndarray]:
-    """By the argument's index. The arrays are mapped, not read."""
-    files = bundle.argument_files(folder)
-    if len(files) != len(signature.arguments):
-        raise InputError(f"{folder} lists {len(files)} arguments, but its module takes {len(signature.arguments)}")
-    values = {}
-    for index, (file, port) in enumerate(zip(files, signature.arguments, strict=True)):
-        if file and port.role and file.parent.exists():
-            values[index] = array = bundle.read_array(file)
-            if (array.shape, array.dtype) != port.type:
-                raise InputError(f"{file} is {array.dtype}{list(array.shape)}, but the module takes {port.type}")
-    return values
+def settle_zeros(zeros: Sequence[ZeroWeight], binding: Binding, report: Report) -> None:
+    for name, line, weight in zeros:
+        if not weight.missing and weight.read().any():
+            place = next((place for node, place in binding.places.items() if node.line == line), None)
+            part, layer = (place.part, place.block.layer) if place else ("weights", None)
+            message = f"the bias {name} is not zero, and a Llama has none here"
+            raise MismatchError(Finding(message=message, part=part, layer=layer, line=line))
+    sentence = (
+        f"the biases that the converter adds to its linears are zero ({', '.join(each.name for each in zeros[:4])})"
+    )
+    if any(each.weight.missing for each in zeros):
+        report.assumed.append(Assumption("zeros", [], sentence))
+    elif zeros:
+        report.settled.append(f"by its own values, {sentence}")
 
 
-def settle(
-    signature: Signature, values: Mapping[int, np.ndarray], checkpoint: Checkpoint | None, report: Report
-) -> Signature:
+def settle(signature: Signature, checkpoint: Checkpoint | None, report: Report) -> Signature:
     """Returns the signature with the constants that were open, and moves what is now known out of the assumptions."""
-    config = _constants_in_bundle(signature, values)
+    values = {index: weight for index, weight in report.weights.items() if signature.arguments[index].role}
+    config = _own_constants(signature, values)
     known = {signature.arguments[index].role for index in values}
     if checkpoint:
         _check_fit(signature, checkpoint)
@@ -55,11 +56,11 @@ def settle(
     for index, value in values.items():
         port = signature.arguments[index]
         if port.role in ("mask", "padding_mask", *ROPE_ROLES, *SCALAR_ROLES) and not _is_as_assumed(
-            signature, port, value
+            signature, port, value.read()
         ):
             sentence = next(each.sentence for each in report.assumed if each.role == port.role)
             part = "RoPE" if port.role in ROPE_ROLES else "scores"
-            raise MismatchError(Finding(message=f"the bundle's argument {index} breaks this: {sentence}", part=part))
+            raise MismatchError(Finding(message=f"its own argument {index} breaks this: {sentence}", part=part))
 
     rotary = f"RoPE has base {config.rope_theta:g}" + ", with scaled frequencies" * bool(config.rope_stretch)
     for assumption in list(report.assumed):
@@ -71,7 +72,7 @@ def settle(
             else None
         )
         if assumption.arguments and all(index in values for index in assumption.arguments):
-            report.settled.append(f"in the bundle, {assumption._replace(sentence=fact or assumption.sentence)}")
+            report.settled.append(f"by its own values, {assumption._replace(sentence=fact or assumption.sentence)}")
         elif checkpoint and fact:
             report.settled.append(f"by the checkpoint, {assumption._replace(sentence=fact)}")
         else:
@@ -106,19 +107,23 @@ def _check_fit(signature: Signature, checkpoint: Checkpoint) -> None:
             )
 
 
-def _check_weights(signature: Signature, values: Mapping[int, np.ndarray], checkpoint: Checkpoint) -> None:
+def _check_weights(signature: Signature, values: Mapping[int, Weight], checkpoint: Checkpoint) -> None:
     for index, value in values.items():
         port = signature.arguments[index]
         if weight_shape(signature, port):
-            stored, own = _stored(checkpoint, port), to_model_order(signature, port, value).astype(np.float32)
-            # Room for the checkpoint's own rounding, which is far less than the gap between two weights.
-            allowed = 2.0 ** (2 - stored.format.bits) if stored.format.is_quantised else 2.0**-7
+            stored, own = _stored(checkpoint, port), to_model_order(signature, port, value.read()).astype(np.float32)
+            # Room for either side's rounding, which is far less than the gap between two weights.
+            bits = min(stored.format.bits, value.blocks.format.bits if value.blocks else 32)
+            allowed = 2.0 ** (2 - bits) if bits <= 8 else 2.0**-7
             if not np.linalg.norm(own - stored.floats()) <= allowed * np.linalg.norm(own):
-                raise _mismatch(f"the bundle's {port.name} (argument {index}) is not {stored.stored_name}", port.layer)
+                raise _mismatch(f"its own {port.name} (argument {index}) is not {stored.stored_name}", port.layer)
 
 
 def _constants_in_checkpoint(signature: Signature, own: LlamaConfig, theirs: LlamaConfig, known: set) -> LlamaConfig:
-    if (not signature.find("epsilon") or "epsilon" in known) and not np.isclose(own.norm_eps, theirs.norm_eps, 1e-4, 0):
+    # A module that is stored in 16 bits has rounded it.
+    rounded = np.array(theirs.norm_eps, signature.find("embedding")[0].type.dtype)
+    is_same = np.isclose(own.norm_eps, [theirs.norm_eps, float(rounded)], 1e-4, 0).any()
+    if (not signature.find("epsilon") or "epsilon" in known) and not is_same:
         raise _mismatch(f"epsilon is {own.norm_eps:g} in the module, but {theirs.norm_eps:g} in the checkpoint")
     has_rope = not signature.find(*ROPE_ROLES) or not known.isdisjoint(ROPE_ROLES)
     if has_rope and not np.allclose(rope.frequencies(own), rope.frequencies(theirs), 1e-4, 0):
@@ -129,15 +134,15 @@ def _constants_in_checkpoint(signature: Signature, own: LlamaConfig, theirs: Lla
     return replace(own, norm_eps=theirs.norm_eps, rope_theta=theirs.rope_theta, rope_stretch=theirs.rope_stretch)
 
 
-def _constants_in_bundle(signature: Signature, values: Mapping[int, np.ndarray]) -> LlamaConfig:
+def _own_constants(signature: Signature, values: Mapping[int, Weight]) -> LlamaConfig:
     config, pairs = signature.config, signature.config.head_dim // 2
     by_role = {signature.arguments[index].role: value for index, value in values.items()}
     if "epsilon" in by_role:
-        config = replace(config, norm_eps=shortest(by_role["epsilon"].item(), 1e-6))
+        config = replace(config, norm_eps=shortest(by_role["epsilon"].read().item(), 1e-6))
     role = next((role for role in ROPE_ROLES if role in by_role and role != "rope_cos"), None)
     if not role or pairs == 1:
         return config
-    table = by_role[role]
+    table = by_role[role].read()
     if role == "rope_frequencies":
         frequencies = table.ravel()
     else:  # Row 1 holds each frequency's sine. None is above 1 radian, so the sine tells it.

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hlo.graph import TensorType
+from hlo.tensors import TensorType
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.flow import Block, Flow, contracted_size
 from model.config import LlamaConfig

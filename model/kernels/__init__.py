@@ -1,1 +1,1 @@
-"""Linear layers and paged attention: one interface, a plain XLA version and a tuned CPU version."""
+"""Linear layers and paged attention: one interface, a plain XLA version, and a tuned one for each platform."""

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import resources
-from typing import Any, ClassVar, cast
+from types import MappingProxyType
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from model.config import LlamaConfig
-from model.kernels.interface import Attend, Linear, Norm
+from model.kernels.interface import Attend, Kernels, Linear, Norm
 from model.packed import Matrix, PackedMatrix
-from model.paging import PAGE, Step, padded_head
+from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
+_VECTOR = 16  # A head is cached in whole vectors.
 _HANDLERS = ("project", "gated", "accumulate", "attend", "reserve")
 
 
@@ -38,17 +40,17 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
-@dataclass(frozen=True)
-class CpuKernels:
-    instruction_set: str
-    threads: int
-    skips_padding: ClassVar[bool] = True
+class CpuKernels(Kernels):
+    packs_floats = True
     # Little is left for XLA to compute, and its threads would only take cores from ours.
-    compiler_options: ClassVar[dict[str, Any]] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    compiler_options = MappingProxyType({"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
 
-    @property
-    def name(self) -> str:
-        return f"{self.instruction_set} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self.instruction_set, self.threads = instruction_set, threads
+        self.name = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
+
+    def step_shapes(self, limits: Limits) -> list[StepShape]:
+        return whole_table_shapes(limits, ())  # Rows past the live count cost nothing.
 
     def call(self, handler: str, results: Any, aliases: dict[int, int] | None = None) -> Any:
         call = jax.ffi.ffi_call(f"hloserve_{handler}", results, input_output_aliases=aliases)
@@ -69,8 +71,11 @@ class CpuKernels:
 
         return attend
 
+    def cache_shape(self, config: LlamaConfig, pages: int) -> tuple[int, ...]:
+        return pages, config.kv_heads, 2, PAGE * (config.head_dim + -config.head_dim % _VECTOR)
+
     def empty_cache(self, config: LlamaConfig, pages: int, dtype: np.dtype) -> jax.Array:
-        shape = jax.ShapeDtypeStruct((pages, config.kv_heads, 2, PAGE * padded_head(config.head_dim)), dtype)
+        shape = jax.ShapeDtypeStruct(self.cache_shape(config, pages), dtype)
         return cast(jax.Array, jax.ffi.ffi_call("hloserve_reserve", shape)())
 
 

@@ -1,14 +1,17 @@
 """What the model and the server ask of a set of kernels. Activations are float32 throughout."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from model.config import LlamaConfig
 from model.packed import Matrix
-from model.paging import Step
+from model.paging import Limits, Step, StepShape
 
 Cache = TypeVar("Cache")
 
@@ -34,22 +37,31 @@ class Attend(Protocol[Cache]):
         """Rotate q and k, write k and v to the cache, and attend causally."""
 
 
-class Kernels(Protocol):
-    @property
-    def name(self) -> str: ...
+class Kernels(ABC):
+    name: str
+    # If so, the defaults are bfloat16 and long steps, and tokens are chosen without waiting for the host.
+    is_accelerated = False
+    packs_floats = False  # Quantised matrices are always packed.
+    compiler_options: Mapping[str, Any] = MappingProxyType({})  # For a step that uses these kernels.
 
-    @property
-    def skips_padding(self) -> bool:
-        """Whether rows past the live count cost nothing, so that few step sizes need compiling."""
+    @abstractmethod
+    def step_shapes(self, limits: Limits) -> list[StepShape]:
+        """Those to compile, cheapest first. Any step fits the last."""
 
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        """For a step that uses these kernels."""
-
+    @abstractmethod
     def linear(self, live: jax.Array) -> Linear:
         """Linear layers for inputs whose first `live` rows matter. The other output rows are undefined."""
 
+    @abstractmethod
     def attention(self, step: Step, rope_table: jax.Array) -> Attend[jax.Array]: ...
 
-    def empty_cache(self, config: LlamaConfig, pages: int, dtype: np.dtype) -> jax.Array:
+    @abstractmethod
+    def cache_shape(self, config: LlamaConfig, pages: int) -> tuple[int, ...]:
         """One layer's pages, in a layout that is private to these kernels."""
+
+    def empty_cache(self, config: LlamaConfig, pages: int, dtype: np.dtype) -> jax.Array:
+        return jnp.zeros(self.cache_shape(config, pages), dtype)
+
+    def attention_bytes(self, config: LlamaConfig, limits: Limits) -> int:
+        """Of temporaries that grow with the context."""
+        return 0

@@ -7,10 +7,10 @@ import fastapi
 import prometheus_client
 from fastapi.responses import HTMLResponse
 
-from server.api import errors, tgi
+from server.api import errors, inference, tgi
 from server.api.gate import Gate
 from server.api.openai import chat, completions
-from server.api.service import ReadyEngine, Service
+from server.api.service import Service, ready_service
 
 # The page may load nothing from elsewhere, and talk only to this server.
 _PAGE_POLICY = (
@@ -24,7 +24,7 @@ def create_app(service: Service, api_key: str | None = None) -> fastapi.FastAPI:
     )
     app.state.service = service
     app.add_middleware(Gate, api_key=api_key)
-    for router in (tgi.router, completions.router, chat.router):
+    for router in (inference.router, tgi.router, completions.router, chat.router):
         app.include_router(router)
     page = (resources.files("server.api") / "playground.html").read_text(encoding="utf-8")
 
@@ -33,13 +33,15 @@ def create_app(service: Service, api_key: str | None = None) -> fastapi.FastAPI:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @app.get("/health")
-    async def health(engine: ReadyEngine) -> dict[str, str]:
+    async def health(http: fastapi.Request) -> dict[str, str]:
+        ready_service(http)
         return {"status": "ready"}
 
     @app.get("/metrics", response_class=fastapi.Response)
     async def metrics() -> fastapi.Response:
         """Still answered once the engine has died, when it is needed most."""
-        text = prometheus_client.generate_latest(service.engine.loop.metrics.registry) if service.engine else b""
+        registries = [service.metrics.registry, *([service.engine.loop.metrics.registry] if service.engine else [])]
+        text = b"".join(map(prometheus_client.generate_latest, registries))
         return fastapi.Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     return app

@@ -17,10 +17,12 @@ from server.api.errors import error_reply
 logger = logging.getLogger("hloserve")
 
 MAX_BODY_BYTES = 2_000_000
+MAX_TENSOR_BYTES = 1 << 29
 MAX_NESTING = 64
-_OPEN_ROUTES = {("GET", "/health"), ("GET", "/"), ("GET", "/openapi.json")}
+_HEALTH = ("/health", "/v2/health/live", "/v2/health/ready")
+_OPEN_ROUTES = {("GET", path) for path in (*_HEALTH, "/", "/openapi.json")}
 _UNANSWERED = 499
-_UNLOGGED = ("/health", "/metrics")
+_UNLOGGED = (*_HEALTH, "/metrics")
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 
 
@@ -30,6 +32,8 @@ class Gate:
         self._api_key = api_key.encode() if api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         start, status = time.monotonic(), _UNANSWERED
 
         async def send_noting_status(message: Message) -> None:
@@ -44,7 +48,7 @@ class Gate:
             async def replay() -> Message:
                 return {"type": "http.request", "body": body.pop()} if body else await receive()
 
-            # Every body here is JSON, and `curl -d` calls it a form.
+            # Routes that look at this take only JSON, and `curl -d` calls it a form.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
             await self._app(scope, replay, send_noting_status)
         except HTTPException as error:
@@ -66,20 +70,24 @@ class Gate:
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes:
-    declared, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
-    while max(declared, len(body)) <= MAX_BODY_BYTES:
+    has_tensors = scope["path"].startswith("/v2/models/")  # Their route has limits for its own JSON.
+    limit = MAX_TENSOR_BYTES if has_tensors else MAX_BODY_BYTES
+    declared, parts, size = int(Headers(scope=scope).get("content-length", 0)), [], 0
+    while max(declared, size) <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise HTTPException(499, "the client has gone")
-        body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-            if body.count(b"[") + body.count(b"{") > MAX_NESTING and _nesting(body) > MAX_NESTING:
+        parts.append(message.get("body", b""))
+        size += len(parts[-1])
+        if not message.get("more_body") and size <= limit:
+            body = b"".join(parts)
+            if not has_tensors and body.count(b"[") + body.count(b"{") > MAX_NESTING < _nesting(body):
                 raise HTTPException(422, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
-            return bytes(body)
-    raise HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes")
+            return body
+    raise HTTPException(413, f"the body is larger than the limit of {limit:,} bytes")
 
 
-def _nesting(body: bytearray) -> int:
+def _nesting(body: bytes) -> int:
     code = np.frombuffer(b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2]), np.uint8)  # Without its strings.
     steps = np.isin(code, list(b"[{")).astype(np.int32) - np.isin(code, list(b"]}"))
     return int(steps.cumsum().max(initial=0))

@@ -1,9 +1,9 @@
-"""What the routes share: the engine once it is ready, and its tokens as seen from the event loop."""
+"""What the routes share: the models once they are ready, and the engine's tokens as seen from the event loop."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,9 +12,10 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from model.errors import InputError
-from server.api.errors import error_body
+from server.api.errors import error_body, status_of
 from server.engine.engine import Engine
 from server.engine.request import Completion, GenerationError, Request, Token
+from server.modules.served import ModuleMetrics, ServedModel
 
 MAX_CHOICES = 32
 MAX_LOGPROBS = 20
@@ -45,16 +46,39 @@ class Body(BaseModel):
 
 @dataclass
 class Service:
+    is_loaded: bool = False
+    device: str = ""
     engine: Engine | None = None
+    no_engine: str = ""  # Why nothing generates.
+    module: dict[str, Any] | None = None  # The verdict on the module that generates, or fails to.
+    models: dict[str, ServedModel] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)  # Why other models cannot run.
+    metrics: ModuleMetrics = field(default_factory=ModuleMetrics)
+
+    @property
+    def trouble(self) -> str | None:
+        if not self.is_loaded:
+            return "the model is still loading"
+        return "the engine has stopped" if self.engine and not self.engine.loop.is_running else None
+
+    def close(self) -> bool:
+        """False if a module is still running."""
+        if self.engine:
+            self.engine.close()
+        return all([model.worker.stop(seconds=1) for model in self.models.values()])  # noqa: C419
+
+
+def ready_service(http: fastapi.Request) -> Service:
+    service: Service = http.app.state.service
+    if service.trouble:
+        raise fastapi.HTTPException(503, service.trouble, None if service.is_loaded else {"Retry-After": "1"})
+    return service
 
 
 async def ready_engine(http: fastapi.Request) -> Engine:
-    engine: Engine | None = http.app.state.service.engine
-    if engine is None:
-        raise fastapi.HTTPException(503, "the model is still loading", {"Retry-After": "1"})
-    if not engine.loop.is_running:
-        raise fastapi.HTTPException(503, "the engine has stopped")
-    return engine
+    if not (service := ready_service(http)).engine:
+        raise InputError(service.no_engine)
+    return service.engine
 
 
 ReadyEngine = Annotated[Engine, fastapi.Depends(ready_engine)]
@@ -120,8 +144,7 @@ class Call:
                 async for event in events:
                     yield f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
             except GenerationError as error:
-                status = 422 if isinstance(error, InputError) else 500
-                yield f"data: {json.dumps(error_body(self._http.scope['path'], status, str(error)))}\n\n"
+                yield f"data: {json.dumps(error_body(self._http.scope['path'], status_of(error), str(error)))}\n\n"
 
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)

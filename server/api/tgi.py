@@ -25,6 +25,7 @@ from server.api.service import (
     Strings,
     TokenIds,
     encode,
+    ready_service,
 )
 from server.engine.engine import DEFAULT_NEW_TOKENS, MAX_STOP_STRINGS, Engine
 from server.engine.grammar import Grammar
@@ -162,7 +163,7 @@ async def _start(http: fastapi.Request, engine: Engine, body: GenerateBody, *, s
         raise InputError("decoder_input_details is not supported when streaming")
     inputs, kept = body.inputs, parameters.truncate or 0
     if isinstance(inputs, str) and kept:
-        inputs = inputs[-min(2 * kept, engine.plan.max_context) * engine.tokenizer.longest_token :]
+        inputs = inputs[-min(2 * kept, engine.limits.max_context) * engine.tokenizer.longest_token :]
     prompt = (await encode(engine, inputs))[-kept:]
     is_detailed = streaming or parameters.details or parameters.decoder_input_details
     request = Request(
@@ -205,12 +206,12 @@ class TokenizeBody(Body):
 def tokenize(body: TokenizeBody, engine: ReadyEngine) -> fastapi.Response:
     """`start` and `stop` count characters."""
     text, kept = body.inputs, body.parameters and body.parameters.truncate
-    engine.tokenizer.refuse_if_longer(text, engine.plan.max_context * 4)
+    engine.tokenizer.refuse_if_longer(text, engine.limits.max_context * 4)
     encoding = engine.tokenizer.encoding(text)
     spans = list(zip(encoding.ids, encoding.offsets, strict=True))[-kept if kept else 0 :]
-    if len(spans) > engine.plan.max_context * 4:
+    if len(spans) > engine.limits.max_context * 4:
         raise InputError(
-            f"the text has {len(spans)} tokens, more than four times the context of {engine.plan.max_context}"
+            f"the text has {len(spans)} tokens, more than four times the context of {engine.limits.max_context}"
         )
     return JSONResponse(
         [{"id": id, "text": text[start:stop], "start": start, "stop": stop} for id, (start, stop) in spans]
@@ -218,24 +219,31 @@ def tokenize(body: TokenizeBody, engine: ReadyEngine) -> fastapi.Response:
 
 
 @router.get("/info")
-async def info(engine: ReadyEngine) -> dict[str, Any]:
-    plan = engine.plan
-    return {
-        "model_id": engine.name,
-        "model_sha": None,
-        "model_dtype": plan.weight_bytes.most_common(1)[0][0],
-        "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": engine.loop.capacity,
-        "max_batch_size": plan.max_batch,
-        "max_best_of": 1,
-        "max_stop_sequences": MAX_STOP_STRINGS,
-        "max_input_tokens": plan.max_context - 1,
-        "max_total_tokens": plan.max_context,
-        "max_client_batch_size": MAX_CHOICES,
-        "validation_workers": 1,
+async def info(http: fastapi.Request) -> dict[str, Any]:
+    service = ready_service(http)
+    general = {
         "router": "hloserve",
         "version": version("hloserve"),
-        "kernels": engine.kernels,
+        "device": service.device,
+        "module": service.module,
+        "models": list(service.models),
+    }
+    if not (engine := service.engine):
+        return general | {"cannot_generate": service.no_engine}
+    return general | {
+        "model_id": engine.name,
+        "model_sha": None,
+        "model_dtype": engine.facts.dtype,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": engine.loop.capacity,
+        "max_batch_size": engine.limits.max_batch,
+        "max_best_of": 1,
+        "max_stop_sequences": MAX_STOP_STRINGS,
+        "max_input_tokens": engine.limits.max_context - 1,
+        "max_total_tokens": engine.limits.max_context,
+        "max_client_batch_size": MAX_CHOICES,
+        "validation_workers": 1,
+        "device": engine.facts.device,
+        "kernels": engine.facts.kernels,
         "has_chat_template": bool(engine.tokenizer.chat_template),
-        "module": engine.module,
     }

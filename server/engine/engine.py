@@ -3,20 +3,22 @@
 import queue
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-import jax
-
+from checkpoints.tokenizer import Tokenizer
+from hlo.llama_source import open_source
 from model.errors import InputError
 from model.sampling import Sampling
 from server.engine.generation import Deliver, Generation
 from server.engine.grammar import GrammarCompiler
 from server.engine.loop import Loop
 from server.engine.options import DEFAULT_SOURCE, Options
+from server.engine.peers import find_peers
 from server.engine.request import Completion, GenerationError, Request, Token
-from server.engine.source import open_source
+from server.engine.runner import Runner
 from server.engine.startup import start_runner
 
 MAX_STOP_STRINGS = 16
@@ -27,7 +29,8 @@ DEFAULT_NEW_TOKENS = 100
 class Engine:
     """Loads and compiles a model, then generates. Calls from several threads are batched together.
 
-    `options` are quant, dtype, max_batch, max_context, max_queue, threads and speculate, as for `hloserve serve`.
+    `options` are quant, dtype, device, tensor_parallel, max_batch, max_context, max_queue, threads and speculate,
+    as for `hloserve serve`.
     """
 
     def __init__(
@@ -38,15 +41,22 @@ class Engine:
         tokenizer: str | Path | None = None,
         **options: Any,
     ) -> None:
-        self._options = Options(**options)
-        # Handing each step to another thread costs a small model a tenth of its time. This holds for the process.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-        checkpoint, self.module = open_source(source, weights, tokenizer)
-        runner = start_runner(checkpoint, self._options)
-        self.name, self.tokenizer = checkpoint.name, checkpoint.tokenizer
-        self.plan, self.kernels = runner.plan, runner.kernels.name
-        self.grammars = GrammarCompiler(self.tokenizer)
-        self.loop = Loop(runner, self._options.max_queue)
+        peers = find_peers(chosen := Options(**options))
+        checkpoint, _ = open_source(source, weights, tokenizer)
+        self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen)
+
+    @classmethod
+    def around(cls, runner: Runner, name: str, tokenizer: Tokenizer, options: Options) -> Self:
+        """For the server, which has more ways to make a runner."""
+        engine = cls.__new__(cls)
+        engine._start(runner, name, tokenizer, options)
+        return engine
+
+    def _start(self, runner: Runner, name: str, tokenizer: Tokenizer, options: Options) -> None:
+        self.name, self.tokenizer, self.limits, self.facts = name, tokenizer, runner.limits, runner.facts
+        self._generation = partial(Generation, speculate=options.speculate, on_device=runner.chooses_tokens)
+        self.grammars = GrammarCompiler(tokenizer)
+        self.loop = Loop(runner, options.max_queue)
         self.close = weakref.finalize(self, self.loop.stop)
 
     def __enter__(self) -> Self:
@@ -81,13 +91,13 @@ class Engine:
             ignore_eos=ignore_eos,
             logprobs=0,
         )
-        self._check(request)
+        self._check(request)  # Now, and not when the first token is asked for.
         return self._tokens(request)
 
     def encode(self, prompt: str | Sequence[int], *, is_templated: bool = False) -> list[int]:
         if not isinstance(prompt, str):
             return [_integer("a token id", token) for token in prompt]
-        self.tokenizer.refuse_if_longer(prompt, self.plan.max_context)
+        self.tokenizer.refuse_if_longer(prompt, self.limits.max_context)
         # A client that applies a chat template itself has written the first token already.
         first = self.tokenizer.template_tokens.get("bos_token")
         has_first = is_templated or bool(first and prompt.startswith(first))
@@ -95,14 +105,14 @@ class Engine:
 
     def default_length(self, prompt: Sequence[int], preferred: int | None = None) -> int:
         """How many tokens to generate for a request that does not say: no more than the context has room for."""
-        room = max(1, self.plan.max_context - len(prompt))
+        room = max(1, self.limits.max_context - len(prompt))
         return min(room, preferred or room)
 
     def submit(self, requests: Sequence[Request], delivers: Sequence[Deliver]) -> list[Generation]:
         for request in requests:
             self._check(request)
         generations = [
-            Generation(request, self.tokenizer, deliver, speculate=self._options.speculate)
+            self._generation(request, self.tokenizer, deliver)
             for request, deliver in zip(requests, delivers, strict=True)
         ]
         self.loop.submit(generations)
@@ -121,7 +131,7 @@ class Engine:
             generation.cancel()
 
     def _check(self, request: Request) -> None:
-        length, context, size = len(request.prompt), self.plan.max_context, self.plan.config.vocab_size
+        length, context, size = len(request.prompt), self.limits.max_context, self.limits.vocabulary
         if not length:
             raise InputError(f"the prompt is empty: it has 0 tokens, and must have 1 to {context - 1}")
         if _integer("max_new_tokens", request.max_new_tokens) < 1:
@@ -131,7 +141,6 @@ class Engine:
                 f"the prompt has {length} tokens and {request.max_new_tokens} new ones are asked for, "
                 f"but the context holds {context}"
             )
-        _integer("top_k", request.sampling.top_k or 1)
         for token in (min(request.prompt), max(request.prompt)):
             if not 0 <= token < size:
                 raise InputError(f"the prompt has token id {token}, but the vocabulary is 0 to {size - 1}")

@@ -1,5 +1,7 @@
 """One request in flight: it turns logits into tokens and text, and knows when it is done."""
 
+import math
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from checkpoints.tokenizer import Tokenizer
-from model.sampling import Sampler, log_normaliser, most_likely
+from model.sampling import NOT_FINITE, Sampler, log_normaliser, most_likely
 from server.engine.detokeniser import Detokeniser
 from server.engine.grammar import Constraint
 from server.engine.lookup import PromptLookup
 from server.engine.request import FinishReason, GenerationError, Request, Token
+from server.engine.runner import Launched
 from server.engine.scheduler import Chunk, Sequence
 
 Deliver = Callable[[Token | GenerationError], None]
@@ -20,9 +23,15 @@ Deliver = Callable[[Token | GenerationError], None]
 class Generation:
     """`deliver` is called on the engine's thread, so it must not block."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, deliver: Deliver, *, speculate: bool) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, deliver: Deliver, *, speculate: bool, on_device: bool
+    ) -> None:
         self.request = request
         self.sequence = Sequence(list(request.prompt), needs_all_logits=request.score_prompt)
+        self.sequence.max_length = len(request.prompt) + request.max_new_tokens
+        if on_device and not request.grammar and not request.sampling.adjusts_logits:
+            seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
+            self.sequence.sampling = replace(request.sampling, seed=seed)
         self.prompt_scores = [Token(request.prompt[0], "")]  # Complete before the first token is delivered.
         self.outcome: str | None = None  # A finish reason, "cancelled" or "failed".
         self.submitted_at = time.monotonic()
@@ -31,7 +40,8 @@ class Generation:
         self._tokenizer, self._deliver = tokenizer, deliver
         self._sampler = Sampler(request.sampling)
         self._detokeniser = Detokeniser(request.stop, request.keep_stop)
-        self._lookup = PromptLookup() if speculate else None
+        # A guess needs the last token on the host, and a device is kept busier by not waiting for that.
+        self._lookup = PromptLookup() if speculate and not on_device else None
 
     @property
     def generated(self) -> int:
@@ -46,25 +56,25 @@ class Generation:
             self.outcome = "failed"
             self._deliver(kind(message))
 
-    def consume(self, chunk: Chunk, logits: np.ndarray) -> int:
-        """Takes the chunk's logits, and returns how many of its tokens stand.
+    def consume(self, chunk: Chunk, step: Launched, first: int) -> int:
+        """Takes the chunk's rows, from the `first` on, and returns how many of its tokens stand.
 
         A draft token stands only if it is the one that was sampled anyway, so drafts cannot change the output.
         """
-        tokens = self.sequence.tokens
+        tokens, rows = self.sequence.tokens, range(first, first + chunk.logits)
         newest = len(tokens) - 1 - chunk.start  # Its place in the chunk. Prompt comes before it, and draft after.
         if self.sequence.needs_all_logits:
-            for position, row in enumerate(logits[:newest], chunk.start + 1):
+            for position, row in enumerate(rows[:newest], chunk.start + 1):
                 if position == len(self.prompt_scores):  # A preempted sequence comes past twice.
-                    self.prompt_scores.append(self._scored(Token(tokens[position], ""), row))
-            logits = logits[newest:]
-        if not len(logits):
+                    self.prompt_scores.append(self._scored(Token(tokens[position], ""), step.logits[row]))
+            rows = rows[newest:]
+        if not rows:
             return len(chunk.tokens)
         self.sequence.needs_all_logits = False
         self.first_token_at = self.first_token_at or time.monotonic()
 
         draft, accepted = chunk.tokens[newest + 1 :], 0
-        while self._emit(logits[accepted]) in draft[accepted : accepted + 1] and not self.outcome:
+        while self._emit(step, rows[accepted]) in draft[accepted : accepted + 1] and not self.outcome:
             accepted += 1
         if self._lookup:
             if draft:
@@ -76,11 +86,19 @@ class Generation:
     def _remaining(self) -> int:
         return self.request.max_new_tokens - self.generated
 
-    def _emit(self, logits: np.ndarray) -> int:
-        request, tokenizer, constraint = self.request, self._tokenizer, self.constraint
+    def _choose(self, step: Launched, row: int) -> tuple[int, float | None]:
+        if self.sequence.sampling:
+            if not math.isfinite(step.choices[row][1]):
+                raise FloatingPointError(NOT_FINITE)
+            return step.choices[row]
         # Models pad their vocabulary to a round size; the ids past the tokenizer's mean nothing.
-        choices = self._sampler.adjust(logits[: tokenizer.size], self.sequence.tokens, len(request.prompt))
-        token = self._sampler.choose(constraint.restrict(choices) if constraint else choices)
+        logits = step.logits[row, : self._tokenizer.size]
+        logits = self._sampler.adjust(logits, self.sequence.tokens, len(self.request.prompt))
+        return self._sampler.choose(self.constraint.restrict(logits) if self.constraint else logits), None
+
+    def _emit(self, step: Launched, row: int) -> int:
+        request, tokenizer, constraint = self.request, self._tokenizer, self.constraint
+        token, logprob = self._choose(step, row)
         self.sequence.tokens.append(token)
         reason: FinishReason | None = None if self._remaining else "length"
         if token in tokenizer.end_ids and (constraint or not request.ignore_eos):
@@ -91,7 +109,9 @@ class Generation:
         text = self._detokeniser.add(piece, is_last=bool(reason))
         if self._detokeniser.stopped:
             reason = "stop_sequence"
-        event = self._scored(Token(token, text, finish_reason=reason), logits)
+        event = Token(token, text, logprob, reason)
+        if request.logprobs or (request.logprobs == 0 and logprob is None):
+            event = self._scored(event, step.logits[row])
         if reason:
             self.outcome = reason
         self._deliver(event)

@@ -3,23 +3,24 @@
 import logging
 import threading
 from collections import deque
+from collections.abc import Collection
 
 from model.errors import InputError
 from server.engine.generation import Generation
 from server.engine.metrics import Metrics
 from server.engine.request import GenerationError, LateInputError, QueueFullError
-from server.engine.runner import Runner
+from server.engine.runner import Launched, Runner
 from server.engine.scheduler import Chunk, Scheduler, Sequence
 
 logger = logging.getLogger("hloserve")
 
 
 class Loop:
-    """`submit` and `stop` may be called from any thread; all else belongs to the loop's own."""
+    """`submit`, `stop` and `abandon` may be called from any thread; all else belongs to the loop's own."""
 
     def __init__(self, runner: Runner, max_queue: int) -> None:
         self._runner = runner
-        self.capacity = runner.plan.max_batch + max_queue
+        self.capacity = runner.limits.max_batch + max_queue
         self.scheduler = self._new_scheduler()
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: deque[Generation] = deque()
@@ -43,27 +44,35 @@ class Loop:
             self._changed.notify()
 
     def stop(self) -> None:
-        with self._changed:
-            self.is_running = False
-            self._changed.notify()
+        self._end()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def abandon(self, reason: str) -> None:
+        """Fails every request, without waiting for a step that may never end."""
+        self._end()
+        for generation in (*list(self._generations.values()), *list(self._arrivals)):
+            generation.fail(reason)
+
+    def _end(self) -> None:
+        with self._changed:
+            self.is_running = False
+            self._changed.notify()
+
     def _new_scheduler(self) -> Scheduler:
-        plan = self._runner.plan
-        return Scheduler(plan.pages, plan.max_batch, plan.step_tokens, plan.step_logits)
+        limits = self._runner.limits
+        return Scheduler(limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits)
 
     def _run(self) -> None:
         try:
+            ahead = None
             while self._await_work():
-                if chunks := self.scheduler.schedule():
-                    self._step(chunks)
+                if chunks := ahead.chunks if ahead else self.scheduler.schedule():
+                    ahead = self._step(chunks, ahead)
         except Exception:
             logger.exception("The engine has died")
         finally:
-            self.stop()
-            for generation in (*self._generations.values(), *self._arrivals):
-                generation.fail("the engine has stopped")
+            self.abandon("the engine has stopped")
 
     def _await_work(self) -> bool:
         for generation in [each for each in self._generations.values() if each.outcome]:
@@ -79,29 +88,37 @@ class Loop:
                 self.scheduler.add(generation.sequence)
         return self.is_running
 
-    def _step(self, chunks: list[Chunk]) -> None:
+    def _step(self, chunks: Collection[Chunk], step: Launched | None) -> Launched | None:
+        """Delivers a step, which may be running already. Returns the next, if that could be started meanwhile."""
         try:
-            logits = self._runner.run(chunks)
+            step, ahead = step or self._runner.launch(list(chunks)), None
+            if self._runner.chooses_tokens and (following := self.scheduler.follow(chunks)):
+                ahead = self._runner.launch(following)
+            step.wait()
         except Exception as error:
             logger.exception("A step failed")
             self._recover(chunks, error)
-            return
+            return None
+        row = 0
         for chunk in chunks:
-            generation = self._generations[chunk.sequence]
-            rows, logits = logits[: chunk.logits], logits[chunk.logits :]
+            first, row = row, row + chunk.logits
+            if not (generation := self._generations.get(chunk.sequence)):  # It ended after the step had begun.
+                continue
             try:
-                self.scheduler.advance(chunk.sequence, generation.consume(chunk, rows))
+                self.scheduler.advance(chunk.sequence, generation.consume(chunk, step, first))
             except InputError as error:
                 generation.fail(str(error), LateInputError)
             except Exception as error:
                 logger.error("A request failed: %s", error)
                 generation.fail(str(error))
+        return ahead
 
-    def _recover(self, chunks: list[Chunk], error: Exception) -> None:
+    def _recover(self, chunks: Collection[Chunk], error: Exception) -> None:
         """The failed step took the donated cache with it, so the requests that were not in it are recomputed."""
         for chunk in chunks:
-            self._generations[chunk.sequence].fail(f"a step failed: {error}")
-        self._runner.reset_cache()
+            if generation := self._generations.get(chunk.sequence):
+                generation.fail(f"a step failed: {error}")
+        self._runner.recover()
         self.scheduler = self._new_scheduler()
         for sequence in self._generations:
             sequence.pages, sequence.computed = [], 0

@@ -3,13 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from hlo.command import Dtype, Platform
 from model.errors import InputError
 
 Quant = Literal["q8_0", "q4_0"]
-Dtype = Literal["float32", "bfloat16", "float16"]
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LIMITS = {"max_batch": (1, 1024), "max_context": (2, 2**24), "threads": (1, 256), "max_queue": (0, 2**20)}
+DEFAULT_BATCH = 16
+_LIMITS = {
+    "max_batch": (1, 1024),
+    "max_context": (2, 2**24),
+    "threads": (1, 256),
+    "max_queue": (0, 2**20),
+    "tensor_parallel": (1, 1024),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +28,31 @@ class Options:
     threads: int | None = None
     max_queue: int = 256
     speculate: bool = True
+    device: Platform | None = None
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
-        for name, choices in (("quant", get_args(Quant)), ("dtype", get_args(Dtype))):
+        for name, choices in (("quant", get_args(Quant)), ("dtype", get_args(Dtype)), ("device", get_args(Platform))):
             if getattr(self, name) not in (None, *choices):
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         for name, (low, high) in _LIMITS.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise InputError(f"{name} must be between {low} and {high}, not {value}")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    coordinator: str  # HOST:PORT of the first process.
+    processes: int
+    process_id: int
+
+    def __post_init__(self) -> None:
+        host, _, port = self.coordinator.rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise InputError(f"--coordinator must be HOST:PORT, not {self.coordinator}")
+        if not 0 <= self.process_id < self.processes:
+            raise InputError(f"--process-id must be between 0 and {self.processes - 1}, not {self.process_id}")
+
+    @property
+    def host(self) -> str:
+        return self.coordinator.rpartition(":")[0].strip("[]")

@@ -1,10 +1,13 @@
 """Decides which tokens each step computes. It counts tokens and pages, and touches no array."""
 
+import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from model.paging import PAGE, pages_for
+from model.sampling import Sampling
 from server.engine.pages import PagePool, page_key
 
 
@@ -18,6 +21,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, for one step to check.
+    sampling: Sampling | None = None  # If its tokens are chosen on the device.
+    max_length: float = math.inf
 
     @property
     def uncomputed(self) -> int:
@@ -34,8 +39,12 @@ class Chunk(NamedTuple):
 
     sequence: Sequence
     start: int
-    tokens: list[int]
+    tokens: list[int]  # ~row stands for what the step before chooses in that row.
     logits: int  # How many of the last tokens need their logits.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 class Scheduler:
@@ -82,6 +91,24 @@ class Scheduler:
             chunks.append(Chunk(next_up, start, tokens, logits))
             budget, rows = budget - len(tokens), rows - logits
         return chunks
+
+    def follow(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+        """The step after one that is still running, if all it would do is decode the tokens that this one chooses."""
+        if self.waiting and len(self.running) < self._max_batch:
+            return []
+        following, rows, left = [], 0, set(self.running)
+        for chunk in chunks:
+            sequence, rows = chunk.sequence, rows + chunk.logits
+            if sequence in left and sequence.sampling and chunk.logits and chunk.end == len(sequence.tokens):
+                left.remove(sequence)
+                if chunk.end + 1 < sequence.max_length:
+                    following.append(Chunk(sequence, chunk.end, [~(rows - 1)], 1))
+        growing = [each.sequence for each in following if len(each.sequence.pages) < pages_for(each.end)]
+        if left or len(growing) > self.pool.free:
+            return []
+        for sequence in growing:
+            sequence.pages.append(self.pool.take())
+        return following
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that `count` more of the sequence's tokens are in the cache."""

@@ -1,67 +1,102 @@
 """From a checkpoint to a compiled runner: choose the kernels, plan the memory, load, check."""
 
 import logging
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
-
 from checkpoints.checkpoint import Checkpoint
+from hlo.compiler import first_line
 from model import machine
+from model.devices import device_memory, find_devices, own_devices, platform_of
 from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
+from model.kernels.gpu import GpuKernels
 from model.kernels.interface import Kernels
 from model.kernels.selfcheck import kernels_agree
 from model.kernels.xla import XlaKernels
-from model.packed import Matrix
 from model.placement import place_weights
+from server.engine.llama_runner import LlamaRunner
 from server.engine.options import Options
+from server.engine.peers import Peers
 from server.engine.plan import Plan, make_plan
-from server.engine.runner import Runner
 
 logger = logging.getLogger("hloserve")
 
 
-def choose_kernels(options: Options) -> Kernels:
-    if jax.default_backend() == "cpu" and instruction_sets():
+def choose_kernels(platform: str, options: Options) -> Kernels:
+    if platform == "tpu":
+        from model.kernels.tpu import TpuKernels  # Pallas takes a while to import.
+
+        return TpuKernels()
+    if platform == "cuda":
+        return GpuKernels()
+    if platform == "cpu" and instruction_sets():
         return CpuKernels(instruction_sets()[0], options.threads or machine.usable_threads())
-    return XlaKernels()
+    return XlaKernels(is_accelerated=platform != "cpu")
 
 
-def plan_for(checkpoint: Checkpoint, options: Options, kernels: Kernels) -> Plan:
-    on_cpu = jax.default_backend() == "cpu"
-    memory = machine.usable_memory() if on_cpu else jax.local_devices()[0].memory_stats()["bytes_limit"]
-    return make_plan(checkpoint, options, memory, widen=on_cpu and isinstance(kernels, XlaKernels))
+def free_memory(peers: Peers) -> int:
+    """Of the device that has least. The devices of a processor share its memory."""
+    own = own_devices(peers.devices)
+    sharers = len(own) if own[0].platform == "cpu" else 1
+    return min(peers.gather(min(map(device_memory, own)) // sharers))
 
 
-def start_runner(checkpoint: Checkpoint, options: Options) -> Runner:
-    kernels = choose_kernels(options)
-    if jax.default_backend() == "cpu" and isinstance(kernels, XlaKernels):
+def plan_ahead(checkpoint: Checkpoint, options: Options, memory: int | None) -> Plan:
+    """For devices like the first one here, or with `memory` for ones that may be elsewhere."""
+    if memory is not None and options.device:
+        return make_plan(checkpoint, options, memory, choose_kernels(options.device, options))
+    (device,) = find_devices(options.device)
+    own = device_memory(device) // (options.tensor_parallel if device.platform == "cpu" else 1)
+    return make_plan(
+        checkpoint, options, own if memory is None else memory, choose_kernels(platform_of(device), options)
+    )
+
+
+def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> LlamaRunner:
+    kernels, memory = choose_kernels(platform_of(peers.devices[0]), options), free_memory(peers)
+    if not kernels.is_accelerated and not kernels.packs_floats:
         logger.warning(
             "The CPU kernels were not built, so this runs on plain XLA: several times slower, and with weights "
             "widened to float32 where they fit. To build them, install a C++ compiler and reinstall hloserve."
         )
-    plan, weights = _load(checkpoint, options, kernels)
-    if isinstance(kernels, XlaKernels):
-        return Runner(plan, weights, kernels)
-    with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
-        check = pool.submit(kernels_agree, kernels, plan.config, list(weights.values()), plan.cache_dtype)
-        runner = Runner(plan, weights, kernels)
-    if check.result():
-        return runner
-    logger.warning("The %s disagree with plain XLA on this machine, so plain XLA is used.", kernels.name)
-    del weights, runner
-    return Runner(*_load(checkpoint, options, XlaKernels()), XlaKernels())
+    runner = _start(checkpoint, make_plan(checkpoint, options, memory, kernels), options, peers)
+    if not runner:
+        plain = XlaKernels(is_accelerated=kernels.is_accelerated)
+        runner = _start(checkpoint, make_plan(checkpoint, options, memory, plain), options, peers)
+    assert runner
+    runner.warm_up()
+    return runner
 
 
-def _load(checkpoint: Checkpoint, options: Options, kernels: Kernels) -> tuple[Plan, dict[str, Matrix]]:
-    plan = plan_for(checkpoint, options, kernels)
+def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> LlamaRunner | None:
+    """None if tuned kernels fail on any process."""
     if plan.shortfall:
         raise InputError(plan.shortfall)
-    weights = place_weights(
+    if len(set(peers.gather(zlib.crc32(repr((plan.config, plan.formats, plan.limits)).encode())))) > 1:
+        raise InputError("the processes were not given the same model and options")
+    kernels, threads = plan.kernels, options.threads or machine.usable_threads()
+    shards = place_weights(
         checkpoint.read_tensors(),
-        plan.config.weight_shapes(),
+        plan.shard,
         plan.formats,
-        pack_floats=isinstance(kernels, CpuKernels),
-        threads=options.threads or machine.usable_threads(),
+        peers.devices,
+        pack_floats=kernels.packs_floats,
+        threads=threads,
     )
-    return plan, weights
+    runner = LlamaRunner(plan, shards, peers, choices=checkpoint.tokenizer.size or plan.config.vocab_size)
+    if type(kernels) is XlaKernels:
+        runner.compile()
+        return runner
+    try:
+        with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
+            device = own_devices(peers.devices)[0]
+            check = pool.submit(kernels_agree, kernels, plan.shard, shards[0].values(), plan.cache_dtype, device)
+            runner.compile()
+        problem = None if check.result() else "disagree with plain XLA on this device"
+    except Exception as error:  # A device that they have not met may refuse them in any way.
+        problem = f"fail on this device ({first_line(error) or type(error).__name__})"
+    if not any(peers.gather(bool(problem))):
+        return runner
+    logger.warning("The %s %s, so plain XLA is used.", kernels.name, problem or "fail in another process")
+    return None

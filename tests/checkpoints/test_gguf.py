@@ -75,7 +75,7 @@ def test_every_format_mixed_in_one_file(kind, tmp_path):
     np.testing.assert_allclose(models.dense_logits(open_checkpoint(path), TOKENS), saved.logits(TOKENS), atol=1e-4)
 
     with Engine(path) as engine:
-        assert set(engine.plan.weight_bytes) == set(FORMATS)
+        assert set(engine.loop._runner.plan.weight_bytes) == set(FORMATS)
         tokens = engine.generate(TOKENS, max_new_tokens=8, temperature=1, seed=0, ignore_eos=True).tokens
     ids = [token.id for token in tokens]
     expected = torch.tensor(saved.logits(TOKENS + ids)[len(TOKENS) - 1 : -1]).log_softmax(-1)[range(8), ids]

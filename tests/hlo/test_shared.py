@@ -78,4 +78,3 @@ def test_a_bundle_emitted_or_served_gives_the_output_of_pytorch(shared, name):
 def test_the_real_model_is_served_from_its_dump(shared):
     with Engine(shared / "exports/hf_smollm2_135m.mlir", weights=models.SMOLLM) as engine:
         assert engine.generate("The capital of France is", max_new_tokens=1).text == " Paris"
-        assert any("base 100000" in fact for fact in engine.module["settled"])

@@ -56,8 +56,8 @@ def write_bundle(folder, values):
     (folder / "functions/forward.bytecode").write_bytes(bytecode)
     locations = []
     for name, value in values.items():
-        is_input = name in ("tokens", "positions")
-        locations.append({"type_": "input_arg" if is_input else "parameter", "position": -1, "name": name})
+        position = {"tokens": 0, "positions": 1}.get(name, -1)
+        locations.append({"type_": "parameter" if position < 0 else "input_arg", "position": position, "name": name})
         with (folder / "data" / name).open("wb") as file:
             np.save(file, value)
     (folder / "functions/forward.meta").write_text(json.dumps({"input_locations": locations}))
@@ -95,9 +95,8 @@ def test_weights_that_do_not_fit_are_not_served(dump, tmp_path, change, message)
 def test_a_dump_is_served_past_its_own_sizes_unless_it_mismatches(saved, dump):
     with Engine(dump, weights=saved.folder) as engine:
         assert engine.generate(PROMPT, max_new_tokens=8, ignore_eos=True).token_ids == saved.greedy(PROMPT, 8)
-        assert engine.module["verdict"] == "match"
     dump.write_text(dump.read_text().replace("stablehlo.logistic", "stablehlo.tanh"))
-    with pytest.raises(InputError, match=r"not served.*MISMATCH"):
+    with pytest.raises(InputError, match=r"did not verify.*MISMATCH"):
         Engine(dump, weights=saved.folder)
 
 

@@ -1,4 +1,4 @@
-"""Both versions of paged attention, against the definition written out in float64."""
+"""The versions of paged attention, against the definition written out in float64."""
 
 import jax
 import numpy as np
@@ -6,12 +6,15 @@ import pytest
 
 from model.config import LlamaConfig
 from model.kernels.cpu import CpuKernels, instruction_sets
+from model.kernels.gpu import GpuKernels
 from model.kernels.xla import XlaKernels
 from model.paging import PAGE, Step
 from model.rope import rope_table
 
 TUNED = [CpuKernels(isa, 2) for isa in instruction_sets()]
-every_kernel = pytest.mark.parametrize("kernels", [XlaKernels(), *TUNED], ids=lambda kernels: kernels.name)
+every_kernel = pytest.mark.parametrize(
+    "kernels", [XlaKernels(), GpuKernels("xla"), *TUNED], ids=lambda kernels: kernels.name
+)
 every_tuned_kernel = pytest.mark.parametrize("kernels", TUNED, ids=lambda kernels: kernels.name)
 LENGTHS, PAGES, PADDED = [150, 37, 1], 30, 192
 

@@ -12,8 +12,9 @@ from server.api.service import Service
 
 @contextlib.contextmanager
 def _serving(engine, api_key=None):
+    service = engine if isinstance(engine, Service) else Service(is_loaded=bool(engine), engine=engine)
     listener = socket.create_server(("127.0.0.1", 0))
-    config = uvicorn.Config(create_app(Service(engine), api_key), log_config=None, lifespan="off", ws="none")
+    config = uvicorn.Config(create_app(service, api_key), log_config=None, lifespan="off", ws="none")
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
@@ -27,7 +28,7 @@ def _serving(engine, api_key=None):
 
 @pytest.fixture(scope="session")
 def serving():
-    """Puts an engine behind a real socket."""
+    """Puts an engine, or a whole service, behind a real socket."""
     return _serving
 
 

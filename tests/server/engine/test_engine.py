@@ -10,12 +10,12 @@ import pytest
 import torch
 import transformers
 
+from hlo.llama_source import open_source
 from model.errors import InputError
 from model.kernels import cpu
 from server import Engine
 from server.engine import startup
 from server.engine.request import GenerationError
-from server.engine.source import open_source
 from tests import models
 
 PROMPT = random.Random(0).choices(range(2, 300), k=170)
@@ -61,7 +61,7 @@ def assert_follows_transformers(engine, saved, tolerance):
 @pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-4), ({"dtype": "float16"}, 0.02), ({"quant": "q8_0"}, 0.3)])
 def test_the_tuned_path_follows_transformers(tiny, options, tolerance):
     with Engine(tiny.folder, **options) as engine:
-        assert engine.kernels.startswith(cpu.instruction_sets()[0])
+        assert engine.facts.kernels.startswith(cpu.instruction_sets()[0])
         assert_follows_transformers(engine, tiny, tolerance)
 
 
@@ -69,7 +69,7 @@ def test_the_tuned_path_follows_transformers(tiny, options, tolerance):
 def test_without_the_kernels_plain_xla_serves_and_says_so(tiny, monkeypatch, caplog, options, tolerance):
     monkeypatch.setattr(startup, "instruction_sets", tuple)
     with Engine(tiny.folder, **options) as engine:
-        assert (engine.kernels, "C++ compiler" in caplog.text) == ("plain XLA", True)
+        assert (engine.facts.kernels, "C++ compiler" in caplog.text) == ("plain XLA", True)
         assert_follows_transformers(engine, tiny, tolerance)
 
 
@@ -87,7 +87,7 @@ def test_the_real_model_writes_what_transformers_does(smollm):
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     expected = tokenizer.decode(reference.generate(**prompt, max_new_tokens=24, do_sample=False)[0, 5:])
     assert smollm.generate("The capital of France is", max_new_tokens=24).text == expected
-    assert smollm.plan.formats["layers.0.wq"].name == "bfloat16"
+    assert smollm.facts.dtype == "bfloat16"
 
 
 @pytest.mark.parametrize("quant", [None, "q4_0"])
@@ -96,7 +96,7 @@ def test_tokens_are_the_same_alone_batched_cached_preempted_or_drafted(tiny, qua
     with Engine(tiny.folder, quant=quant, max_batch=1, speculate=False, threads=1) as engine:
         alone = []
         for each in settings:
-            engine.loop.scheduler.pool.__init__(engine.plan.pages)  # Forget every prefix.
+            engine.loop.scheduler.pool.__init__(engine.limits.pages)  # Forget every prefix.
             alone.append(engine.generate(**each))
             assert metric(engine, "prefix_hit_tokens_total") == 0
     with Engine(tiny.folder, quant=quant, max_batch=6, max_context=256) as engine:
@@ -109,8 +109,8 @@ def test_tokens_are_the_same_alone_batched_cached_preempted_or_drafted(tiny, qua
 
 def test_drafts_save_steps_on_a_copy_and_change_nothing(smollm, monkeypatch):
     prompt = (" ".join(models.CORPUS[:1]) + "\n") * 4
-    steps, run = [], smollm.loop._runner.run
-    monkeypatch.setattr(smollm.loop._runner, "run", lambda chunks: steps.append(chunks) or run(chunks))
+    steps, run = [], smollm.loop._runner.launch
+    monkeypatch.setattr(smollm.loop._runner, "launch", lambda chunks: steps.append(chunks) or run(chunks))
     drafted = smollm.generate(prompt, max_new_tokens=60, ignore_eos=True)
     assert len(steps) < 30
     monkeypatch.setattr("server.engine.lookup.PromptLookup.guess", lambda self, tokens: [])
@@ -163,14 +163,14 @@ def test_leaving_a_stream_frees_its_pages(smollm):
     stream = smollm.stream("Once upon a time", max_new_tokens=2000, ignore_eos=True)
     next(stream)
     stream.close()
-    assert metric(smollm, "pages_free") == smollm.plan.pages
+    assert metric(smollm, "pages_free") == smollm.limits.pages
     assert metric(smollm, "generated_tokens_total") - before < 500
 
 
 def test_a_failed_step_fails_only_its_own_requests(tiny, monkeypatch):
     monkeypatch.setattr(logging.getLogger("hloserve"), "disabled", True)
     with Engine(tiny.folder, max_batch=1) as engine:
-        run = engine.loop._runner.run
+        run = engine.loop._runner.launch
 
         def fail_on_sevens(chunks):
             logits = run(chunks)
@@ -178,7 +178,7 @@ def test_a_failed_step_fails_only_its_own_requests(tiny, monkeypatch):
                 raise RuntimeError("out of luck")
             return logits
 
-        monkeypatch.setattr(engine.loop._runner, "run", fail_on_sevens)
+        monkeypatch.setattr(engine.loop._runner, "launch", fail_on_sevens)
         doomed = engine.stream([7], max_new_tokens=99, ignore_eos=True)
         next(doomed)
         assert engine.generate(PROMPT, max_new_tokens=9, ignore_eos=True).token_ids == tiny.greedy(PROMPT, 9)

@@ -1,13 +1,17 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from checkpoints.sources import open_checkpoint
 from model.errors import InputError
+from model.kernels.cpu import CpuKernels
+from model.kernels.gpu import GpuKernels
+from model.kernels.xla import XlaKernels
 from server.engine.options import Options
 from server.engine.plan import make_plan
 
-GB = 10**9
+GB, TUNED = 10**9, CpuKernels("portable", 1)
 LLAMA2_7B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
 LLAMA2_7B |= {"num_attention_heads": 32, "max_position_embeddings": 4096, "torch_dtype": "float16"}
 QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864}
@@ -18,9 +22,9 @@ PARAMETERS, BYTES_PER_TOKEN = 6_738_415_616, 2 * 32 * 4096 * 2
 
 @pytest.fixture
 def plan(tmp_path):
-    def make(config, memory, widen=False, **options):
+    def make(config, memory, kernels=TUNED, **options):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return make_plan(open_checkpoint(tmp_path, needs_weights=False), Options(**options), memory, widen=widen)
+        return make_plan(open_checkpoint(tmp_path, needs_weights=False), Options(**options), memory, kernels)
 
     return make
 
@@ -48,11 +52,27 @@ def test_sizes_that_are_asked_for_are_kept_or_refused(plan):
 
 
 def test_plain_xla_widens_weights_only_where_they_fit(plan):
-    assert plan(LLAMA2_7B, 64 * GB, widen=True).formats["head"].name == "float32"
-    assert plan(LLAMA2_7B, 24 * GB, widen=True).formats["head"].name == "float16"
+    assert plan(LLAMA2_7B, 64 * GB, kernels=XlaKernels()).formats["head"].name == "float32"
+    assert plan(LLAMA2_7B, 24 * GB, kernels=XlaKernels()).formats["head"].name == "float16"
 
 
 def test_qwen2_with_its_whole_context(plan):
     made = plan(QWEN2, 24 * GB, quant="q8_0", max_context=131072)
     assert made.cache_bytes == 131072 * 24 * 2 * 128 * 2
     assert made.total_bytes < 2.3 * GB
+
+
+def test_an_accelerator_gets_bfloat16_and_a_cache_that_fills_most_of_what_is_free(plan):
+    made = plan(LLAMA2_7B, 60 * GB, GpuKernels())
+    assert (made.formats["layers.0.wq"].name, made.cache_dtype.name) == ("bfloat16", "bfloat16")
+    assert 30 * GB < made.cache_bytes < 60 * GB - 2 * PARAMETERS
+
+
+def test_llama2_70b_fits_on_eight_devices_and_not_on_one(plan):
+    config = json.loads((Path(__file__).parents[3] / "docs/llama2-70b/config.json").read_text())
+    assert "--tensor-parallel" in plan(config, 80 * GB, GpuKernels()).shortfall
+    made = plan(config, 80 * GB, GpuKernels(), tensor_parallel=8, max_batch=16, max_context=4096)
+    assert made.weight_bytes.total() == pytest.approx(68_976_648_192 * 2 / 8, rel=1e-3)
+    assert (made.cache_bytes, made.shortfall) == (16 * 4096 * 80 * 2 * 128 * 2, None)
+    with pytest.raises(InputError, match=r"it can be 1, 2, 4, 8$"):
+        plan(config, 80 * GB, tensor_parallel=3)

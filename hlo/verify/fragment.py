@@ -5,13 +5,15 @@ from functools import lru_cache
 
 import jax
 import numpy as np
-from jax.extend.backend import get_compile_options
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 from rich.filesize import decimal
 
-from hlo.graph import Node, TensorType, Value, ancestors, call_target, walk
+from hlo.compiler import compile_module, memory_needed, to_device
+from hlo.graph import Node, Value, ancestors
+from hlo.operations import SHARDING_HINTS, call_target, is_elided, walk
+from hlo.tensors import TensorType
 from model.errors import InputError
 from model.machine import usable_memory
 
@@ -38,10 +40,8 @@ def check_runnable(nodes: Sequence[Node]) -> None:
                 raise InputError(f"line {node.line}: what the custom call @{call_target(op)} computes is not known")
             if dialect not in ("stablehlo", "chlo", "mhlo") and op.name != "arith.constant":
                 raise InputError(f"line {node.line}: {op.name} is not a StableHLO operation")
-        if node.name == "constant" and isinstance(node.op.attributes["value"], ir.DenseResourceElementsAttr):
-            if "__elided__" in str(node.op.attributes["value"]):
-                raise InputError(f"line {node.line}: the constant's values were left out when the module was printed")
-            raise InputError(f"line {node.line}: constants that are held as resources are not supported")
+        if is_elided(node.op):
+            raise InputError(f"line {node.line}: the constant's values were left out when the module was printed")
 
 
 def check_memory(needed: int) -> None:
@@ -60,8 +60,7 @@ def aligned_empty(type: TensorType) -> np.ndarray:
 
 
 def on_cpu(array: np.ndarray | jax.Array) -> jax.Array:
-    with jax.enable_x64(True):
-        return jax.device_put(array, jax.devices("cpu")[0], may_alias=True)
+    return to_device(array, jax.devices("cpu")[0])
 
 
 class Fragment:
@@ -69,8 +68,7 @@ class Fragment:
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._executable = _compile(str(_as_module(inputs, outputs)), sum(each.type.size for each in inputs) < _SMALL)
-        sizes = self._executable.get_compiled_memory_stats()
-        check_memory(sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes)
+        check_memory(memory_needed(self._executable))
 
     def __call__(self, arrays: Sequence[np.ndarray | jax.Array]) -> list[np.ndarray]:
         return [np.asarray(output) for output in self._executable.execute([on_cpu(array) for array in arrays])]
@@ -78,15 +76,7 @@ class Fragment:
 
 @lru_cache(maxsize=128)  # Two dumps of one model have most of their stages in common.
 def _compile(text: str, is_small: bool) -> xla_client.LoadedExecutable:
-    device = jax.devices("cpu")[0]
-    options = get_compile_options(num_replicas=1, num_partitions=1)
-    # XLA would otherwise skip a rounding that the module asks for.
-    overrides = [("xla_allow_excess_precision", False), *[("xla_backend_optimization_level", 0)] * is_small]
-    options.env_option_overrides = overrides
-    try:
-        return device.client.compile_and_load(text, xla_client.DeviceList((device,)), options)
-    except jax.errors.JaxRuntimeError as error:
-        raise InputError(f"XLA cannot compile the module: {str(error).splitlines()[0][:300]}") from error
+    return compile_module(text, jax.devices("cpu")[0], quickly=is_small)
 
 
 def _as_module(inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Module:
@@ -107,7 +97,7 @@ def _as_module(inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Module:
                 for index, operand in enumerate(op.operands):
                     if operand in outer:
                         op.operands[index] = outer[operand]
-                for hint in ("mhlo.sharding", "sdy.sharding"):
+                for hint in SHARDING_HINTS:
                     if hint in op.attributes:
                         del op.attributes[hint]
             copies.update(zip(node.results, copy.results, strict=True))

@@ -1,0 +1,90 @@
+"""What serving a module adds to a call, and what batching gains, through Triton's own client."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import jax
+import numpy as np
+import tritonclient.http as triton
+import typer
+
+from benchmarks import servers
+from hlo.run.executable import Executable, Residence
+from hlo.sources import open_program
+from tests.hlo.encoders import export_minilm
+
+CLIENTS, LENGTH = 16, 32
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[], object]:
+    """For one thread."""
+    client = triton.InferenceServerClient(f"127.0.0.1:{port}", network_timeout=600)
+
+    def call() -> object:
+        inputs = [triton.InferInput(name, each.shape, "INT32") for name, each in arrays.items()]
+        for tensor, array in zip(inputs, arrays.values(), strict=True):
+            tensor.set_data_from_numpy(array)
+        return client.infer(model, inputs).as_numpy("output_0")
+
+    return call
+
+
+def overhead(port: int, path: Path, arrays: dict[str, np.ndarray], calls: int) -> None:
+    executable = Executable(open_program(path).function(), Residence(jax.devices()[0]))
+    sides = (lambda: list(map(np.asarray, executable(arrays).outputs.values()))), caller(port, path.stem, arrays)
+    direct, served = map(median, zip(*([seconds(side) for side in sides] for _ in range(calls)), strict=True))
+    print(f"| {path.stem} | {1e3 * direct:.2f} | {1e3 * served:.2f} | {1e3 * (served - direct):.2f} |")
+
+
+def throughput(port: int, model: str, arrays: dict[str, np.ndarray], calls: int) -> float:
+    def client(_: int) -> None:
+        call = caller(port, model, arrays)
+        for _ in range(calls):
+            call()
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        return CLIENTS * calls / seconds(lambda: list(pool.map(client, range(CLIENTS))))
+
+
+def main(rounds: int = 5) -> None:
+    row = {
+        "input_ids": np.arange(1000, 1000 + LENGTH, dtype=np.int32)[None],
+        "attention_mask": np.ones((1, LENGTH), np.int32),
+    }
+    whole = {name: each.repeat(CLIENTS, 0) for name, each in row.items()}
+    with tempfile.TemporaryDirectory() as name:
+        trivial, single, batched, unbatched = (
+            Path(name) / each for each in ("trivial.mlir", "single", "batched", "unbatched")
+        )
+        trivial.write_text(jax.jit(lambda x: x + 1).lower(row["input_ids"]).as_text())
+        export_minilm(single, [LENGTH])
+        export_minilm(batched, [LENGTH], batch=CLIENTS)
+        unbatched.symlink_to(batched)
+        with servers.hloserve(trivial, single, batched, unbatched, "--batch-axis", "batched=0") as server:
+            print("| Module | Direct, ms | Served, ms | Added, ms |\n|---|---|---|---|")
+            overhead(server.port, trivial, {"input_0": row["input_ids"]}, 200 * rounds)
+            overhead(server.port, single, row, 60 * rounds)
+            ways = {
+                "batch 16, batched": partial(throughput, server.port, "batched", row, 12),
+                "batch 16, a run for each request": partial(throughput, server.port, "unbatched", whole, 2),
+                "batch 1": partial(throughput, server.port, "single", row, 8),
+            }
+            rates = list(map(median, zip(*([way() for way in ways.values()] for _ in range(rounds)), strict=True)))
+    print("\n| Export | Requests a second | Batched is |\n|---|---|---|")
+    for way, rate in zip(ways, rates, strict=True):
+        print(f"| {way} | {rate:.1f} | {rates[0] / rate:.2f} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,64 @@
+"""Output that appears whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from model.errors import InputError
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yields the folder to fill. Nothing is overwritten."""
+    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+        raise InputError(f"{out} already exists; remove it or choose another name")
+    with _staged(out) as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextmanager
+def replacing(out: Path) -> Iterator[BinaryIO]:
+    """Yields the file to write."""
+    if out.exists() and not out.is_file():  # Such as /dev/null, which must not be replaced.
+        with _explained(out), out.open("wb") as file:
+            yield file
+    else:
+        with _staged(out) as path, path.open("wb") as file:
+            yield file
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    with _explained(out):
+        out = out.resolve()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
+        try:
+            yield staging / out.name
+            for path in staging.rglob("*"):
+                _flush(path)
+            (staging / out.name).rename(out)
+            _flush(out.parent)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _explained(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

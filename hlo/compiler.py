@@ -1,0 +1,38 @@
+"""Hands modules and arrays to XLA exactly as they are."""
+
+import re
+
+import jax
+import numpy as np
+from jax.extend.backend import get_compile_options
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+
+from model.errors import InputError
+
+
+def compile_module(code: str | bytes, device: jax.Device, *, quickly: bool = False) -> xla_client.LoadedExecutable:
+    options = get_compile_options(num_replicas=1, num_partitions=1, device_assignment=np.array([[device]]))
+    # XLA would otherwise skip a rounding that the module asks for.
+    overrides = [("xla_allow_excess_precision", False), *[("xla_backend_optimization_level", 0)] * quickly]
+    options.env_option_overrides = overrides
+    try:
+        return device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
+    except jax.errors.JaxRuntimeError as error:
+        raise InputError(f"XLA cannot compile the module: {first_line(error)}") from error
+
+
+def memory_needed(executable: xla_client.LoadedExecutable) -> int:
+    sizes = executable.get_compiled_memory_stats()
+    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+
+
+def to_device(array: np.ndarray | jax.Array, device: jax.Device) -> jax.Array:
+    with jax.enable_x64(True):  # Or 64-bit values would be narrowed.
+        return jax.device_put(array, device, may_alias=True)
+
+
+def first_line(error: Exception) -> str:
+    text = error.error_diagnostics[0].message if isinstance(error, ir.MLIRError) else str(error)
+    line = text.strip().partition("\n")[0][:400]
+    return re.sub(r"^(?:[A-Z_]+: )?(?:.*?)-:(\d+):\d+: error: (?:[A-Z_]+: )?", r"line \1: ", line)

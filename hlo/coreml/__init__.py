@@ -1,0 +1,1 @@
+"""Compiled Core ML programs, converted to StableHLO."""

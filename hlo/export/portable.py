@@ -1,0 +1,100 @@
+"""Writes a checkpoint as a bundle of two portable functions over shared weights."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from checkpoints.checkpoint import Checkpoint, StoredTensor
+from checkpoints.hf_tokenizer import write_vocabulary
+from checkpoints.progress import with_progress
+from checkpoints.writing import new_folder
+from hlo import bundle, mirror
+from hlo.export.presets import cache_ports
+from hlo.read import parse_module
+from hlo.signature import Port, Signature
+from model import rope
+from model.errors import InputError
+from model.formats import FORMATS, Format
+
+_STABLEHLO_VERSION = "1.0.0"  # The first with a promise of compatibility.
+_LENGTH, _SLOTS = 128, 1024
+
+
+def write_bundle(
+    checkpoint: Checkpoint, out: Path, *, format: Format | None, batch: int, length: int | None, slots: int | None
+) -> None:
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    slots = slots or min(_SLOTS, config.max_positions)
+    length = length or min(_LENGTH, slots // 2)
+    if not length <= slots <= config.max_positions:
+        raise InputError(
+            f"the context ({slots}) must be between the length ({length}) and the model's ({config.max_positions})"
+        )
+    weights = [Port.named(name, each.shape, _dtype(each, format)) for name, each in checkpoint.tensors.items()]
+    weights.append(Port.named("rope_frequencies", (config.head_dim // 2,)))
+    caches = cache_ports(config, batch, slots)
+    with new_folder(out) as folder:
+        for part in ("functions", "data"):
+            (folder / part).mkdir()
+        for name, tokens in (("prefill", length), ("decode", 1)):
+            inputs = [Port.named("tokens", (batch, tokens), np.int32), Port.named("start", (batch,), np.int32), *caches]
+            results = (Port.named("logits", (batch, tokens, config.vocab_size)), *caches)
+            signature = Signature(
+                config=config, batch=batch, length=tokens, slots=slots, arguments=(*inputs, *weights), results=results
+            )
+            _write_function(folder / "functions", name, signature, len(inputs))
+        for port in with_progress(weights, "Writing weights"):
+            value = (
+                checkpoint.tensors[port.name].floats() if port.name in checkpoint.tensors else rope.frequencies(config)
+            )
+            with (folder / "data" / port.name).open("wb") as file:
+                np.save(file, value.astype(port.type.dtype))
+        write_vocabulary(folder, tokenizer)
+        manifest = bundle.Manifest(
+            max_positions=config.max_positions,
+            has_tokenizer=bool(tokenizer.backend),
+            end_ids=sorted(tokenizer.end_ids),
+            chat_template=tokenizer.chat_template,
+            template_tokens=tokenizer.template_tokens,
+        )
+        (folder / bundle.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+
+def _dtype(stored: StoredTensor, asked: Format | None) -> np.dtype:
+    """No other runtime knows GGML's blocks."""
+    if len(stored.shape) == 1:
+        return np.dtype(np.float32)
+    return (asked or (FORMATS["float16"] if stored.format.is_quantised else stored.format)).dtype
+
+
+def _write_function(folder: Path, name: str, signature: Signature, inputs: int) -> None:
+    """The first `inputs` of its arguments are the caller's."""
+    module = parse_module(mirror.lower(signature))
+    with module.parsed.context:
+        names = [ir.DictAttr.get({"jax.result_info": ir.StringAttr.get(port.name)}) for port in signature.results]
+        module.entry().attributes["res_attrs"] = ir.ArrayAttr.get(names)
+    (folder / f"{name}.bytecode").write_bytes(stablehlo.serialize_portable_artifact(module.parsed, _STABLEHLO_VERSION))
+
+    def described(ports: tuple[Port, ...]) -> list[dict[str, object]]:
+        return [{"shape": port.type.shape, "dtype": port.type.dtype.name, "dynamic_dims": []} for port in ports]
+
+    locations = [
+        {
+            "type_": "input_arg" if index < inputs else "parameter",
+            "position": index if index < inputs else -1,
+            "name": port.name,
+        }
+        for index, port in enumerate(signature.arguments)
+    ]
+    meta = {
+        "name": name,
+        "stablehlo_version": _STABLEHLO_VERSION,
+        "input_signature": described(signature.arguments),
+        "output_signature": described(signature.results),
+        "input_locations": locations,
+        "unused_inputs": [],
+    }
+    (folder / f"{name}.meta").write_text(json.dumps(meta), encoding="utf-8")

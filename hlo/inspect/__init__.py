@@ -1,0 +1,1 @@
+"""Describes a module without running it."""

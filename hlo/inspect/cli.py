@@ -1,0 +1,29 @@
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from hlo.command import DeviceOption, ModuleArgument
+
+
+def inspect(
+    file: ModuleArgument,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every tensor.")] = False,
+    device: DeviceOption = None,
+) -> None:
+    """Show a module's functions, operations and costs, and whether it can run here."""
+    from hlo.inspect.summary import render, summarise
+    from hlo.sources import open_program
+    from model.devices import device_name, find_devices
+    from model.errors import about
+
+    chosen = find_devices(device)[0]
+    with about(file):
+        if file.suffix == ".json":
+            from hlo.coreml.metadata import summarise_metadata
+
+            summary = summarise_metadata(file, device_name(chosen))
+        else:
+            summary = summarise(open_program(file), chosen)
+    typer.echo(json.dumps(asdict(summary)) if as_json else render(summary))

@@ -1,0 +1,85 @@
+"""Opens a SOURCE as a Llama: a checkpoint, or a module that first has to verify."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from checkpoints.checkpoint import Checkpoint
+from checkpoints.files import local_path
+from checkpoints.sources import open_checkpoint, open_tokenizer
+from checkpoints.tokenizer import Tokenizer
+from hlo.program import Program
+from hlo.sources import is_program, open_program
+from hlo.verified import own_checkpoint, own_tokenizer
+from hlo.verify.report import Report
+from hlo.verify.run import verify_file
+from hlo.verify.text import headline
+from model.errors import InputError
+
+logger = logging.getLogger("hloserve")
+
+
+@dataclass(frozen=True)
+class Examined:
+    """A module with its verdict."""
+
+    program: Program
+    report: Report
+    weights: Checkpoint | None
+
+    def checkpoint(self) -> Checkpoint:
+        if self.report.verdict != "match":
+            raise InputError(f"{self.program.path} did not verify. {headline(self.report)}")
+        return self.weights or own_checkpoint(self.program.path, self.report)
+
+    def problem(self) -> str | None:
+        """Why the Flax model cannot stand in for it."""
+        try:
+            self.checkpoint()
+        except InputError as error:
+            return str(error)
+        return None
+
+    def tokenizer(self) -> Tokenizer:
+        return self.weights.tokenizer if self.weights else own_tokenizer(self.program.path)
+
+    def summary(self) -> dict[str, Any]:
+        verdict = self.report.to_json()
+        return {key: verdict[key] for key in ("file", "sha256", "verdict", "assumed", "settled")}
+
+
+def examine(program: Program, weights: str | Path | None) -> Examined:
+    checkpoint = open_checkpoint(weights) if weights else None
+    logger.info("Verifying %s", program.path)
+    report = verify_file(program, weights=checkpoint)
+    if report.verdict == "match":
+        logger.info("It matches the Flax Llama.")
+    return Examined(program, report, checkpoint)
+
+
+def open_source(
+    source: str | Path | Examined, weights: str | Path | None = None, tokenizer: str | Path | None = None
+) -> tuple[Checkpoint, Examined | None]:
+    if not isinstance(source, Examined) and is_program(path := local_path(source)):
+        source = examine(open_program(path), weights)
+    if isinstance(source, Examined):
+        checkpoint, examined = source.checkpoint(), source
+    elif weights:
+        raise InputError(f"--weights goes with a StableHLO module (.mlir), and {source} is not one")
+    else:
+        checkpoint, examined = open_checkpoint(source), None
+    return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer)), examined
+
+
+def choose_tokenizer(own: Tokenizer, source: str | Path | None) -> Tokenizer:
+    """A bare vocabulary does not know how the model ends a turn, so that much of its own is kept."""
+    if not source:
+        return own
+    given = open_tokenizer(source)
+    return replace(
+        given,
+        end_ids=given.end_ids | own.end_ids,
+        chat_template=given.chat_template or own.chat_template,
+        template_tokens=own.template_tokens | given.template_tokens,
+    )

@@ -1,0 +1,70 @@
+"""Ways to look at MLIR's operations."""
+
+import re
+from collections.abc import Iterator
+
+from jaxlib.mlir import ir
+
+# They say where a value lives, and do not change it.
+SHARDING_HINTS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule", "mhlo.frontend_attributes")
+_PLACEMENTS = frozenset({"sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"})
+_PLACEMENT_CALLS = frozenset({"Sharding", "annotate_device_placement", "LayoutConstraint", "tt.mark_argument"})
+
+
+def walk(op: ir.Operation) -> Iterator[ir.Operation]:
+    """The operation and all those inside it."""
+    yield op
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield from walk(inner.operation)
+
+
+def printed(op: ir.Operation) -> str:
+    return str(op.get_asm(use_local_scope=True))
+
+
+def line_of(location: ir.Location) -> int:
+    match = re.search(r":(\d+):\d+", str(location))
+    return int(match[1]) if match else 0
+
+
+def call_target(op: ir.Operation) -> str | None:
+    """For a custom call."""
+    return ir.StringAttr(op.attributes["call_target_name"]).value if op.name.endswith("hlo.custom_call") else None
+
+
+def callee(op: ir.Operation) -> str | None:
+    """The function that a call or a composite stands for."""
+    key = {"func.call": "callee", "stablehlo.composite": "decomposition", "mhlo.composite": "decomposition"}
+    return ir.FlatSymbolRefAttr(op.attributes[key[op.name]]).value if op.name in key else None
+
+
+def is_placement(op: ir.Operation) -> bool:
+    """Whether, on one device, it returns its operands as they are."""
+    return (op.name in _PLACEMENTS or call_target(op) in _PLACEMENT_CALLS) and len(op.operands) == len(op.results)
+
+
+def is_complex_constant(op: ir.Operation) -> bool:
+    """MLIR's bindings fail on any look at the value of one."""
+    is_constant = op.name.endswith(".constant") and len(op.results) == 1
+    return is_constant and isinstance(getattr(op.results[0].type, "element_type", None), ir.ComplexType)
+
+
+def constant_value(op: ir.Operation) -> ir.Attribute | None:
+    is_readable = op.name.endswith(".constant") and "value" in op.attributes and not is_complex_constant(op)
+    return op.attributes["value"] if is_readable else None
+
+
+def is_elided(op: ir.Operation) -> bool:
+    """Whether it is a constant whose values the printer left out. The reader has put all other resources inline."""
+    is_plain = not op.name.endswith(".constant") or isinstance(constant_value(op), ir.DenseElementsAttr)
+    return not is_plain and "dense_resource<" in printed(op)
+
+
+def symbol(function: ir.Operation) -> str:
+    return ir.StringAttr(function.attributes["sym_name"]).value
+
+
+def function_type(function: ir.Operation) -> ir.FunctionType:
+    return ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)

@@ -1,0 +1,1 @@
+"""Runs any module as it is."""

@@ -1,0 +1,54 @@
+"""The `check.*` custom calls of StableHLO's own test programs, with the tolerances of its interpreter."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+CHECKS = ("check.expect_eq", "check.expect_close", "check.expect_almost_eq")
+_ULPS = 3
+_DIFFERENCE = 1e-3
+
+
+class Check(NamedTuple):
+    target: str
+    line: int
+
+
+class Miss(NamedTuple):
+    check: Check
+    count: int  # type: ignore[assignment]
+    error: float  # The largest, as a share of the largest expected value.
+    is_rounding: bool  # Whether at least half of the type's digits agree.
+
+    def __str__(self) -> str:
+        values = f"{self.count} value{'s' * (self.count > 1)}"
+        verdict = "misses by rounding" if self.is_rounding else "fails"
+        return f"line {self.check.line}: {self.check.target} {verdict} on {values}, by {self.error:.1e} of the largest"
+
+
+def judge(check: Check, actual: np.ndarray, expected: np.ndarray) -> Miss | None:
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return Miss(check, actual.size, np.inf, False)
+    actual, expected = actual.ravel(), expected.ravel()
+    if actual.dtype.kind == "c":
+        actual, expected = actual.view(actual.real.dtype), expected.view(expected.real.dtype)
+    is_float = bool(jnp.issubdtype(actual.dtype, jnp.floating))
+    with np.errstate(all="ignore"):
+        ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
+        differences = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
+        agrees = (actual == expected) | (np.isnan(ours) & np.isnan(theirs))
+        if is_float and check.target == "check.expect_almost_eq":
+            agrees |= differences <= _DIFFERENCE
+        elif is_float and check.target == "check.expect_close":
+            agrees |= np.isfinite(differences) & (np.abs(_rank(actual) - _rank(expected)) <= _ULPS)
+        if agrees.all():
+            return None
+        error = float(differences[~agrees].max() / np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+    return Miss(check, int((~agrees).sum()), error, is_float and error <= float(jnp.finfo(actual.dtype).eps) ** 0.5)
+
+
+def _rank(floats: np.ndarray) -> np.ndarray:
+    """Each one's place among all the values of its type."""
+    magnitudes = np.abs(floats).view(f"u{floats.itemsize}").astype(object)
+    return np.where(floats < 0, -magnitudes, magnitudes)

@@ -1,0 +1,73 @@
+"""What a caller runs: one function, or a set of length buckets."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from hlo.program import Function, Program, Slot, Weight
+from hlo.run.buckets import Buckets, find_layout, flexible
+from hlo.run.executable import Arrays, Executable, Residence, Result, match_inputs, require_inputs
+from model.errors import InputError
+
+
+class Job(NamedTuple):
+    executable: Executable
+    arrays: Arrays
+    finish: Callable[[Arrays], Arrays]
+
+
+def entry_functions(program: Program, name: str | None = None) -> list[Function]:
+    functions = list(program.functions.values())
+    return functions if not name and find_layout(functions) else [program.function(name)]
+
+
+class Model:
+    def __init__(self, functions: Sequence[Function], residence: Residence) -> None:
+        self.executables = [Executable(function, residence) for function in functions]
+        self.inputs, self.outputs, self.unused = functions[0].inputs, functions[0].outputs, functions[0].unused
+        self.buckets = None
+        if layout := find_layout(functions):
+            self.buckets = Buckets(layout, {each.function.name: each for each in self.executables})
+            self.inputs, self.outputs = flexible(self.inputs, layout.inputs), flexible(self.outputs, layout.outputs)
+
+    def warm_up(self) -> None:
+        for executable in self.executables:
+            executable.warm_up()
+        self.required()
+
+    def required(self) -> list[Slot]:
+        mask = self.buckets and self.buckets.mask
+        return [slot for slot in self.inputs if not slot.default and not (mask and mask.name == slot.name)]
+
+    def job(self, arrays: Arrays) -> Job:
+        """For arrays that `match_inputs` has passed."""
+        require_inputs(self.required(), arrays)
+        if not self.buckets:
+            return Job(self.executables[0], arrays, lambda outputs: outputs)
+        executable, padded, length = self.buckets.fit(arrays)
+        return Job(executable, padded, partial(self.buckets.trim, length=length))
+
+    def __call__(self, given: Arrays) -> Result:
+        executable, arrays, finish = self.job(match_inputs(self.inputs, given, self.unused))
+        result = executable(arrays)
+        return result._replace(outputs=finish(result.outputs))
+
+
+def with_fixed_inputs(functions: Sequence[Function], arrays: Mapping[str, np.ndarray]) -> list[Function]:
+    """They become resident, and callers need not pass them."""
+    weights: dict[tuple[str, np.dtype], Weight] = {}
+    fixed, used = [], set()
+    for function in functions:
+        own = {key: slot for slot in function.inputs for key in (slot.place, slot.name) if key in arrays}
+        matched = match_inputs(function.inputs, {key: arrays[key] for key in own})
+        defaults = {
+            slot.name: weights.setdefault((key, slot.type.dtype), Weight.of(np.asarray(matched[slot.name])))
+            for key, slot in own.items()
+        }
+        fixed.append(function.with_defaults(defaults))
+        used |= own.keys() | function.unused
+    if unknown := arrays.keys() - used:
+        raise InputError(f"there is no input named {min(unknown)}")
+    return fixed

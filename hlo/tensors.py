@@ -1,0 +1,81 @@
+"""The types of a module's values."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxlib.mlir import ir
+
+from model.errors import InputError
+
+ANY = -1  # The size of a dynamic dimension.
+_DTYPES = {
+    "i1": "bool",
+    "bf16": "bfloat16",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+    "f4E2M1FN": "float4_e2m1fn",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{short}i{bits}": f"{short}int{bits}" for short in ("", "u") for bits in (2, 4, 8, 16, 32, 64)},
+    **{
+        f"f8{name}": f"float8_{name.lower()}"
+        for name in ("E3M4", "E4M3", "E4M3FN", "E4M3FNUZ", "E4M3B11FNUZ", "E5M2", "E5M2FNUZ", "E8M0FNU")
+    },
+}
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, type: ir.Type) -> "TensorType":
+        if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
+            raise InputError(f"values of type {type} are not supported")
+        return cls(tuple(max(size, ANY) for size in type.shape), jnp.dtype(_DTYPES[str(type.element_type)]))
+
+    @property
+    def is_static(self) -> bool:
+        return ANY not in self.shape
+
+    @property
+    def size(self) -> int:
+        """A dynamic dimension counts as 1."""
+        return abs(math.prod(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.floating))
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.integer))
+
+    @property
+    def plain_dtype(self) -> np.dtype:
+        """One of NumPy's own that holds every value, for files and protocols that know no others."""
+        if self.dtype.isbuiltin != 2:  # Which marks a type that another library added.
+            return self.dtype
+        return np.dtype(np.float32 if self.is_float else np.uint8 if self.dtype.name[0] == "u" else np.int8)
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        sizes = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(own in (ANY, size) for own, size in sizes)
+
+    def with_size(self, axis: int, size: int) -> "TensorType":
+        return self._replace(shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join('?' if size == ANY else str(size) for size in self.shape)}]"
+
+
+def leaf_types(type: ir.Type) -> list[ir.Type]:
+    """The tensors in a type. Callers see those of a tuple one by one, and no tokens."""
+    if isinstance(type, ir.TupleType):
+        return [leaf for index in range(type.num_types) for leaf in leaf_types(type.get_type(index))]
+    return [] if str(type) == "!stablehlo.token" else [type]

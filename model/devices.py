@@ -1,0 +1,50 @@
+"""Finds the devices to run on."""
+
+import contextlib
+from collections.abc import Sequence
+
+import jax
+
+from model import machine
+from model.errors import InputError
+
+
+def ask_for_devices(platform: str | None, count: int) -> None:
+    """Has an effect only before JAX's first use of a device."""
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")  # Or JAX would still claim an accelerator.
+    if count > 1:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def find_devices(platform: str | None, count: int = 1) -> list[jax.Device]:
+    """Without a `platform`, an accelerator if JAX has one. A processor is divided into as many as are needed."""
+    ask_for_devices(platform, count)
+    try:
+        devices = jax.local_devices(backend=platform)
+    except RuntimeError as error:
+        cure = f"install hloserve with its `{platform}` extra, and check the driver" if platform else str(error)
+        raise InputError(f"no {platform or 'usable'} device was found: {cure}") from error
+    if len(devices) < count:
+        raise InputError(f"{count} {platform_of(devices[0])} devices are needed here, and there are {len(devices)}")
+    return devices[:count]
+
+
+def own_devices(devices: Sequence[jax.Device]) -> list[jax.Device]:
+    """Those of this process."""
+    return [device for device in devices if device.process_index == device.client.process_index()]
+
+
+def platform_of(device: jax.Device) -> str:
+    return "cuda" if device.platform == "gpu" else device.platform
+
+
+def device_name(device: jax.Device) -> str:
+    return "cpu" if device.platform == "cpu" else f"{platform_of(device)} ({device.device_kind})"
+
+
+def device_memory(device: jax.Device) -> int:
+    """What is free on an accelerator, or all that this process may use."""
+    stats = device.memory_stats() if device.platform != "cpu" else None
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats else machine.usable_memory()

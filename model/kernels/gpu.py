@@ -1,0 +1,73 @@
+"""The GPU's kernels: XLA's products, and cuDNN's attention over the pages that a step needs.
+
+Nothing here branches or loops on data, which would make the host wait for the device. The host picks a program.
+"""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from model.config import LlamaConfig
+from model.kernels.interface import Attend
+from model.kernels.xla import XlaKernels, write_slots
+from model.paging import PAGE, Limits, Step, StepShape, pages_for
+from model.rope import rotate
+
+_SHORTEST_CONTEXT = 256
+_GROWTH = 4  # Between compiled sizes. Each program costs start-up time, and padding costs only a copy.
+
+
+class GpuKernels(XlaKernels):
+    def __init__(self, implementation: Literal["cudnn", "xla"] = "cudnn") -> None:
+        """With "xla" the same steps run on any device."""
+        super().__init__(is_accelerated=True)
+        self._implementation = implementation
+        self.name = "cuDNN attention kernels" if implementation == "cudnn" else "GPU kernels without cuDNN"
+
+    def step_shapes(self, limits: Limits) -> list[StepShape]:
+        return [
+            StepShape(sequences if is_decode else limits.step_tokens, sequences, pages, is_decode)
+            for is_decode in (True, False)
+            for sequences in _sizes(1, limits.max_batch)
+            for pages in _sizes(pages_for(_SHORTEST_CONTEXT), pages_for(limits.max_context))
+        ]
+
+    def attention_bytes(self, config: LlamaConfig, limits: Limits) -> int:
+        """One layer's gathered keys and values, its mask, and its queries and results."""
+        gathered = limits.max_context * (2 * config.kv_heads * config.head_dim + limits.step_tokens)
+        return 2 * limits.max_batch * (gathered + 2 * limits.step_tokens * config.heads * config.head_dim)
+
+    def attention(self, step: Step, rope_table: jax.Array) -> Attend[jax.Array]:
+        """cuDNN takes a rectangle with a row for each sequence, and skips what lies past the true lengths."""
+        tokens, (sequences, pages) = len(step.positions), step.page_table.shape
+        width = 1 if tokens == sequences else tokens
+        counts, lengths = step.token_counts(), jnp.maximum(step.lengths(), 1)
+        firsts = jnp.cumsum(counts) - counts
+        token_at = jnp.minimum(firsts[:, None] + jnp.arange(width), tokens - 1)  # [sequences, width]
+        column = jnp.minimum(jnp.arange(tokens) - firsts[step.sequences], width - 1)
+        context = jnp.arange(pages * PAGE)
+        # Past the end, read the sequence's own last slot again: any other may hold a stranger's NaN.
+        slots = step.slots(jnp.arange(sequences)[:, None], jnp.minimum(context, lengths[:, None] - 1))
+        # cuDNN's own causal mask starts at the first slot, and a chunk of a prompt starts later.
+        mask = None if width == 1 else context <= step.positions[token_at][:, None, :, None]
+        rotations = rope_table[step.positions]
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
+            cache = write_slots(step, cache, jnp.stack([rotate(k, rotations), v], axis=1))
+            mixed = jax.nn.dot_product_attention(
+                rotate(q, rotations).astype(cache.dtype)[token_at],
+                cache[slots, 0],
+                cache[slots, 1],
+                mask=mask,
+                query_seq_lengths=jnp.maximum(counts, 1),
+                key_value_seq_lengths=lengths,
+                implementation=self._implementation,
+            )
+            return mixed[step.sequences, column].astype(jnp.float32), cache
+
+        return attend
+
+
+def _sizes(least: int, most: int) -> list[int]:
+    return [least, *_sizes(least * _GROWTH, most)] if least < most else [most]

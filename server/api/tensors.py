@@ -1,0 +1,74 @@
+"""Tensors as the Open Inference Protocol writes them, in JSON or as bytes."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from hlo.program import Slot
+from hlo.run.executable import Array
+from hlo.tensors import TensorType
+from model.errors import InputError
+
+_DTYPES = {
+    "BOOL": np.dtype(bool),
+    "BF16": jnp.dtype("bfloat16"),
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"{kind.upper()}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+_DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def on_the_wire(type: TensorType) -> TensorType:
+    """The protocol has no complex numbers, so they are pairs. Its other missing types travel as wider ones."""
+    if type.dtype.kind == "c":
+        return TensorType((*type.shape, 2), np.dtype(f"float{4 * type.dtype.itemsize}"))
+    return type if type.dtype in _DATATYPES else type._replace(dtype=type.plain_dtype)
+
+
+def describe(name: str, type: TensorType) -> dict[str, Any]:
+    shape, dtype = on_the_wire(type)
+    return {"name": name, "datatype": _DATATYPES[dtype], "shape": list(shape)}
+
+
+def encode(array: Array) -> np.ndarray:
+    """Flat, and in the type that `describe` gives."""
+    flat, dtype = np.ravel(np.asarray(array)), on_the_wire(TensorType(array.shape, array.dtype)).dtype
+    return flat.view(dtype) if flat.dtype.kind == "c" else flat.astype(dtype, copy=False)
+
+
+def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> np.ndarray:
+    """`data` is bytes, or JSON's flat or nested lists."""
+    wire = on_the_wire(slot.type)
+    if datatype != _DATATYPES[wire.dtype] or not wire.admits(shape):
+        expected = describe(slot.name, slot.type)
+        raise InputError(
+            f"it is {datatype[:20]} {list(shape)}, but the model takes {expected['datatype']} {expected['shape']}"
+        )
+    count = math.prod(shape)
+    if not isinstance(data, memoryview):
+        flat = _numbers(data, wire)
+        if len(flat) != count:
+            raise InputError(f"its shape calls for {count} values, and it has {len(flat)}")
+    elif len(data) == count * wire.dtype.itemsize:
+        flat = np.frombuffer(data, np.uint8) != 0 if wire.dtype == bool else np.frombuffer(data, wire.dtype)
+    else:
+        raise InputError(f"its shape calls for {count * wire.dtype.itemsize} bytes, and it has {len(data)}")
+    try:
+        return flat.view(slot.type.dtype).reshape(shape[:-1]) if slot.type.dtype.kind == "c" else flat.reshape(shape)
+    except ValueError as error:  # It is empty, and its other sizes are beyond NumPy.
+        raise InputError("its shape is too large") from error
+
+
+def _numbers(data: object, type: TensorType) -> np.ndarray:
+    """NumPy by itself would take "5" and 5.5 for 5."""
+    allowed = {bool} if type.dtype == bool else {int, float} if type.is_float else {int}
+    try:
+        items = np.array(data, object).ravel().tolist()
+        if not {each.__class__ for each in items} <= allowed:
+            raise ValueError
+        with np.errstate(over="ignore"):
+            return np.array(items, np.float64).astype(type.dtype) if type.is_float else np.array(items, type.dtype)
+    except (OverflowError, ValueError) as error:
+        raise InputError(f"its data is not an array of {_DATATYPES[type.dtype]} values") from error

@@ -1,0 +1,124 @@
+"""Runs a Llama's steps on its devices: one compiled program for each of a few padded shapes."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import numpy as np
+from rich.filesize import decimal
+
+from model import device_sampling, machine
+from model.devices import device_name, own_devices
+from model.llama import Llama
+from model.packed import Matrix
+from model.paging import pages_for
+from model.rope import rope_table
+from model.sharding import join
+from server.engine.peers import Peers
+from server.engine.plan import Plan
+from server.engine.runner import Facts, Launched
+from server.engine.scheduler import Chunk
+from server.engine.step import StepProgram
+
+_HEADER = 2  # A message's first numbers: its program, and whether any row is sampled.
+
+
+class LlamaRunner:
+    """`shards` has the weights of each device of this process. Only the first `choices` ids are ever chosen."""
+
+    def __init__(self, plan: Plan, shards: Sequence[Mapping[str, Matrix]], peers: Peers, choices: int) -> None:
+        self.plan, self.limits, self.chooses_tokens = plan, plan.limits, plan.kernels.is_accelerated
+        self._peers, self._choices, devices = peers, choices, peers.devices
+        self.facts = Facts(
+            device=f"{len(devices)} x " * (len(devices) > 1) + device_name(devices[0]),
+            kernels=plan.kernels.name,
+            dtype=plan.weight_bytes.most_common(1)[0][0],
+            memory=f"{decimal(plan.weight_bytes.total())} of weights and a cache of {decimal(plan.cache_bytes)}"
+            + " on each" * (len(devices) > 1),
+        )
+        weights = jax.tree.map(partial(join, devices), *shards)
+        # Flattened once: walking the modules would cost more than a small model's whole step.
+        self._weights, structure = jax.tree.flatten(Llama(plan.shard, weights))
+        table = rope_table(plan.config, plan.max_context)
+        self._rope_table = join(devices, *(jax.device_put(table, device) for device in own_devices(devices)))
+        self._draws = (self.limits.step_logits * self.chooses_tokens, device_sampling.FIELDS)
+        self._chosen: jax.Array | np.ndarray | None = (
+            np.zeros(self._draws[0], np.int32) if self.chooses_tokens else None
+        )
+        self._caches: list[jax.Array]
+        self._empty_cache()
+        self.programs = [
+            StepProgram(plan, shape, structure, devices) for shape in plan.kernels.step_shapes(self.limits)
+        ]
+
+    def arguments(self, description: np.ndarray) -> tuple:
+        return self._weights, self._rope_table, self._caches, self._chosen, description
+
+    def compile(self) -> None:
+        lowered = (each.function.lower(*self.arguments(np.zeros(each.length, np.int32))) for each in self.programs)
+        with ThreadPoolExecutor(machine.usable_threads()) as pool:
+            self._compiled = list(
+                pool.map(lambda each: each.compile(dict(self.plan.kernels.compiler_options)), lowered)
+            )
+
+    def warm_up(self) -> None:
+        """Compiles the choosing of tokens, by an empty step of each size."""
+        sizes = {each.logit_rows: index for index, each in reversed(list(enumerate(self.programs)))}
+        for index in sizes.values() if self.chooses_tokens else ():
+            for samples in (0, 1):
+                jax.block_until_ready(self.execute(self._message(index, samples)))
+
+    def recover(self) -> None:
+        if self._peers.count > 1:
+            raise RuntimeError("the processes may no longer be in step")
+        self._chosen = None if self._chosen is None else np.zeros(self._draws[0], np.int32)
+        self._empty_cache()
+
+    def launch(self, chunks: Sequence[Chunk]) -> Launched:
+        tokens, pages = sum(len(each.tokens) for each in chunks), max(pages_for(each.end) for each in chunks)
+        index, program = next(
+            (index, each)
+            for index, each in enumerate(self.programs)
+            if each.shape[0] >= tokens
+            and each.shape[1] >= len(chunks)
+            and each.shape[2] >= pages
+            and (tokens == len(chunks) or not each.shape.is_decode)
+        )
+        message = self._message(index, samples=0)
+        program.describe(chunks, message[_HEADER : _HEADER + program.length])
+        draws, row = message[_HEADER + program.length :].reshape(self._draws), 0
+        for chunk in chunks:
+            row += chunk.logits
+            if chunk.logits and (sampling := chunk.sequence.sampling) and sampling.temperature:
+                draws[row - 1], message[1] = device_sampling.describe_draw(sampling, chunk.end), 1
+        self._peers.send(message)
+        return Launched(chunks, *self.execute(message))
+
+    def execute(self, message: np.ndarray) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
+        """Every process does this with the same messages. On an accelerator it does not wait."""
+        end = _HEADER + self.programs[message[0]].length
+        logits, self._caches = self._compiled[message[0]](*self.arguments(message[_HEADER:end]))
+        if not self.chooses_tokens:
+            return logits, None
+        draws = message[end:].reshape(self._draws)
+        choices = device_sampling.choose(logits, draws, choices=self._choices, samples=bool(message[1]))
+        self._chosen = choices[0]
+        for each in choices:  # Now, or the copy would queue behind the next step.
+            each.copy_to_host_async()
+        return logits, choices
+
+    def _message(self, index: int, samples: int) -> np.ndarray:
+        message = np.zeros(_HEADER + self.programs[index].length + self._draws[0] * self._draws[1], np.int32)
+        message[:_HEADER] = index, samples
+        return message
+
+    def _empty_cache(self) -> None:
+        plan, devices = self.plan, self._peers.devices
+
+        def part(device: jax.Device) -> jax.Array:
+            with jax.default_device(device):
+                return jax.device_put(plan.kernels.empty_cache(plan.shard, plan.pages, plan.cache_dtype), device)
+
+        self._caches = []  # The old ones go first, since two sets might not fit.
+        self._caches = [join(devices, *map(part, own_devices(devices))) for _ in range(plan.config.layers)]

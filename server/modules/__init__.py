@@ -1,0 +1,1 @@
+"""Serves modules as they are: tensors in, tensors out."""

@@ -1,0 +1,103 @@
+"""Puts requests together along the axis that the operator declares to be the batch."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hlo.program import Slot
+from hlo.run.arrays import disagreement, random_inputs
+from hlo.run.executable import Arrays, listing
+from hlo.run.model import Model
+from hlo.tensors import ANY
+from model.errors import InputError
+
+_SAME_ROW, _OTHER_ROW = 1e-6, 0.02  # How far a row's results may move with its neighbours, and with its place.
+
+
+class BatchAxis:
+    """Inputs that have the outputs' size on the axis are batched. Requests must agree in the others to share a run."""
+
+    def __init__(self, model: Model, axis: int, max_rows: int) -> None:
+        self._axis, self._model = axis, model
+        sizes = {slot.type.shape[axis : axis + 1] for slot in model.outputs}
+        if len(sizes) != 1 or () in sizes:
+            raise InputError(f"axis {axis} is not a batch of all its outputs, {listing(model.outputs)}")
+        (self._size,) = sizes.pop()
+        self._names = [
+            slot.name for slot in model.inputs if not slot.default and slot.type.shape[axis : axis + 1] == (self._size,)
+        ]
+        if not self._names or any(slot.is_state for slot in model.inputs):
+            raise InputError(f"axis {axis} is not a batch of its inputs, {listing(model.inputs)}")
+        self.capacity = max_rows if self._size == ANY else self._size
+
+    def opened(self, slots: Sequence[Slot], *, are_inputs: bool) -> tuple[Slot, ...]:
+        """As callers see them."""
+        return tuple(
+            replace(slot, type=slot.type.with_size(self._axis, ANY))
+            if not are_inputs or slot.name in self._names
+            else slot
+            for slot in slots
+        )
+
+    def rows(self, arrays: Arrays) -> int:
+        counts = {arrays[name].shape[self._axis] for name in self._names if name in arrays}
+        if len(counts) != 1:
+            raise InputError(f"the inputs must have one size on axis {self._axis}, not {sorted(counts)}")
+        if not (rows := counts.pop()) or rows > self._size != ANY:
+            raise InputError(f"the inputs have {rows} rows, and the module takes 1 to {self.capacity}")
+        return rows
+
+    def key(self, arrays: Arrays) -> Hashable:
+        """Equal for requests that can share a run."""
+        return frozenset(
+            (name, np.delete(each.shape, self._axis).tobytes())
+            if name in self._names
+            else (name, each.shape, each.tobytes())
+            for name, each in arrays.items()
+        )
+
+    def join(self, requests: Sequence[Arrays]) -> Arrays:
+        """Spare rows repeat the last, which is known to be valid. A dynamic batch is padded to a power of two."""
+        rows = sum(map(self.rows, requests))
+        size = self._size if self._size != ANY else max(rows, min(self.capacity, 1 << (rows - 1).bit_length()))
+        joined = dict(requests[0])
+        for name in self._names:
+            whole = np.concatenate([each[name] for each in requests], self._axis)
+            joined[name] = whole if rows == size else whole.take(range(size), self._axis, mode="clip")
+        return joined
+
+    def split(self, outputs: Arrays, requests: Sequence[Arrays]) -> list[Arrays]:
+        ends = np.cumsum(list(map(self.rows, requests)))
+        parts = {name: np.split(np.asarray(array), ends, self._axis) for name, array in outputs.items()}
+        return [{name: each[index] for name, each in parts.items()} for index in range(len(requests))]
+
+    def check(self) -> None:
+        """By trial. A row's results must not depend on the other rows, nor on which row it is."""
+        executable = self._model.executables[0]
+        rows = 2 if self._size == ANY else self._size
+        types = {
+            name: type.with_size(self._axis, rows) if name in self._names else type
+            for name, type in executable.function.example().items()
+            if not any(slot.default for slot in executable.function.inputs if slot.name == name)
+        }
+        own, others = random_inputs(types), random_inputs(types, seed=1)
+
+        def first_row_at(row: int) -> Arrays:
+            arrays = dict(own)
+            for name in self._names:
+                arrays[name] = others[name].copy()
+                np.moveaxis(arrays[name], self._axis, 0)[row] = own[name].take(0, self._axis)
+            return row_of(arrays, row)
+
+        def row_of(arrays: Arrays, row: int) -> Arrays:
+            outputs = executable(arrays).outputs
+            if any(each.shape[self._axis] != rows for each in outputs.values()):
+                raise InputError(f"axis {self._axis} is not a batch: its outputs do not have a row for each input's")
+            return {name: np.asarray(each).take(row, self._axis) for name, each in outputs.items()}
+
+        alone = row_of(own, 0)
+        if disagreement(alone, first_row_at(0)) > _SAME_ROW or disagreement(alone, first_row_at(rows - 1)) > _OTHER_ROW:
+            raise InputError(
+                f"axis {self._axis} is not a batch: a row's results depend on the other rows, or on its place"
+            )

@@ -1,0 +1,79 @@
+"""A module behind the Open Inference Protocol."""
+
+import asyncio
+from collections import OrderedDict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter
+
+from hlo.run.executable import Arrays, Executable, match_inputs
+from hlo.run.model import Model
+from model.errors import InputError
+from server.engine.options import DEFAULT_BATCH, Options
+from server.modules.batch_axis import BatchAxis
+from server.modules.worker import Task, Worker
+
+
+class Turn(NamedTuple):
+    """A request's place in a sequence of them, over which a model's state is kept."""
+
+    sequence: int | str
+    is_first: bool
+    is_last: bool
+
+
+class ModuleMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.requests = Counter(
+            "hloserve_infer_requests", "Requests that a module ran.", ["model"], registry=self.registry
+        )
+        self.runs = Counter("hloserve_infer_runs", "Runs that they shared.", ["model"], registry=self.registry)
+
+
+class ServedModel:
+    def __init__(self, name: str, model: Model, axis: int | None, options: Options, metrics: ModuleMetrics) -> None:
+        self.name, self.model, self.inputs, self.outputs = name, model, model.inputs, model.outputs
+        self._most = options.max_batch or DEFAULT_BATCH
+        self._batch = None if axis is None else BatchAxis(model, axis, self._most)
+        if self._batch:
+            self._batch.check()
+            self.inputs = self._batch.opened(model.inputs, are_inputs=True)
+            self.outputs = self._batch.opened(model.outputs, are_inputs=False)
+        self._states: OrderedDict[int | str, Arrays] = OrderedDict()
+        self._requests, self._runs = metrics.requests.labels(name), metrics.runs.labels(name)
+        self.worker = Worker(self._batch.capacity if self._batch else 1, options.max_queue)
+
+    async def infer(self, given: Arrays, turn: Turn | None = None) -> Arrays:
+        executable, arrays, finish = self.model.job(match_inputs(self.inputs, given, self.model.unused))
+        task = Task(partial(self._run, executable, turn), arrays)
+        if self._batch:
+            task.rows, task.key = self._batch.rows(arrays), (executable, self._batch.key(arrays))
+        return finish(await asyncio.wrap_future(self.worker.submit(task)))
+
+    def _run(self, executable: Executable, turn: Turn | None, requests: list[Arrays]) -> list[Arrays]:
+        self._requests.inc(len(requests))
+        self._runs.inc()
+        if self._batch:
+            return self._batch.split(executable(self._batch.join(requests)).outputs, requests)
+        states = [slot.name for slot in self.inputs if slot.is_state]
+        outputs = executable({**self._state(turn if states else None), **requests[0]}).outputs
+        if turn and states:
+            self._states.pop(turn.sequence, None)
+            if not turn.is_last:
+                self._states[turn.sequence] = {name: outputs[name] for name in states}
+            if len(self._states) > self._most:
+                self._states.popitem(last=False)
+        return [{name: each if name in states else np.asarray(each) for name, each in outputs.items()}]
+
+    def _state(self, turn: Turn | None) -> Arrays:
+        if not turn or turn.is_first:
+            return {}
+        if turn.sequence not in self._states:
+            raise InputError(
+                f"sequence {turn.sequence!r:.80} has not started, has ended, or made way for {self._most} newer ones; "
+                "send it again with sequence_start"
+            )
+        return self._states[turn.sequence]

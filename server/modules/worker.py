@@ -1,0 +1,78 @@
+"""One model's queue, and the thread that runs it."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from hlo.run.executable import Arrays
+from server.engine.request import QueueFullError
+
+_PATIENCE = 0.5  # Of the last run's time. Clients that were in it are then about to send again.
+_LONGEST_WAIT = 0.02
+
+
+@dataclass(eq=False)
+class Task:
+    run: Callable[[list[Arrays]], list[Arrays]]  # Any task's serves all that have its key.
+    arrays: Arrays
+    key: Hashable = field(default_factory=object)
+    rows: int = 1
+    future: Future[Arrays] = field(default_factory=Future)
+
+
+class Worker:
+    def __init__(self, capacity: int, max_queue: int) -> None:
+        self._capacity, self._max_queue = capacity, max_queue
+        self._waiting: list[Task] = []
+        self._changed, self._is_running = threading.Condition(), True
+        self._expected, self._deadline = 0, 0.0
+        self._thread = threading.Thread(target=self._run, name="hloserve-module", daemon=True)
+        self._thread.start()
+
+    def submit(self, task: Task) -> Future[Arrays]:
+        with self._changed:
+            if len(self._waiting) >= self._max_queue + self._capacity:
+                raise QueueFullError(f"{len(self._waiting)} requests are waiting for this model; try again shortly")
+            self._waiting.append(task)
+            self._changed.notify()
+        return task.future
+
+    def stop(self, seconds: float) -> bool:
+        """False if a run is still going after that long."""
+        with self._changed:
+            self._is_running = False
+            self._changed.notify()
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        while tasks := self._next_batch():
+            start = time.monotonic()
+            live = [task for task in tasks if task.future.set_running_or_notify_cancel()]
+            try:
+                results: list = live[0].run([task.arrays for task in live]) if live else []
+            except Exception as error:
+                results = [error] * len(live)
+            now = time.monotonic()
+            self._expected = min(self._capacity // tasks[0].rows, len(tasks) + len(self._waiting))
+            self._deadline = now + min(_LONGEST_WAIT, _PATIENCE * (now - start))
+            for task, result in zip(live, results, strict=True):
+                (task.future.set_exception if isinstance(result, Exception) else task.future.set_result)(result)
+
+    def _next_batch(self) -> list[Task]:
+        """A lone client never waits. Several do, briefly, or they would settle into taking turns in half batches."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or not self._is_running)
+            self._changed.wait_for(
+                lambda: len(self._waiting) >= self._expected, max(0.0, self._deadline - time.monotonic())
+            )
+            tasks: list[Task] = []
+            rows = 0
+            for task in self._waiting if self._is_running else ():
+                if not tasks or (task.key == tasks[0].key and rows + task.rows <= self._capacity):
+                    tasks.append(task)
+                    rows += task.rows
+            self._waiting = [task for task in self._waiting if task not in tasks]
+            return tasks

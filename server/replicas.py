@@ -1,0 +1,117 @@
+"""The same application as several replicas under Ray Serve."""
+
+import gc
+import logging
+import os
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from model import machine
+from model.errors import InputError
+from server.api.app import create_app
+from server.api.service import Service
+from server.engine.options import DEFAULT_BATCH
+from server.engine.peers import find_peers
+from server.load import load
+from server.serve import DRAIN_SECONDS, announce, announce_address, listen
+from server.settings import Settings
+
+logger = logging.getLogger("hloserve")
+
+_NAME = "hloserve"
+_HEALTH_SECONDS = 2
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        logger.setLevel(logging.INFO)
+        self._service, self._api_key = Service(), settings.api_key
+        load(self._service, settings, find_peers(settings.options))
+        gc.freeze()
+        announce(self._service)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return create_app(self._service, self._api_key)
+
+    def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if self._service.trouble:
+            raise RuntimeError(self._service.trouble)
+
+
+def serve_replicas(settings: Settings, replicas: int) -> None:
+    """On the cluster that RAY_ADDRESS names, or else on one of its own on this machine."""
+    with listen(settings) as probe:
+        port = probe.getsockname()[1]
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if is_own := "RAY_ADDRESS" not in os.environ:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps Ray's own ports on loopback.
+    import ray  # It reads those as it is imported.
+    from ray import serve
+
+    local: dict[str, Any] = {"address": "local", "include_dashboard": False}
+    try:
+        ray.init(**local if is_own else {}, logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise InputError(f"the Ray cluster at RAY_ADDRESS cannot be reached: {error}") from error
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        serve.start(http_options={"host": settings.host, "port": port}, logging_config={"log_level": "WARNING"})
+        _deploy(settings, replicas, is_own)
+        announce_address(settings.host, port)
+        while True:
+            time.sleep(0.5)
+    except KeyboardInterrupt:
+        logger.info("Stopping once the requests in flight are done.")
+    finally:
+        serve.delete(_NAME)
+        if is_own:
+            serve.shutdown()
+        ray.shutdown()
+
+
+def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
+    import ray
+    from ray import serve
+
+    options, resources = settings.options, ray.cluster_resources()
+    kind = (
+        {"cuda": "GPU", "tpu": "TPU", "cpu": None}[options.device]
+        if options.device
+        else next((each for each in ("GPU", "TPU") if each in resources), None)
+    )
+    threads = options.threads or max(
+        1, (machine.usable_threads() if is_own else int(resources.get("CPU", 1))) // replicas
+    )
+    # On a cluster, cores are reserved, which spreads the replicas. On one machine they may have to share.
+    needs = {"CPU": 0 if is_own else threads} | ({kind: options.tensor_parallel} if kind else {})
+    for name, each in needs.items():
+        if is_own and each * replicas > resources.get(name, 0):
+            raise InputError(
+                f"{replicas} replicas need {each * replicas} {name}s, and there are {resources.get(name, 0):g}"
+            )
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="Replica",
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0), "resources": needs},
+        # More than a replica holds, so that it answers 429 itself and Ray queues nothing.
+        max_ongoing_requests=2 * (options.max_batch or DEFAULT_BATCH) + 2 * options.max_queue + 1,
+        health_check_period_s=_HEALTH_SECONDS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        max_constructor_retry_count=1 if is_own else 3,
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+    )
+    sources = tuple(str(Path(each).absolute()) if Path(each).exists() else each for each in settings.sources)
+    try:
+        serve.run(
+            deployment.bind(replace(settings, sources=sources, options=replace(options, threads=threads))), name=_NAME
+        )
+    except RuntimeError as error:
+        raise InputError(
+            f"a replica did not start: {str(error).strip().splitlines()[-1].partition('Error: ')[2] or error}"
+        ) from error

@@ -1,0 +1,178 @@
+"""Whole Core ML programs: read, verified, run and served."""
+
+import json
+import re
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors
+from coremltools.libmilstoragepython import _BlobStorageWriter
+
+from hlo.sources import open_program
+from hlo.verify.run import verify_file
+from model.errors import InputError
+from server import Engine
+from server.engine.scheduler import Chunk, Sequence
+from tests.commands import hloserve, run_module
+from tests.hlo.coreml import programs
+
+TOKENS = [5, 9, 200, 31, 7]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return programs.write_llama(tmp_path_factory.mktemp("coreml"))
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved.folder.parent / "llama.mlmodelc", tmp_path / "llama.mlmodelc")
+
+
+def edit(file, pattern, replacement, occurrence=-1):
+    """Returns the line of the edit."""
+    text = file.read_text()
+    match = list(re.finditer(pattern, text))[occurrence]
+    file.write_text(text[: match.start()] + match.expand(replacement) + text[match.end() :])
+    return text.count("\n", 0, match.start()) + 1
+
+
+def test_state_goes_from_one_run_to_the_next(saved, folder, tmp_path):
+    first = run_module(folder, folder=tmp_path, **programs.llama_inputs(TOKENS[:3]))
+    states = {name: first[name] for name in ("keys", "values")}
+    second = run_module(folder, folder=tmp_path, **programs.llama_inputs(TOKENS[3:], past=3), **states)
+    np.testing.assert_allclose(np.hstack([first["output_0"], second["output_0"]])[0], saved.logits(TOKENS), atol=0.03)
+    with pytest.raises(InputError, match="size of 41, outside the program's range of 1 to 40"):
+        run_module(folder, folder=tmp_path, **programs.llama_inputs([1], past=40))
+
+
+def test_what_the_weight_file_holds_is_assumed_without_it_and_checked_with_it(saved, folder):
+    report = verify_file(folder, weights=str(saved.folder))
+    assert (report.verdict, report.config["rope_theta"], report.config["layers"]) == ("match", 10000, 2)
+    assert any("biases" in each for each in report.settled)
+
+    text = (folder / "model.mil").read_text()
+    offset = int(re.search(r"gate0_bias_0 = const.*uint64\((\d+)\)", text)[1])
+    with (folder / "weights/weight.bin").open("r+b") as file:
+        file.seek(offset + 64)
+        file.write(np.float16(0.5).tobytes())
+    finding = verify_file(folder).first_mismatch
+    assert (finding.layer, finding.part, "not zero" in finding.message) == (0, "feed-forward", True)
+
+    shutil.rmtree(folder / "weights")
+    (folder / "model.mil").write_bytes(b"\xef\xbb\xbf" + f"My model\n\n{text}".replace("\n", "\r\n").encode())
+    report = verify_file(folder / "model.mil")
+    assert (report.verdict, "zeros" in [each.role for each in report.assumed]) == ("match", True)
+    with pytest.raises(InputError, match=r"weight\.bin, are missing"):
+        hloserve("run", folder, "--random-inputs")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "layer", "part"),
+    [
+        (r"activation1 = silu", "activation1 = tanh", 1, "feed-forward"),
+        (r"fp16\(-0x1\.0+p\+0\)", "fp16(0x1p+0)", 1, "RoPE"),
+        (r", attn_mask = mask", "", 1, "scores"),
+    ],
+)
+def test_a_faulty_edit_is_found_and_placed(folder, pattern, replacement, layer, part):
+    line = edit(folder / "model.mil", pattern, replacement)
+    finding = verify_file(folder).first_mismatch
+    assert (finding.layer, finding.line in (line, line + 1)) == (layer, True)
+    assert finding.part == part or part == "scores"
+
+
+def test_a_cache_that_is_not_written_back_is_a_mismatch(folder):
+    edit(folder / "model.mil", r"write_state\(.*input = values.*", "")
+    assert verify_file(folder).first_mismatch.layer == 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"= silu\(", "= gelu(", "the Core ML operation gelu is not supported"),
+        (r"= silu\(x = \w+", "= silu(x = nothing", "nothing is not defined"),
+        (r"= silu\(x =", "= silu(z =", "silu: .*argument"),
+        (r"= silu\(", "= silu((", "'\\(' was not expected"),
+        (r"96\]> activation1", "97]> activation1", r"silu: it gives \[1, 1, 96\]"),
+        (r"@model_path/weights", "@model_path/../weights", ".* is not inside the model's folder"),
+        (r"uint64\(\d+\)", "uint64(0)", ".*is it another model's"),
+        (r"uint64\(\d+\)", "uint64(99999999999)", ".*is it cut off"),
+    ],
+)
+def test_bad_programs_are_refused_by_line(folder, pattern, replacement, message):
+    line = edit(folder / "model.mil", pattern, replacement)
+    with pytest.raises(InputError, match=f"line {line}: {message}"):
+        hloserve("inspect", folder)
+
+
+def test_a_program_that_is_cut_off_says_so(folder):
+    edit(folder / "model.mil", r"(?s) = silu.*", "")
+    with pytest.raises(InputError, match="cut off"):
+        open_program(folder)
+
+
+def test_the_real_program_matches_without_its_weights(shared):
+    report = verify_file(shared / "specs/smollm2_1.7b_int4.mil")
+    sizes = [report.config[key] for key in ("layers", "hidden_size", "heads", "ffn_size", "vocab_size")]
+    assert (report.verdict, sizes) == ("match", [24, 2048, 32, 8192, 49152])
+    assert {"rope_frequencies", "zeros"} <= {each.role for each in report.assumed}
+
+
+@pytest.mark.slow
+def test_a_faulty_edit_of_the_real_program(shared, tmp_path):
+    (file := tmp_path / "model.mil").write_text((shared / "specs/smollm2_1.7b_int4.mil").read_text())
+    line = edit(file, r"fp16\(0x1\.5p-17\)", "fp16(0x1.5p-14)", occurrence=2 * 11 + 1)
+    finding = verify_file(file).first_mismatch
+    assert (finding.layer, finding.part, finding.line) == (11, "norm", line + 1)
+
+
+def test_the_real_metadata(shared):
+    summary = json.loads(hloserve("inspect", shared / "specs/enc25m_metadata.json", "--json").stdout)
+    last = summary["functions"][-1]
+    assert (summary["lengths"], last["operations"]["constexpr_lut_to_dense"]) == ([8, 16, 32, 64, 256], 98)
+    assert last["outputs"] == [{"name": "logits", "type": "float16[1, 256, 8342]"}]
+    assert "not supported" not in last["obstacle"]
+
+
+def write_real_weights(text, file, checkpoint):
+    """coremltools' writer, given the blobs in order, must arrive at the program's own offsets."""
+    blobs = {}
+    with safetensors.safe_open(checkpoint, "pt") as weights:
+        names = {f"model_{key.replace('.', '_')}_to_fp16": key for key in weights.keys()}  # noqa: SIM118
+        for shape, name, rest in re.findall(r"fp16, \[([\d, ]+)\]> (\w+) = (const.*BLOBFILE.*)", text):
+            if key := names.get(name.removesuffix("_quantized")):
+                value = weights.get_tensor(key).float().numpy()
+            else:
+                value = np.zeros(int(shape)) if "bias" in name else 130000 ** -np.arange(0, 1, 1 / 32)
+            parts = programs.quantise(value) if value.ndim == 2 else [value.astype(np.float16)]
+            blobs |= zip(map(int, re.findall(r"uint64\((\d+)\)", rest)), parts, strict=True)
+    writer = _BlobStorageWriter(str(file))
+    for offset, blob in sorted(blobs.items()):
+        flat = blob.ravel()
+        assert offset == (
+            writer.write_int4_data(flat) if flat.dtype == np.int8 else writer.write_fp16_data(flat.view("u2"))
+        )
+
+
+@pytest.mark.slow
+def test_the_real_program_on_the_real_weights(shared, tmp_path):
+    source, folder = "HuggingFaceTB/SmolLM2-1.7B-Instruct", tmp_path / "smollm2.mlmodelc"
+    (folder / "weights").mkdir(parents=True)
+    (folder / "model.mil").write_text(text := (shared / "specs/smollm2_1.7b_int4.mil").read_text())
+    write_real_weights(
+        text, folder / "weights/weight.bin", huggingface_hub.hf_hub_download(source, "model.safetensors")
+    )
+
+    with Engine(folder, tokenizer=source, max_context=256) as engine:
+        prompt = engine.encode("The capital of France is")
+        assert engine.facts.dtype == "q4_0"
+        assert engine.generate(prompt, max_new_tokens=4).text.startswith(" Paris")
+    logits = run_module(folder, folder=tmp_path, **programs.llama_inputs(prompt, mask="causal_mask"))["output_0"][0]
+    # The q4_0 kernels round activations to 8 bits, so the program is held against the same weights in 16.
+    with Engine(folder, dtype="float16", max_context=256) as engine:
+        chunk = Chunk(Sequence(prompt, pages=[0]), 0, prompt, len(prompt))
+        served = engine.loop._runner.launch([chunk]).logits[: len(prompt)]
+    np.testing.assert_allclose(logits, served, rtol=0, atol=4 * np.spacing(np.abs(logits).max()))

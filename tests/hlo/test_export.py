@@ -1,0 +1,126 @@
+"""Exported bundles: served here, run as they are, and compiled by IREE."""
+
+import json
+import shutil
+from pathlib import Path
+
+import iree.compiler
+import iree.runtime
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from hlo.verify.run import verify_file
+from model.errors import InputError
+from server import Engine
+from tests import models
+from tests.commands import hloserve
+
+PROMPT = [5, 200, 17, 99, 3, 42, 7, 8]
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(scope="module")
+def bundle(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("export") / "bundle"
+    hloserve("export", tiny.folder, out, "--length", 8, "--max-context", 32)
+    return out
+
+
+def logits_by_iree(bundle, tokens):
+    """Reads the bundle as its documentation says, with none of our code: one prefill, and then decodes."""
+    functions, logits, inputs = {}, [], {}
+    for name in ("prefill", "decode"):
+        flags = ["--iree-llvmcpu-target-cpu=host"]
+        code = iree.compiler.compile_file(
+            str(bundle / f"functions/{name}.bytecode"),
+            input_type="stablehlo",
+            target_backends=["llvm-cpu"],
+            extra_args=flags,
+        )
+        meta = json.loads((bundle / f"functions/{name}.meta").read_text())
+        functions[name] = iree.runtime.load_vm_flatbuffer(code, driver="local-sync").main, meta
+    while (start := len(logits)) < len(tokens):
+        function, meta = functions["decode" if start else "prefill"]
+        inputs |= {
+            "tokens": np.int32([tokens[start : start + meta["input_signature"][0]["shape"][1]]]),
+            "start": np.int32([start]),
+        }
+        arguments = []
+        for place, type in zip(meta["input_locations"], meta["input_signature"], strict=True):
+            if place["type_"] == "parameter":
+                arguments.append(
+                    np.load(bundle / "data" / place["name"]).view(getattr(ml_dtypes, type["dtype"], type["dtype"]))
+                )
+            else:
+                arguments.append(inputs.get(place["name"], np.zeros(type["shape"], type["dtype"])))
+        new, *caches = (each.to_host().copy() for each in function(*arguments))
+        inputs |= dict(zip((place["name"] for place in meta["input_locations"][2:]), caches, strict=False))
+        logits += list(new[0])
+    return np.array(logits)
+
+
+def test_iree_gives_the_logits_of_transformers(tiny, bundle):
+    tokens = [*PROMPT, 11, 12]
+    np.testing.assert_allclose(logits_by_iree(bundle, tokens), tiny.logits(tokens), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_iree_gives_the_logits_of_transformers_for_the_real_model(tmp_path):
+    hloserve("export", models.SMOLLM, tmp_path / "out", "--length", 8, "--max-context", 32, "--dtype", "float32")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(models.SMOLLM, dtype=torch.float32)
+    tokens = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282]
+    actual, expected = logits_by_iree(tmp_path / "out", tokens), models.Saved(None, reference).logits(tokens)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
+
+
+def test_it_is_served_with_its_tokenizer_and_the_models_context(tiny, bundle):
+    tokenizer = models.train_tokenizer()
+    with Engine(bundle) as engine:
+        completion = engine.generate("The fox", max_new_tokens=40, ignore_eos=True)
+        assert completion.token_ids == tiny.greedy(tokenizer("The fox").input_ids, 40)
+        assert (engine.limits.max_context, engine.tokenizer.chat_template) == (512, models.TEMPLATE)
+
+
+def test_it_has_no_custom_calls_and_names_its_tensors(bundle):
+    for function in json.loads(hloserve("inspect", bundle, "--json").stdout)["functions"]:
+        names = [[each["name"] for each in function[side]][:3] for side in ("inputs", "outputs")]
+        assert names == [["tokens", "start", "layers.0.keys"], ["logits", "layers.0.keys", "layers.0.values"]]
+        assert function["custom_calls"] == {}
+
+
+def test_a_decode_with_other_weights_than_the_prefill_is_a_mismatch(bundle, tmp_path):
+    meta = shutil.copytree(bundle, tmp_path / "copy") / "functions/decode.meta"
+    meta.write_text(meta.read_text().replace("layers.1.wk", "layers.1.wv"))
+    assert "decode has another layers.1.wk" in verify_file(tmp_path / "copy").first_mismatch.message
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("bundle.json", lambda _: b'{"format_version": 2}', "format version 2"),
+        ("data/embedding", lambda data: data[:-9], "embedding is truncated"),
+        ("functions/decode.meta", lambda data: data.replace(b"final_norm", b"../bundle.json"), "outside its folder"),
+    ],
+)
+def test_a_damaged_or_newer_bundle_is_refused(bundle, tmp_path, file, change, message):
+    path = shutil.copytree(bundle, tmp_path / "copy") / file
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(InputError, match=message):
+        Engine(tmp_path / "copy")
+
+
+def test_nothing_is_overwritten(tiny, bundle):
+    with pytest.raises(InputError, match="already exists"):
+        hloserve("export", tiny.folder, bundle)
+
+
+def test_format_version_1_still_opens():
+    """The expected values are transformers', for the model that the bundle was exported from."""
+    expected = json.loads((STORED / "version_1.json").read_text())
+    with Engine(STORED / "version_1") as engine:
+        tokens = engine.generate(expected["prompt"], max_new_tokens=6, ignore_eos=True).tokens
+        assert [token.id for token in tokens] == expected["tokens"]
+        assert [token.logprob for token in tokens] == pytest.approx(expected["logprobs"], abs=0.01)

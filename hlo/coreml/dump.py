@@ -1,5 +1,6 @@
 """A Core ML language model in the form that the verifier reads."""
 
+import re
 from collections import defaultdict
 from functools import partial
 
@@ -112,11 +113,13 @@ def _unwritten_biases(converter: Converter) -> dict[object, ZeroWeight]:
                 uses[constant.key].append(
                     ((statement.operation, parameter) == ("linear", "bias"), name, statement.line)
                 )
-    return {
-        key: ZeroWeight(name, line, _dense(converter, converter.constants[name]))
-        for key, ((is_bias, name, line), *others) in uses.items()
-        if is_bias and all(each[0] for each in others) and (others or "_bias_0" in name)
-    }
+    zeros = {}
+    for key, ((is_bias, name, line), *others) in uses.items():
+        if is_bias and all(each[0] for each in others):
+            weight = _dense(converter, converter.constants[name])
+            if others or (re.search(r"_bias_\d", name) if weight.missing else not weight.read().any()):
+                zeros[key] = ZeroWeight(name, line, weight)
+    return zeros
 
 
 def _dense(converter: Converter, constant: Constant) -> Weight:

@@ -1,4 +1,4 @@
-"""The versions of paged attention, against the definition written out in float64."""
+"""The CPU's versions of paged attention, against the definition written out in float64."""
 
 import jax
 import numpy as np
@@ -6,15 +6,12 @@ import pytest
 
 from model.config import LlamaConfig
 from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.gpu import GpuKernels
 from model.kernels.xla import XlaKernels
 from model.paging import PAGE, Step
 from model.rope import rope_table
 
 TUNED = [CpuKernels(isa, 2) for isa in instruction_sets()]
-every_kernel = pytest.mark.parametrize(
-    "kernels", [XlaKernels(), GpuKernels("xla"), *TUNED], ids=lambda kernels: kernels.name
-)
+every_kernel = pytest.mark.parametrize("kernels", [XlaKernels(), *TUNED], ids=lambda kernels: kernels.name)
 every_tuned_kernel = pytest.mark.parametrize("kernels", TUNED, ids=lambda kernels: kernels.name)
 LENGTHS, PAGES, PADDED = [150, 37, 1], 30, 192
 
@@ -43,7 +40,7 @@ def run_in_chunks(kernels, config, sequences, chunk, dtype=np.float32, table=Non
     """Feeds every sequence `chunk` tokens a step, into shuffled pages that start out full of NaN."""
     if table is None:
         table = np.random.default_rng(1).permutation(PAGES).reshape(len(LENGTHS), -1).astype(np.int32)
-    rotations = rope_table(config, table.shape[1] * PAGE)
+    rotations = jax.numpy.asarray(rope_table(config, table.shape[1] * PAGE))
     attend = jax.jit(lambda step, *inputs: kernels.attention(step, rotations)(*inputs), donate_argnums=4)
     cache = jax.numpy.full_like(kernels.empty_cache(config, PAGES, np.dtype(dtype)), np.nan)
     outputs = [[] for _ in sequences]

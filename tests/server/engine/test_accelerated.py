@@ -16,7 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from checkpoints.sources import open_checkpoint
 from model.errors import InputError
 from model.kernels.gpu import GpuKernels
-from model.kernels.tpu import TpuKernels
+from model.kernels.tpu import TpuKernels, ragged_paged_attention
 from model.placement import place_weights
 from model.sampling import Sampling
 from server import Engine
@@ -99,15 +99,16 @@ def test_cudnn_is_absent_here_so_plain_xla_serves_quantised_weights_and_says_so(
         assert_follows_transformers(engine, tiny, 0.3)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_tpu_kernels_in_interpret_mode(monkeypatch, dtype):
+@pytest.mark.parametrize("kernels", [GpuKernels("xla"), TpuKernels()], ids=["gpu", "tpu in interpret mode"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.04)])
+def test_attention_agrees_with_its_definition_in_a_cache_full_of_nans(monkeypatch, kernels, dtype, tolerance):
     monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=True))
     monkeypatch.setattr(TypedInt, "shape", (), raising=False)  # JAX 0.10's interpreter asks an integer for its shape.
     config = make_config(heads=6, kv_heads=3, head_dim=24)  # Both the heads and their size need padding.
     sequences = make_sequences(config)
-    for sequence, actual in zip(sequences, run_in_chunks(TpuKernels(), config, sequences, 70, dtype), strict=True):
-        np.testing.assert_allclose(actual, definition(config, *sequence), atol=2e-5 if dtype == "float32" else 0.04)
-    jax.clear_caches()  # Or the interpreted kernel would be lowered for the TPU.
+    for sequence, actual in zip(sequences, run_in_chunks(kernels, config, sequences, 70, dtype), strict=True):
+        np.testing.assert_allclose(actual, definition(config, *sequence), atol=tolerance)
+    ragged_paged_attention.clear_cache()  # Or the interpreted kernel would be lowered for the TPU.
 
 
 @pytest.mark.parametrize(

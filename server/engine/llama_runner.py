@@ -10,11 +10,13 @@ from rich.filesize import decimal
 
 from model import device_sampling, machine
 from model.devices import device_name, own_devices
+from model.errors import InputError
 from model.llama import Llama
 from model.packed import Matrix
 from model.paging import pages_for
 from model.rope import rope_table
 from model.sharding import join
+from server.engine import scheduler
 from server.engine.peers import Peers
 from server.engine.plan import Plan
 from server.engine.runner import Facts, Launched
@@ -63,7 +65,13 @@ class LlamaRunner:
             )
 
     def warm_up(self) -> None:
-        """Compiles the choosing of tokens, by an empty step of each size."""
+        """Tries the weights on one token, and compiles the choosing of tokens by an empty step of each size."""
+        message = self._message(0, samples=0)
+        self.programs[0].describe(
+            [Chunk(scheduler.Sequence([0], pages=[0]), 0, [0], 1)], message[_HEADER:][: self.programs[0].length]
+        )
+        if not np.isfinite(np.asarray(self.execute(message)[0])[0]).all():
+            raise InputError("the model's logits are not finite; its weights hold NaN, or are too large for their type")
         sizes = {each.logit_rows: index for index, each in reversed(list(enumerate(self.programs)))}
         for index in sizes.values() if self.chooses_tokens else ():
             for samples in (0, 1):

@@ -216,3 +216,11 @@ def test_a_bare_tokenizer_keeps_the_checkpoints_end_tokens_and_template(tiny, tm
     (tmp_path / "tokenizer.json").write_bytes((tiny.folder / "tokenizer.json").read_bytes())
     tokenizer = open_source(tiny.folder, None, tmp_path / "tokenizer.json")[0].tokenizer
     assert (tokenizer.end_ids, tokenizer.chat_template) == ({1}, models.TEMPLATE)
+
+
+def test_weights_that_hold_nan_are_refused_at_start(tmp_path):
+    saved = models.save_tiny(tmp_path)
+    saved.reference.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    saved.reference.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="NaN"):
+        Engine(tmp_path)

@@ -37,6 +37,7 @@ WORKDIR /home/hloserve
 VOLUME /models
 EXPOSE 8000
 HEALTHCHECK --start-period=15m CMD ["python", "-c", \
-    "import os, urllib.request; urllib.request.urlopen('http://127.0.0.1:%s/health' % os.environ['HLOSERVE_PORT'])"]
+    "import http.client, os, sys; server = http.client.HTTPConnection('127.0.0.1', os.environ['HLOSERVE_PORT']); \
+    server.request('GET', '/health'); sys.exit(server.getresponse().status != 200)"]
 ENTRYPOINT ["hloserve"]
 CMD ["serve"]

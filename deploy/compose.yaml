@@ -24,6 +24,7 @@ services:
   cuda:
     <<: *server
     profiles: [cuda]
+    shm_size: 1gb # For NCCL, with --tensor-parallel.
     image: hloserve:cuda
     build:
       context: ..

@@ -55,6 +55,8 @@ spec:
           volumeMounts:
             - name: models
               mountPath: /models
+            - name: shared-memory # For NCCL, with --tensor-parallel.
+              mountPath: /dev/shm
           startupProbe: # Half an hour to download and compile.
             httpGet: { path: /health, port: http }
             periodSeconds: 5
@@ -75,6 +77,9 @@ spec:
         - name: models
           persistentVolumeClaim:
             claimName: hloserve-models
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
 ---
 apiVersion: v1
 kind: Service

@@ -90,7 +90,7 @@ def _weight(folder: Path, location: Location, type: TensorType) -> Weight:
             file, type, partial(_read_array, file, type), f"{file.parent} is missing; export with the weights"
         )
     _read_array(file, type)  # Only its header, so that a damaged bundle is refused at once.
-    return Weight(file, type, partial(_read_array, file, type))
+    return Weight(file, type, partial(_read_array, file, type), label=location.name)
 
 
 def _read_array(file: Path, type: TensorType) -> np.ndarray:

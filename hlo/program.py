@@ -26,6 +26,8 @@ class Weight:
     read: Callable[[], np.ndarray] = field(compare=False)
     missing: str | None = field(default=None, compare=False)  # Why it cannot be read.
     blocks: "StoredTensor | None" = field(default=None, compare=False)  # The same values, still quantised.
+    label: str = field(default="", compare=False)  # What its exporter called it.
+    parts: tuple["Weight", ...] = field(default=(), compare=False)  # Its codes and its scales, if it has its own.
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Weight":
@@ -45,6 +47,11 @@ class Slot:
     type: TensorType
     default: Weight | None = None
     is_state: bool = False  # An input that each call replaces with the output of the same name.
+
+
+def by_key(slots: Sequence[Slot]) -> dict[str, Slot]:
+    """A name goes before a place: Keras calls its first input input_1."""
+    return {slot.place: slot for slot in slots} | {slot.name: slot for slot in slots}
 
 
 class Lowered(NamedTuple):

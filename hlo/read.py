@@ -111,6 +111,10 @@ def _parse_error(error: ir.MLIRError, code: str) -> InputError:
         return InputError(
             f"line {line}: the {dialect[1]} dialect is not StableHLO; export the module before it is lowered"
         )
+    if "!quant." in first.message:
+        return InputError(
+            f"line {line}: XLA has no quantised types; lower them with stablehlo-opt --stablehlo-legalize-quant-to-math"
+        )
     if line >= code.rstrip().count("\n") + 1 > 1:
         hint = " (is the file cut off?)"
     return InputError(f"line {line}: {first.message[:300]}{hint}")

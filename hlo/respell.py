@@ -44,6 +44,8 @@ def without_pretty_locations(text: str) -> str:
 
 def respell(code: str) -> str:
     code = code.replace("sdy.constant ", "stablehlo.constant ")
+    if "hlo.bounds<" in code:  # Sizes are fixed before XLA sees them, so it needs no bounds.
+        code = re.sub(r",\s*#(?:stable|m)hlo\.bounds<[^>]*>", "", code)
     if "stablehlo." in code:
         code = "\n".join(map(_with_new_arrays, code.split("\n")))
     if "dialect_resources" in code:

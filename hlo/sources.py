@@ -34,6 +34,8 @@ def open_program(path: Path) -> Program:
     with about(path):
         if path.suffix in _UNCOMPILED:
             raise InputError("only compiled Core ML models are read; run `xcrun coremlcompiler compile` on it")
+        if path.suffix == ".json":
+            raise InputError("JSON holds no module; for a Core ML model or a bundle, name its folder")
         if path.suffix in (".mil", ".mlmodelc") or (path / "model.mil").is_file():
             from hlo.coreml.program import open_coreml  # Its parser takes a while to build.
 
@@ -43,7 +45,7 @@ def open_program(path: Path) -> Program:
         module = read_module(path)
         names = ["main"] if module.exported and "main" in module.public() else module.public()
         if not names:
-            raise InputError("the module has no public function")
+            raise InputError("it has no public function at its top level; save each module in a file of its own")
         return Program(path, module.form, {name: _function(replace(module, chosen=name)) for name in names})
 
 

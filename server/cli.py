@@ -97,6 +97,8 @@ def serve(
         port=port,
         api_key=api_key,
     )
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # A server has its GPU to itself, and JAX would take 75%.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if not replicas:
         from server.serve import serve
 

@@ -1,16 +1,15 @@
 """From the sources that the operator names to a ready service: at most one engine, and every module."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from checkpoints.files import local_path
 from hlo.llama_source import Examined, choose_tokenizer, examine, open_source
 from hlo.program import Program
 from hlo.run.arrays import read_inputs
-from hlo.run.buckets import find_layout
 from hlo.run.executable import Residence
-from hlo.run.model import Model, entry_functions, with_fixed_inputs
+from hlo.run.model import with_fixed_inputs
 from hlo.sources import is_program, open_program
 from hlo.verified import input_ports, with_checkpoint
 from model.devices import device_name, own_devices
@@ -20,7 +19,7 @@ from server.engine.engine import Engine
 from server.engine.module_runner import ModuleRunner
 from server.engine.peers import Peers
 from server.engine.startup import start_runner
-from server.modules.served import ServedModel
+from server.modules.register import make_models
 from server.settings import Settings
 
 logger = logging.getLogger("hloserve")
@@ -33,39 +32,44 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
         raise InputError(f"{checkpoints[-1]} is not a module, and one server generates with one model")
     if not programs and (settings.batch_axes or settings.inputs):
         raise InputError("--batch-axis and --inputs go with a module, and no SOURCE is one")
-    axes, inputs = _by_model(settings.batch_axes, programs), _by_model(settings.inputs, programs)
-    if wrong := [axis for axis in axes.values() if not axis.isdecimal()]:
-        raise InputError(f"--batch-axis takes AXIS or MODEL=AXIS, not {wrong[0]}; the models are {', '.join(programs)}")
+    axes = _by_model("--batch-axis", settings.batch_axes, programs, str.isdecimal)
+    inputs = _by_model("--inputs", settings.inputs, programs, lambda file: "=" not in file or local_path(file).exists())
     device = own_devices(peers.devices)[0]
     service.device = device_name(device)
     if checkpoints:
         _start_tuned(service, checkpoints[0], settings, peers)
     reasons = []
     for name, program in programs.items():
-        if name in inputs:
-            arrays = read_inputs(local_path(inputs[name]))
-            with about(inputs[name]):
-                functions = with_fixed_inputs(list(program.functions.values()), arrays)
-            program = replace(program, functions={each.name: each for each in functions})
+        program = _with_inputs(program, inputs[name]) if name in inputs else program
         examined = None if service.engine else examine(program, settings.weights)
-        if examined:
-            service.module, program = examined.summary(), _with_weights(examined)
-        problem = examined and not settings.execute_module and examined.problem()
-        is_tuned = bool(examined and not settings.execute_module and not problem)
+        problem = examined.problem() if examined else None
+        is_tuned = not (problem or settings.execute_module or service.engine)
         if examined and is_tuned:
             _start_tuned(service, examined, settings, peers)
-        _add_models(
-            service, program, Residence(device), int(axes[name]) if name in axes else None, settings, is_spare=is_tuned
+        program, axis = _with_weights(examined) if examined else program, int(axes[name]) if name in axes else None
+        models, refused = make_models(
+            program, Residence(device), axis, settings.options, service.metrics, is_spare=is_tuned
         )
+        service.models |= models
+        service.refused |= refused
         if examined and settings.execute_module:
             problem = _start_executing(service, examined, settings)
-        reasons += [problem] if problem else []
-    if not service.engine:
-        service.no_engine = " ".join(f"{each.rstrip('.')}." for each in reasons)
-        if settings.execute_module or settings.cluster:
-            raise InputError(service.no_engine)
-        service.no_engine += " With --execute-module, a module generates by itself."
+        if examined and (service.engine or not service.module):
+            service.module = examined.summary()
+        reasons += [f"{problem.rstrip('.')}."] if problem else []
+    _check_outcome(service, settings, " ".join(reasons))
     service.is_loaded = True
+
+
+def _check_outcome(service: Service, settings: Settings, reasons: str) -> None:
+    options = settings.options
+    tunes = options.quant or options.dtype or options.tensor_parallel > 1
+    if tunes and (settings.execute_module or not service.engine):
+        raise InputError(f"--quant, --dtype and --tensor-parallel are for a Llama on the tuned path. {reasons}".strip())
+    if not service.engine and settings.execute_module:
+        raise InputError(reasons)
+    if not service.engine:
+        service.no_engine = f"{reasons} With --execute-module, a module generates by itself."
 
 
 def _open_programs(sources: Sequence[str]) -> dict[str, Program]:
@@ -76,16 +80,26 @@ def _open_programs(sources: Sequence[str]) -> dict[str, Program]:
     return programs
 
 
-def _by_model(values: Sequence[str], names: Collection[str]) -> dict[str, str]:
+def _by_model(
+    option: str, values: Sequence[str], names: Collection[str], is_valid: Callable[[str], bool]
+) -> dict[str, str]:
     """A value without a model's name is for all of them."""
-    general, own = {}, {}
-    for value in values:
-        name, _, rest = value.partition("=")
-        if name in names and rest:
-            own[name] = rest
-        else:
-            general = dict.fromkeys(names, value)
-    return general | own
+    given: dict[str | None, str] = {}
+    for whole in values:
+        name, _, rest = whole.partition("=")
+        key, value = (name, rest) if name in names and rest else (None, whole)
+        if not is_valid(value):
+            raise InputError(f"{option} cannot take {whole}; before an = it takes one of {', '.join(names)}")
+        if given.setdefault(key, value) != value:
+            raise InputError(f"{option} is given twice for {key or 'every model'}")
+    return {name: value for name in names if (value := given.get(name, given.get(None)))}
+
+
+def _with_inputs(program: Program, file: str) -> Program:
+    arrays = read_inputs(local_path(file))
+    with about(file):
+        functions = with_fixed_inputs(list(program.functions.values()), arrays)
+    return replace(program, functions={each.name: each for each in functions})
 
 
 def _with_weights(examined: Examined) -> Program:
@@ -117,30 +131,3 @@ def _start_executing(service: Service, examined: Examined, settings: Settings) -
         return f"{program.path} cannot generate: {error}"
     service.engine = Engine.around(runner, str(program.path), tokenizer, settings.options)
     return None
-
-
-def _add_models(
-    service: Service, program: Program, residence: Residence, axis: int | None, settings: Settings, *, is_spare: bool
-) -> None:
-    """A module that is `spare` beside the tuned engine is loaded when it is first called, and may be too large."""
-    has_entry = program.find_entry() or find_layout(list(program.functions.values()))
-    groups = {program.name: entry_functions(program)} if has_entry else {}
-    if len(program.functions) > 1:
-        groups |= {f"{program.name}.{name}": [function] for name, function in program.functions.items()}
-    for name, functions in groups.items():
-        model, is_entry = Model(functions, residence), name == program.name
-        try:
-            if is_entry and not is_spare:
-                model.warm_up()
-            elif not is_spare or not functions[0].own_dump:  # Converting one takes seconds.
-                model.executables[0].check()
-        except InputError as error:
-            service.refused[name] = str(error)
-            continue
-        with about(name):
-            service.models[name] = ServedModel(
-                name, model, axis if is_entry or not has_entry else None, settings.options, service.metrics
-            )
-    problems = [service.refused[name] for name in groups if name in service.refused]
-    if len(problems) == len(groups) and not is_spare:
-        raise InputError(f"{program.path}: {problems[0]}")

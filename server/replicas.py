@@ -26,9 +26,11 @@ _HEALTH_SECONDS = 2
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, replicas: int, folder: Path) -> None:
+        if folder.is_dir():  # So that the operator's relative paths mean the same here.
+            os.chdir(folder)
         logger.setLevel(logging.INFO)
-        self._service, self._api_key = Service(), settings.api_key
+        self._service, self._api_key = Service(is_one_of_many=replicas > 1), settings.api_key
         load(self._service, settings, find_peers(settings.options))
         gc.freeze()
         announce(self._service)
@@ -106,10 +108,10 @@ def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
         max_constructor_retry_count=1 if is_own else 3,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
-    sources = tuple(str(Path(each).absolute()) if Path(each).exists() else each for each in settings.sources)
     try:
         serve.run(
-            deployment.bind(replace(settings, sources=sources, options=replace(options, threads=threads))), name=_NAME
+            deployment.bind(replace(settings, options=replace(options, threads=threads)), replicas, Path.cwd()),
+            name=_NAME,
         )
     except RuntimeError as error:
         raise InputError(

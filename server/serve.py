@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import textwrap
 import threading
 import time
 
@@ -93,7 +94,9 @@ def announce(service: Service) -> None:
             "Batches of up to %d, a context of %d tokens, %s", limits.max_batch, limits.max_context, facts.memory
         )
     else:
-        logger.info("/generate is off: %s", service.no_engine)
+        logger.info(
+            "/generate is off: %s", textwrap.shorten(service.no_engine, 300, placeholder=" ... (/info has the rest)")
+        )
     for name, model in service.models.items():
         logger.info(
             "/v2/models/%s on %s takes %s",

@@ -62,6 +62,8 @@ class Converter:
         assert statement.literal
         assert statement.name
         type, value = statement.literal
+        if type != statement.type:
+            raise InputError(f"{statement.name} is declared with another type than its value's")
         if isinstance(value, Blob):
             weight = stored_weight(type, value, folder)
             self.constants[statement.name] = Constant(
@@ -138,6 +140,11 @@ def _apply(statement: Statement, values: Mapping[str, Value], *, folds: bool = F
     is_moving = statement.operation in MOVING
     with about(f"line {statement.line}"), about(statement.operation), jax.named_scope(f"mil_line_{statement.line}"):
         declared = tensor_type(statement.type)
+        if (
+            statement.operation == "cast"
+            and str(values.get(str(statement.arguments.get("dtype")))) != statement.type.element
+        ):
+            raise InputError(f"its dtype is not {statement.type.element}, which {statement.name} is declared as")
         try:
             is_known = all(
                 isinstance(each, str) or (isinstance(each, np.ndarray) and (folds or each.size <= _SMALL))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 from checkpoints.checkpoint import StoredTensor
 from hlo.coreml.convert import Constant, Converter
 from hlo.coreml.mil import MilFunction
-from hlo.coreml.operations import Layers
+from hlo.coreml.operations import Layers, Value
 from hlo.coreml.values import tensor_type
 from hlo.program import Dump, Weight, ZeroWeight
 from hlo.tensors import ANY, TensorType
@@ -26,39 +27,48 @@ _FLOAT32 = np.dtype(np.float32)
 
 def make_dump(converter: Converter) -> Dump:
     function = converter.function
-    states = {name: tensor_type(type) for name, type in function.inputs.items() if type.is_state}
-    inputs, length, slots, capacity = _input_types(function, bool(states))
-    caches = {name: _Cache(type, slots, capacity) for name, type in states.items()}
     zeros = _unwritten_biases(converter)
     inner = {name for each in function.statements if each.operation.startswith("constexpr_") for _, name in each.uses()}
     used = {name for each in converter.body for _, name in each.uses()} | set(function.outputs)
     whole = [each for name, each in converter.constants.items() if name in used or name not in inner]
     weights = {each.key: _dense(converter, each) for each in whole if each.key not in zeros}
 
-    def call(*arrays: jax.Array) -> list[jax.Array]:
+    def arguments(sizes: _Sizes) -> list[TensorType]:
+        parts = [cache.part for cache in sizes.caches.values() for _ in range(cache.count)]
+        return [*sizes.inputs.values(), *parts, *(weight.type for weight in weights.values())]
+
+    def call(sizes: _Sizes, *arrays: jax.Array) -> list[jax.Array]:
         rest = iter(arrays)
-        given = {name: next(rest) for name in inputs}
-        given |= {name: cache.whole([next(rest) for _ in range(cache.count)]) for name, cache in caches.items()}  # type: ignore[misc]
-        dense = dict(zip(weights, rest, strict=True))
-        results = converter.evaluate(
-            given, lambda each: np.zeros((), _FLOAT32) if each.key in zeros else dense[each.key]
+        given: dict[str, Value] = {name: next(rest) for name in sizes.inputs}
+        given |= {name: cache.whole([next(rest) for _ in range(cache.count)]) for name, cache in sizes.caches.items()}
+        dense: dict[object, Value] = dict(zip(weights, rest, strict=True)) | dict.fromkeys(
+            zeros, np.zeros((), _FLOAT32)
         )
-        written = [caches[name].used_parts(results[name]) for name in caches]
-        return [
-            *(results[name] for name in function.outputs),
-            *(part for layer in zip(*written, strict=False) for part in layer),
-        ]
+        results = converter.evaluate(given, lambda constant: dense[constant.key])
+        written = zip(*(cache.used_parts(results[name]) for name, cache in sizes.caches.items()), strict=False)
+        return [*(results[name] for name in function.outputs), *(part for layer in written for part in layer)]
 
-    types = [*inputs.values(), *(cache.part for cache in caches.values() for _ in range(cache.count))]
-    module = converter.lower(call, types + [weight.type for weight in weights.values()])
+    sizes, short = _choose_sizes(function, _TOKENS, _MOST_SLOTS), _choose_sizes(function, 2, 5)
+    module = converter.lower(partial(call, sizes), types := arguments(sizes))
     remarks = ["float16 values are computed in float32, as Core ML allows"]
-    if not all(tensor_type(type).is_static for type in function.inputs.values()):
-        remarks.append(f"the flexible sizes behave as those that were checked: {length} tokens after {slots - length}")
-    return Dump(module, dict(enumerate(weights.values(), len(types))), slots - length, list(zeros.values()), remarks)
+    if short.inputs != sizes.inputs:
+        # A number that is written where a size belongs then no longer fits.
+        jax.eval_shape(partial(call, short), *(jax.ShapeDtypeStruct(*type) for type in arguments(short)))
+        remarks.append(f"other flexible sizes behave as those that were run: {sizes.length} tokens after {sizes.start}")
+    by_argument = dict(enumerate(weights.values(), len(types) - len(weights)))
+    return Dump(module, by_argument, sizes.start, list(zeros.values()), remarks)
 
 
-def _input_types(function: MilFunction, has_state: bool) -> tuple[dict[str, TensorType], int, int, int]:
-    """Also how many tokens there are, how many slots they attend to, and the most that they could."""
+class _Sizes(NamedTuple):
+    inputs: dict[str, TensorType]
+    caches: dict[str, "_Cache"]
+    length: int
+    start: int
+
+
+def _choose_sizes(function: MilFunction, length: int, slots: int) -> _Sizes:
+    """As near to those as the program allows."""
+    states = {name: tensor_type(type) for name, type in function.inputs.items() if type.is_state}
     types = {name: tensor_type(type) for name, type in function.inputs.items() if not type.is_state}
     tokens = next((name for name, type in types.items() if type.is_integer and type.shape), None)
     mask = next((name for name, type in types.items() if not type.is_integer and len(type.shape) > 1), None)
@@ -70,14 +80,17 @@ def _input_types(function: MilFunction, has_state: bool) -> tuple[dict[str, Tens
         size = types[name].shape[-1]
         return max(least, preferred if most == ANY else min(preferred, most)) if size == ANY else size
 
-    length = last_size(tokens, _TOKENS)
-    capacity = last_size(mask, 1 << 40) if mask and has_state else length
-    slots = last_size(mask, max(length, min(capacity - _SPARE_SLOTS, _MOST_SLOTS))) if mask and has_state else length
+    length = last_size(tokens, length)
+    if mask and states:
+        capacity = last_size(mask, min(max(type.shape[-3:-1], default=1) for type in states.values()))
+        slots = last_size(mask, max(length, min(capacity - _SPARE_SLOTS, slots)))
+    else:
+        capacity = slots = length
     for name, type in types.items():
         sizes = [1] * len(type.shape) + ([length, slots] if name == mask else [length])
         pairs = zip(type.shape, sizes[len(sizes) - len(type.shape) :], strict=True)
         types[name] = type._replace(shape=tuple(size if own == ANY else own for own, size in pairs))
-    return types, length, slots, capacity
+    return _Sizes(types, {name: _Cache(type, slots, capacity) for name, type in states.items()}, length, slots - length)
 
 
 class _Cache:
@@ -128,8 +141,16 @@ def _dense(converter: Converter, constant: Constant) -> Weight:
     if not type.is_static:
         raise InputError(f"line {constant.statement.line}: a weight must have a fixed size")
     missing = next((each.missing for each in constant.stored if each.missing), None)
+    # Tables, offsets and single scales may well be shared.
+    own = (converter.constants.get(str(constant.statement.arguments.get(key))) for key in ("data", "scale", "indices"))
     return Weight(
-        constant.key, type, lambda: _value(constant).astype(type.dtype), missing, _blocks(converter, constant, type)
+        constant.key,
+        type,
+        lambda: _value(constant).astype(type.dtype),
+        missing,
+        _blocks(converter, constant, type),
+        label=str(constant.statement.name),
+        parts=tuple(each for part in own if part for each in part.stored[:1]),
     )
 
 

@@ -7,10 +7,12 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Json, RootModel
 from pydantic.alias_generators import to_camel, to_snake
 
-from checkpoints.files import read_json
+from checkpoints.files import read_json, reading
 from hlo.coreml.mil import SUPPORTED
+from hlo.coreml.program import MAX_BYTES
 from hlo.inspect.summary import FunctionSummary, Summary, bucket_lengths, describe_slots
-from hlo.program import Function, Slot
+from hlo.program import Function, Program, Slot
+from hlo.read import read_limited
 from hlo.tensors import TensorType
 from model.errors import InputError
 
@@ -41,6 +43,9 @@ class _Metadata(RootModel):
 
 
 def summarise_metadata(path: Path, device: str) -> Summary:
+    with reading(path):
+        if b"ProgramOperationTypeHistogram" not in read_limited(path, MAX_BYTES):
+            raise InputError("it is neither a module nor the metadata.json of a compiled Core ML program")
     model = read_json(path, _Metadata).root[0]
     functions, summaries = [], []
     for each in model.functions or [model]:
@@ -56,7 +61,8 @@ def summarise_metadata(path: Path, device: str) -> Summary:
         summaries.append(
             FunctionSummary(each.name, describe_slots(inputs), describe_slots(outputs), operations, obstacle)
         )
-    return Summary(str(path), "Core ML metadata", device, summaries, bucket_lengths(functions))
+    program = Program(path, "Core ML metadata", {each.name: each for each in functions})
+    return Summary(str(path), program.form, device, summaries, bucket_lengths(program))
 
 
 def _slots(features: list[_Feature], *, is_state: bool = False) -> tuple[Slot, ...]:

@@ -155,8 +155,8 @@ class _Builder(lark.Transformer):
                 raise InputError(f"line {line}: an argument of {operation} is neither a name nor a typed value")
             return str(value)
 
-        # Before iOS 18, compressed weights have their arguments among the attributes.
-        fields |= {key: value for key, value in attributes.items() if key != "name" and "constexpr" in operation}
+        if operation.startswith("constexpr_") and not fields:
+            raise InputError(f"line {line}: {operation} is supported as iOS 18 writes it; convert for that target")
         arguments = {
             key: list(map(named, each)) if isinstance(each, list) else named(each) for key, each in fields.items()
         }

@@ -106,7 +106,7 @@ def _reshape(xp: Any, x: Value, shape: Value) -> Value:
 
 
 def _concat(xp: Any, values: list[Value], axis: Value, interleave: Value = False) -> Value:
-    values = [xp.atleast_1d(each) for each in values]
+    values = [xp.atleast_1d(each) for each in (values if isinstance(values, list) else [values])]
     axis = range(values[0].ndim)[_known(axis)]
     if not _known(interleave):
         return xp.concatenate(values, axis)

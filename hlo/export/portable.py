@@ -19,7 +19,7 @@ from model import rope
 from model.errors import InputError
 from model.formats import FORMATS, Format
 
-_STABLEHLO_VERSION = "1.0.0"  # The first with a promise of compatibility.
+_STABLEHLO_VERSION = "1.1.0"  # The oldest whose scatter can write each row of a batch at its own position.
 _LENGTH, _SLOTS = 128, 1024
 
 

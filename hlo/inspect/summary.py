@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from hlo.inspect.cost import count
 from hlo.program import Function, Program, Slot
-from hlo.run.buckets import find_layout
+from hlo.run.buckets import program_layout
 from hlo.run.obstacles import boundary_bytes, find_obstacle, memory_shortfall
 from model.devices import device_memory, device_name
 
@@ -44,13 +44,12 @@ class Summary:
 
 
 def summarise(program: Program, device: jax.Device) -> Summary:
-    functions = list(program.functions.values())
-    summaries = [_summarise_function(function, device) for function in functions]
-    return Summary(str(program.path), program.form, device_name(device), summaries, bucket_lengths(functions))
+    summaries = [_summarise_function(function, device) for function in program.functions.values()]
+    return Summary(str(program.path), program.form, device_name(device), summaries, bucket_lengths(program))
 
 
-def bucket_lengths(functions: Sequence[Function]) -> list[int]:
-    return list(layout.lengths.values()) if (layout := find_layout(functions)) else []
+def bucket_lengths(program: Program) -> list[int]:
+    return list(layout.lengths.values()) if (layout := program_layout(program)) else []
 
 
 def describe_slots(slots: Sequence[Slot]) -> list[dict[str, str]]:

@@ -1,5 +1,7 @@
 """Arrays in .npz files, and made-up ones."""
 
+import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,18 +21,16 @@ def read_inputs(path: Path) -> dict[str, np.ndarray]:
             if file.read(2) != b"PK":
                 raise InputError("it is not an .npz file; write one with numpy.savez(file, input_0=...)")
         with np.load(path, allow_pickle=False) as archive:
-            arrays = {name: np.asarray(archive[name]) for name in archive if not name.startswith("output_")}
-    # NumPy saves bfloat16 as two bytes without a type.
-    return {
-        name: array.view("bfloat16") if array.dtype == "V2" else array.astype(array.dtype.newbyteorder("="), copy=False)
-        for name, array in arrays.items()
-    }
+            arrays = {name: np.asarray(archive[name]) for name in archive if not re.fullmatch(r"output_\d+", name)}
+    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
-    plain = {name: np.asarray(each, TensorType(each.shape, each.dtype).plain_dtype) for name, each in arrays.items()}
-    with replacing(path) as file:
-        np.savez(file, **plain)  # type: ignore[arg-type]
+    """Not by numpy.savez, which would take some names for its own options."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, np.asarray(array, TensorType(array.shape, array.dtype).plain_dtype))
 
 
 def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, np.ndarray]:

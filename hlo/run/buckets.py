@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo.program import Function, Slot
+from hlo.program import Function, Program, Slot
 from hlo.run.arrays import disagreement, random_inputs
 from hlo.run.executable import Array, Arrays, Executable
 from hlo.tensors import ANY
@@ -56,6 +56,11 @@ def find_layout(functions: Sequence[Function]) -> Layout | None:
     return Layout({name: length for length, name in by_length}, *sides) if any(sides[0].values()) else None
 
 
+def program_layout(program: Program) -> Layout | None:
+    """A prefill and its decode also differ only in length, but each writes to the cache whatever it is given."""
+    return None if program.companions else find_layout(list(program.functions.values()))
+
+
 def flexible(slots: Sequence[Slot], axes: Axes) -> tuple[Slot, ...]:
     def opened(slot: Slot) -> Slot:
         shape = tuple(ANY if axis in axes[slot.name] else size for axis, size in enumerate(slot.type.shape))
@@ -66,12 +71,12 @@ def flexible(slots: Sequence[Slot], axes: Axes) -> tuple[Slot, ...]:
 
 class Buckets:
     def __init__(self, layout: Layout, executables: Mapping[str, Executable]) -> None:
-        self._layout = layout
+        self.layout = layout
         self.executables = {length: executables[name] for name, length in layout.lengths.items()}
 
     def fit(self, arrays: Arrays) -> tuple[Executable, dict[str, Array], int]:
         """The function to run, its inputs, and their length before padding. A mask that is left out hides nothing."""
-        axes, mask = self._layout.inputs, self.mask
+        axes, mask = self.layout.inputs, self.mask
         lengths = {array.shape[axis] for name, array in arrays.items() for axis in axes[name]}
         if len(lengths) != 1:
             raise InputError(f"the inputs must have one length, not {sorted(lengths)}")
@@ -83,19 +88,30 @@ class Buckets:
             for name, array in arrays.items()
         }
         if mask and mask.name not in arrays:
-            type = next(slot.type for slot in self.executables[size].function.inputs if slot.name == mask.name)
-            tokens = _trim(np.full(type.shape, mask.token, type.dtype), axes[mask.name], length)
-            padded[mask.name] = _pad(tokens, axes[mask.name], size, mask.padding)
+            types = {slot.name: slot.type for slot in self.executables[size].function.inputs}
+            # A batched request may have fewer rows than the function, and its mask must have as few.
+            sizes = {
+                key: own
+                for name, array in arrays.items()
+                for key, own in zip(enumerate(types[name].shape), array.shape, strict=True)
+            }
+            shape = [
+                length if axis in axes[mask.name] else sizes.get((axis, own), own)
+                for axis, own in enumerate(types[mask.name].shape)
+            ]
+            padded[mask.name] = _pad(
+                np.full(shape, mask.token, types[mask.name].dtype), axes[mask.name], size, mask.padding
+            )
         return self.executables[size], padded, length
 
     def trim(self, outputs: Arrays, length: int) -> dict[str, Array]:
-        return {name: _trim(array, self._layout.outputs[name], length) for name, array in outputs.items()}
+        return {name: _trim(array, self.layout.outputs[name], length) for name, array in outputs.items()}
 
     @cached_property
     def mask(self) -> Mask | None:
         """Found by trial, since modules do not say: it is the input that makes the padding's content not matter."""
         slots = next(iter(self.executables.values())).function.inputs
-        candidates = [slot for slot in reversed(slots) if self._layout.inputs[slot.name] and not slot.default]
+        candidates = [slot for slot in reversed(slots) if self.layout.inputs[slot.name] and not slot.default]
         masks = [
             Mask(slot.name, *convention)
             for slot in sorted(candidates, key=lambda slot: "mask" not in slot.name)
@@ -109,7 +125,7 @@ class Buckets:
 
     def _hides_padding(self, mask: Mask | None) -> bool:
         (length, short), (size, long) = list(self.executables.items())[:2]
-        axes = self._layout.inputs
+        axes = self.layout.inputs
         types = {slot.name: slot.type for slot in short.function.inputs if not slot.default}
         arrays = random_inputs(types)
         if mask:

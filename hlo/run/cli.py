@@ -41,7 +41,11 @@ def run(
             require_inputs(model.required(), arrays)
         except InputError as error:
             raise InputError(f"{error}; use --inputs IN.npz or --random-inputs") from error
-        result, seconds = model(arrays), []
+        try:
+            result, seconds = model(arrays), []
+        except InputError as error:
+            is_guessed = random and not all(slot.type.is_static for slot in open_slots)
+            raise InputError(f"{error}{'; dynamic sizes were made up, so pass --inputs' * is_guessed}") from error
     for _ in range(max(repeat, random)):
         start = time.perf_counter()
         model(arrays)

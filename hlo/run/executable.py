@@ -11,7 +11,7 @@ from jaxlib import lapack, xla_client
 from jaxlib.mlir import ir
 
 from hlo.compiler import compile_module, memory_needed, to_device
-from hlo.program import Function, Slot, Weight
+from hlo.program import Function, Slot, Weight, by_key
 from hlo.run.checks import Check, Miss, judge
 from hlo.run.obstacles import boundary_bytes, find_obstacle, memory_shortfall
 from hlo.run.prepare import constants_module, prepare
@@ -27,7 +27,7 @@ Arrays = Mapping[str, Array]
 
 def match_inputs(slots: Sequence[Slot], given: Arrays, unused: Iterable[str] = ()) -> dict[str, Array]:
     """By the slots' names. XLA compares only sizes in bytes, and computes nonsense from any other mistake."""
-    known = {key: slot for slot in slots for key in (slot.place, slot.name)}
+    known = by_key(slots)
     arrays: dict[str, Array] = {}
     for key, array in given.items():
         if not (slot := known.get(key)):
@@ -36,6 +36,8 @@ def match_inputs(slots: Sequence[Slot], given: Arrays, unused: Iterable[str] = (
             raise InputError(f"there is no input named {key[:80]}; the module takes {listing(slots)}")
         if slot.name in arrays:
             raise InputError(f"{slot.name} is given twice, once as {slot.place}")
+        if slot.type.dtype != slot.type.plain_dtype and array.dtype == f"V{slot.type.dtype.itemsize}":
+            array = array.view(slot.type.dtype)  # NumPy saves the types that it does not know as bare bytes.
         if array.dtype not in (slot.type.dtype, slot.type.plain_dtype) or not slot.type.admits(array.shape):
             raise InputError(f"{key} is {TensorType(array.shape, array.dtype)}, but the module takes {slot.type}")
         arrays[slot.name] = array if array.dtype == slot.type.dtype else array.astype(slot.type.dtype)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo.program import Function, Program, Slot, Weight
-from hlo.run.buckets import Buckets, find_layout, flexible
+from hlo.program import Function, Program, Slot, Weight, by_key
+from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Arrays, Executable, Residence, Result, match_inputs, require_inputs
 from model.errors import InputError
 
@@ -19,8 +19,7 @@ class Job(NamedTuple):
 
 
 def entry_functions(program: Program, name: str | None = None) -> list[Function]:
-    functions = list(program.functions.values())
-    return functions if not name and find_layout(functions) else [program.function(name)]
+    return list(program.functions.values()) if not name and program_layout(program) else [program.function(name)]
 
 
 class Model:
@@ -60,7 +59,7 @@ def with_fixed_inputs(functions: Sequence[Function], arrays: Mapping[str, np.nda
     weights: dict[tuple[str, np.dtype], Weight] = {}
     fixed, used = [], set()
     for function in functions:
-        own = {key: slot for slot in function.inputs for key in (slot.place, slot.name) if key in arrays}
+        own = {key: slot for key, slot in by_key(function.inputs).items() if key in arrays}
         matched = match_inputs(function.inputs, {key: arrays[key] for key in own})
         defaults = {
             slot.name: weights.setdefault((key, slot.type.dtype), Weight.of(np.asarray(matched[slot.name])))

@@ -121,7 +121,7 @@ def _custom_call_problem(target: str, module: Module, platform: str) -> str | No
     is_registered = target in xla_client.custom_call_targets(platform.upper() if platform == "cuda" else platform)
     is_built_in = target in CHECKS or any(re.fullmatch(_BUILT_IN.get(key) or "$^", target) for key in ("", platform))
     # A module for several platforms holds the calls of all, and XLA drops the others'.
-    has_choice = bool(module.exported and len(module.exported.platforms) > 1)
+    has_choice = bool(module.exported and len(module.exported.platforms) > 1 and platform in module.exported.platforms)
     # Our own kernels trust their callers.
     if (is_registered or is_built_in or has_choice) and not target.startswith("hloserve_"):
         return None

@@ -15,7 +15,8 @@ from model.paging import PAGE, Limits, Step, StepShape, pages_for
 from model.rope import rotate
 
 _SHORTEST_CONTEXT = 256
-_GROWTH = 4  # Between compiled sizes. Each program costs start-up time, and padding costs only a copy.
+# Between compiled sizes. A program costs start-up time, and padding a copy, which matters most beside a decode.
+_DECODE_GROWTH, _PREFILL_GROWTH = 2, 4
 
 
 class GpuKernels(XlaKernels):
@@ -28,9 +29,9 @@ class GpuKernels(XlaKernels):
     def step_shapes(self, limits: Limits) -> list[StepShape]:
         return [
             StepShape(sequences if is_decode else limits.step_tokens, sequences, pages, is_decode)
-            for is_decode in (True, False)
-            for sequences in _sizes(1, limits.max_batch)
-            for pages in _sizes(pages_for(_SHORTEST_CONTEXT), pages_for(limits.max_context))
+            for is_decode, growth in ((True, _DECODE_GROWTH), (False, _PREFILL_GROWTH))
+            for sequences in _sizes(1, limits.max_batch, growth)
+            for pages in _sizes(pages_for(_SHORTEST_CONTEXT), pages_for(limits.max_context), growth)
         ]
 
     def attention_bytes(self, config: LlamaConfig, limits: Limits) -> int:
@@ -69,5 +70,5 @@ class GpuKernels(XlaKernels):
         return attend
 
 
-def _sizes(least: int, most: int) -> list[int]:
-    return [least, *_sizes(least * _GROWTH, most)] if least < most else [most]
+def _sizes(least: int, most: int, growth: int) -> list[int]:
+    return [least, *_sizes(least * growth, most, growth)] if least < most else [most]

@@ -13,7 +13,7 @@ import pydantic
 from fastapi.exceptions import RequestValidationError
 from pydantic import Field, NonNegativeInt
 
-from hlo.program import Slot
+from hlo.program import Slot, by_key
 from hlo.run.executable import Arrays, listing
 from hlo.tensors import TensorType
 from model.errors import InputError, about
@@ -136,6 +136,8 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     turn = parameters.sequence_id and Turn(
         parameters.sequence_id, bool(parameters.sequence_start), bool(parameters.sequence_end)
     )
+    if turn and ready_service(http).is_one_of_many and any(slot.is_state for slot in model.inputs):
+        raise InputError("replicas do not share a sequence's state; serve this model with one, or pass the state")
     results = await model.infer(arrays, turn or None)
     outputs = {name: results[slot.name] for slot, name, _ in wanted}
     binary = {name for _, name, choice in wanted if (parameters.binary_data_output if choice is None else choice)}
@@ -166,7 +168,7 @@ def _decompress(data: bytes, encoding: str) -> bytes:
 
 
 def _find(slots: tuple[Slot, ...], name: str, side: str) -> Slot:
-    if not (found := next((slot for slot in slots if name in (slot.name, slot.place)), None)):
+    if not (found := by_key(slots).get(name)):
         raise InputError(f"there is no {side} named {name[:80]}; the model has {listing(slots)}")
     return found
 

@@ -47,6 +47,7 @@ class Body(BaseModel):
 @dataclass
 class Service:
     is_loaded: bool = False
+    is_one_of_many: bool = False  # Replicas.
     device: str = ""
     engine: Engine | None = None
     no_engine: str = ""  # Why nothing generates.

@@ -1,5 +1,6 @@
 """Runs a Llama's steps on its devices: one compiled program for each of a few padded shapes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -59,23 +60,23 @@ class LlamaRunner:
 
     def compile(self) -> None:
         lowered = (each.function.lower(*self.arguments(np.zeros(each.length, np.int32))) for each in self.programs)
-        with ThreadPoolExecutor(machine.usable_threads()) as pool:
+        # An accelerator would otherwise multiply float32 in fewer bits.
+        precision = "highest" if self.plan.cache_dtype == np.float32 else None
+        with ThreadPoolExecutor(machine.usable_threads()) as pool, jax.default_matmul_precision(precision):
             self._compiled = list(
                 pool.map(lambda each: each.compile(dict(self.plan.kernels.compiler_options)), lowered)
             )
 
     def warm_up(self) -> None:
-        """Tries the weights on one token, and compiles the choosing of tokens by an empty step of each size."""
-        message = self._message(0, samples=0)
-        self.programs[0].describe(
-            [Chunk(scheduler.Sequence([0], pages=[0]), 0, [0], 1)], message[_HEADER:][: self.programs[0].length]
-        )
-        if not np.isfinite(np.asarray(self.execute(message)[0])[0]).all():
-            raise InputError("the model's logits are not finite; its weights hold NaN, or are too large for their type")
-        sizes = {each.logit_rows: index for index, each in reversed(list(enumerate(self.programs)))}
-        for index in sizes.values() if self.chooses_tokens else ():
-            for samples in (0, 1):
-                jax.block_until_ready(self.execute(self._message(index, samples)))
+        """Tries the weights on one token. An accelerator runs every program once, and compiles its choosing."""
+        chunk = Chunk(scheduler.Sequence([0], pages=[0]), 0, [0], 1)
+        runs = itertools.product(range(len(self.programs)), (0, 1)) if self.chooses_tokens else [(0, 0)]
+        for index, samples in runs:
+            logits, _ = self.execute(self._message(index, [chunk], samples))
+            if not np.isfinite(np.asarray(logits)[0]).all():
+                raise InputError(
+                    "the model's logits are not finite; its weights hold NaN, or are too large for their type"
+                )
 
     def recover(self) -> None:
         if self._peers.count > 1:
@@ -88,13 +89,12 @@ class LlamaRunner:
         index, program = next(
             (index, each)
             for index, each in enumerate(self.programs)
-            if each.shape[0] >= tokens
-            and each.shape[1] >= len(chunks)
-            and each.shape[2] >= pages
+            if each.shape.tokens >= tokens
+            and each.shape.sequences >= len(chunks)
+            and each.shape.pages >= pages
             and (tokens == len(chunks) or not each.shape.is_decode)
         )
-        message = self._message(index, samples=0)
-        program.describe(chunks, message[_HEADER : _HEADER + program.length])
+        message = self._message(index, chunks, samples=0)
         draws, row = message[_HEADER + program.length :].reshape(self._draws), 0
         for chunk in chunks:
             row += chunk.logits
@@ -116,9 +116,10 @@ class LlamaRunner:
             each.copy_to_host_async()
         return logits, choices
 
-    def _message(self, index: int, samples: int) -> np.ndarray:
+    def _message(self, index: int, chunks: Sequence[Chunk], samples: int) -> np.ndarray:
         message = np.zeros(_HEADER + self.programs[index].length + self._draws[0] * self._draws[1], np.int32)
         message[:_HEADER] = index, samples
+        self.programs[index].describe(chunks, message[_HEADER:][: self.programs[index].length])
         return message
 
     def _empty_cache(self) -> None:

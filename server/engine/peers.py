@@ -93,7 +93,11 @@ class ClusterPeers(Peers):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host if host in _LOOPBACK else "", 0), family=family) as listener:
             listener.settimeout(_JOIN_SECONDS)
-            port, secret = self.gather(listener.getsockname()[1])[0], self.gather(secrets.randbits(64))[0].to_bytes(8)
+            # On TPUs, JAX orders the processes by their wiring.
+            port, number = (
+                max(self.gather(each * self.is_first)) for each in (listener.getsockname()[1], secrets.randbits(64))
+            )
+            secret = number.to_bytes(8)
             sockets = []
             if not self.is_first:
                 sockets.append(socket.create_connection((host, port), _JOIN_SECONDS))

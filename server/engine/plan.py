@@ -24,6 +24,7 @@ from server.engine.options import DEFAULT_BATCH, Options
 _DEFAULT_CACHE_TOKENS = 32768
 # This many are already bound by arithmetic, so more would only hold up the decodes beside them.
 _PREFILL_TOKENS, _ACCELERATED_PREFILL_TOKENS = 64, 512
+_SHORT_CONTEXT = 1024
 _PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator, compiled code and workspaces.
 
 
@@ -72,7 +73,11 @@ class Plan:
         shard, limits = self.shard, self.limits
         activations = limits.step_tokens * (2 * shard.ffn_size + 8 * shard.hidden_size)
         floats = activations + 2 * limits.step_logits * limits.vocabulary + self.max_context * shard.head_dim
-        return 4 * floats + self.kernels.attention_bytes(shard, limits)
+        quantised = [
+            math.prod(shape) for name, shape in shard.weight_shapes().items() if self.formats[name].is_quantised
+        ]
+        unpacked = 0 if self.kernels.packs_floats else max(quantised, default=0)  # XLA expands one at a time.
+        return 4 * (floats + unpacked) + self.kernels.attention_bytes(shard, limits)
 
     @property
     def total_bytes(self) -> int:
@@ -167,6 +172,13 @@ def make_plan(checkpoint: Checkpoint, options: Options, memory: int, kernels: Ke
 
 def _size_cache(plan: Plan, options: Options) -> Plan:
     """What the operator asked for is kept even if it does not fit; what they left open shrinks."""
+    # Scratch grows with the context too, and must leave room to cache one.
+    while (
+        not options.max_context
+        and plan.max_context > _SHORT_CONTEXT
+        and plan.scratch_bytes > (plan.spare_bytes + plan.scratch_bytes) // 2
+    ):
+        plan = replace(plan, max_context=plan.max_context // 2)
     one_context = pages_for(plan.max_context)
     pages = plan.max_batch * one_context
     if options.max_batch and options.max_context:

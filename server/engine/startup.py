@@ -1,5 +1,6 @@
 """From a checkpoint to a compiled runner: choose the kernels, plan the memory, load, check."""
 
+import gc
 import logging
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,7 @@ def choose_kernels(platform: str, options: Options) -> Kernels:
         from model.kernels.tpu import TpuKernels  # Pallas takes a while to import.
 
         return TpuKernels()
-    if platform == "cuda":
+    if platform == "cuda" and options.dtype != "float32":  # Which cuDNN's attention does not take.
         return GpuKernels()
     if platform == "cpu" and instruction_sets():
         return CpuKernels(instruction_sets()[0], options.threads or machine.usable_threads())
@@ -62,6 +63,7 @@ def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> Llam
         )
     runner = _start(checkpoint, make_plan(checkpoint, options, memory, kernels), options, peers)
     if not runner:
+        gc.collect()  # A failure's traceback holds the first runner, and the device has no room for two.
         plain = XlaKernels(is_accelerated=kernels.is_accelerated)
         runner = _start(checkpoint, make_plan(checkpoint, options, memory, plain), options, peers)
     assert runner

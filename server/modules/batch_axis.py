@@ -20,6 +20,8 @@ class BatchAxis:
 
     def __init__(self, model: Model, axis: int, max_rows: int) -> None:
         self._axis, self._model = axis, model
+        if model.buckets and any(axis in axes for axes in model.buckets.layout.inputs.values()):
+            raise InputError(f"axis {axis} is not a batch: it is the length of its buckets")
         sizes = {slot.type.shape[axis : axis + 1] for slot in model.outputs}
         if len(sizes) != 1 or () in sizes:
             raise InputError(f"axis {axis} is not a batch of all its outputs, {listing(model.outputs)}")
@@ -83,10 +85,11 @@ class BatchAxis:
         }
         own, others = random_inputs(types), random_inputs(types, seed=1)
 
-        def first_row_at(row: int) -> Arrays:
+        def first_row_at(row: int, gain: int) -> Arrays:
             arrays = dict(own)
             for name in self._names:
-                arrays[name] = others[name].copy()
+                factor = abs(gain) if types[name].is_integer else gain  # Integers are mostly indices.
+                arrays[name] = (others[name] * factor).astype(types[name].dtype)
                 np.moveaxis(arrays[name], self._axis, 0)[row] = own[name].take(0, self._axis)
             return row_of(arrays, row)
 
@@ -97,7 +100,10 @@ class BatchAxis:
             return {name: np.asarray(each).take(row, self._axis) for name, each in outputs.items()}
 
         alone = row_of(own, 0)
-        if disagreement(alone, first_row_at(0)) > _SAME_ROW or disagreement(alone, first_row_at(rows - 1)) > _OTHER_ROW:
+        # Large neighbours show a scale or a limit that is taken over the whole batch.
+        trials = [(0, 1, _SAME_ROW), (0, 100, _SAME_ROW), (0, -100, _SAME_ROW), (rows - 1, 1, _OTHER_ROW)]
+        if any(disagreement(alone, first_row_at(row, gain)) > limit for row, gain, limit in trials):
             raise InputError(
-                f"axis {self._axis} is not a batch: a row's results depend on the other rows, or on its place"
+                f"axis {self._axis} is not a batch of {', '.join(self._names[:8])}: "
+                "a row's results depend on the other rows, or on its place"
             )

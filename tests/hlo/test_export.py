@@ -16,7 +16,7 @@ from hlo.verify.run import verify_file
 from model.errors import InputError
 from server import Engine
 from tests import models
-from tests.commands import hloserve
+from tests.commands import hloserve, run_module
 
 PROMPT = [5, 200, 17, 99, 3, 42, 7, 8]
 STORED = Path(__file__).parent / "stored"
@@ -74,6 +74,22 @@ def test_iree_gives_the_logits_of_transformers_for_the_real_model(tmp_path):
     tokens = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282]
     actual, expected = logits_by_iree(tmp_path / "out", tokens), models.Saved(None, reference).logits(tokens)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
+
+
+def test_a_batch_runs_with_each_row_at_its_own_position(tiny, tmp_path):
+    hloserve("export", tiny.folder, out := tmp_path / "two", "--batch", 2, "--length", 4, "--max-context", 16)
+    names = [f"layers.{layer}.{role}" for layer in range(2) for role in ("keys", "values")]
+    caches = dict.fromkeys(names, np.zeros((2, 16, 2, 16), np.float32))
+    _, *written = run_module(
+        out, folder=tmp_path, tokens=np.int32([PROMPT[:4]] * 2), start=np.int32([0, 0]), **caches
+    ).values()
+    given = {"tokens": np.int32([PROMPT[4:], PROMPT[2:6]]), "start": np.int32([4, 2])} | dict(
+        zip(names, written, strict=True)
+    )
+    expected = tiny.logits(PROMPT)
+    np.testing.assert_allclose(
+        run_module(out, folder=tmp_path, **given)["output_0"], [expected[4:], expected[2:6]], atol=1e-4
+    )
 
 
 def test_it_is_served_with_its_tokenizer_and_the_models_context(tiny, bundle):

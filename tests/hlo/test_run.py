@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from hlo.run import executable
+from hlo.run.arrays import write_arrays
 from hlo.run.checks import Check, judge
 from hlo.run.executable import Executable, Residence
 from hlo.sources import open_program
@@ -58,6 +59,7 @@ def test_inputs_are_checked_before_xla_sees_them(save, tmp_path, arrays, message
         ("f64", np.array([1 + 1e-12, 0], ">f8"), np.array([2 + 2e-12, 0])),
         ("bf16", np.array([1.5, 3], jnp.bfloat16), np.array([3, 6], np.float32)),
         ("bf16", np.array([1.5, 257], np.float32), np.array([3, 512], np.float32)),
+        ("f8E5M2", np.array([1.5, 3], jnp.float8_e5m2).view("V1"), np.array([3, 6], np.float32)),
         ("i4", np.array([3, -4], np.int8), np.array([6, -8], np.int8)),
         ("complex<f32>", np.array([1j, 2], np.complex64), np.array([2j, 4], np.complex64)),
     ],
@@ -167,3 +169,20 @@ def test_inspect_counts_flops_as_pytorch_does(save):
     assert (found["flops"], found["operations"]) == (counter.get_total_flops(), {"convolution": 2, "dot_general": 2})
     assert found["bytes"]["inputs"] == image.nbytes + kernel.nbytes + matrix.nbytes
     assert "input_1: float32[4, 3, 3, 3]" in hloserve("inspect", file).stdout
+
+
+def test_names_that_look_like_something_else(save, tmp_path):
+    file = save(doubling(T, '{jax.arg_info = "output_scale"}'))
+    np.testing.assert_array_equal(run_module(file, folder=tmp_path, output_scale=X, output_0=X)["output_0"], 2 * X)
+    write_arrays(tmp_path / "out.npz", {"file": X, "allow_pickle": X})
+    assert list(np.load(tmp_path / "out.npz")) == ["file", "allow_pickle"]
+
+
+def test_a_bounded_size_is_a_dynamic_one(save, tmp_path):
+    file = save(doubling("tensor<?x3xf32, #stablehlo.bounds<4, ?>>"))
+    np.testing.assert_array_equal(run_module(file, X, folder=tmp_path)["output_0"], 2 * X)
+
+
+def test_quantised_types_are_refused_with_the_cure(save):
+    with pytest.raises(InputError, match="quant-to-math"):
+        hloserve("inspect", save(doubling("tensor<2x!quant.uniform<i8:f32, 0.1:3>>")))

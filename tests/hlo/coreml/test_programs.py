@@ -74,14 +74,39 @@ def test_what_the_weight_file_holds_is_assumed_without_it_and_checked_with_it(sa
     [
         (r"activation1 = silu", "activation1 = tanh", 1, "feed-forward"),
         (r"fp16\(-0x1\.0+p\+0\)", "fp16(0x1p+0)", 1, "RoPE"),
-        (r", attn_mask = mask", "", 1, "scores"),
+        (r", attn_mask = mask", "", 1, "softmax"),
     ],
 )
 def test_a_faulty_edit_is_found_and_placed(folder, pattern, replacement, layer, part):
     line = edit(folder / "model.mil", pattern, replacement)
     finding = verify_file(folder).first_mismatch
-    assert (finding.layer, finding.line in (line, line + 1)) == (layer, True)
-    assert finding.part == part or part == "scores"
+    assert (finding.layer, finding.part, finding.line in (line, line + 1)) == (layer, part, True)
+
+
+def test_weights_that_share_their_scales_or_belie_their_names_are_a_mismatch(folder):
+    file = folder / "model.mil"
+    text = file.read_text()
+    weight = re.search(r"q1 = linear\(.*weight = (\w+)", text)[1]
+    file.write_text(re.sub(rf"\b{weight}\b", "model_layers_1_self_attn_k_proj_weight", text))
+    assert verify_file(folder).first_mismatch.message.endswith("k_proj_weight is used as layers.1.wq")
+    first, second = re.findall(r"64, 64\]> \w+ = constexpr.*(scale = \w+)", text)[:2]
+    file.write_text(text.replace(second, first))
+    assert "shares its codes or its scales" in verify_file(folder).first_mismatch.message
+
+
+def test_a_number_in_place_of_a_size_is_no_match_and_an_open_range_is_no_fault(folder):
+    edit(folder / "model.mil", r"\[1, 40\], \[1, 40\]", "[1, -1], [1, -1]")
+    assert verify_file(folder).verdict == "match"
+    edit(folder / "model.mil", r"(= sub\(x = \w+, y = )\w+", r"\1int32(7)")
+    assert verify_file(folder).verdict == "error"
+
+
+def test_a_name_goes_before_a_place(tmp_path):
+    specs = {name: programs.mb.TensorSpec((2,), programs.types.fp32) for name in ("input_1", "input_2")}
+    function = programs.build(lambda x, y: programs.mb.sub(x=x, y=y), **specs)
+    folder = programs.write_program(tmp_path / "m.mlmodelc", {"main": function})
+    outputs = run_module(folder, folder=tmp_path, input_1=np.float32([5, 7]), input_2=np.float32([1, 2]))
+    assert outputs["output_0"].tolist() == [4, 5]
 
 
 def test_a_cache_that_is_not_written_back_is_a_mismatch(folder):
@@ -95,6 +120,7 @@ def test_a_cache_that_is_not_written_back_is_a_mismatch(folder):
         (r"= silu\(", "= gelu(", "the Core ML operation gelu is not supported"),
         (r"= silu\(x = \w+", "= silu(x = nothing", "nothing is not defined"),
         (r"= silu\(x =", "= silu(z =", "silu: .*argument"),
+        (r"(= cast\(.*dtype = )\w+", r'\1string("bool")', "cast: its dtype is not fp16"),
         (r"= silu\(", "= silu((", "'\\(' was not expected"),
         (r"96\]> activation1", "97]> activation1", r"silu: it gives \[1, 1, 96\]"),
         (r"@model_path/weights", "@model_path/../weights", ".* is not inside the model's folder"),

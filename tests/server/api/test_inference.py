@@ -171,12 +171,42 @@ def test_more_rows_than_the_batch_are_refused(http):
         infer(http, "fixed", {"input_0": np.zeros((9, 4), np.float32), "input_1": np.array(1, np.float32)})
 
 
-@pytest.mark.parametrize("function", [lambda x: x - x.mean(0), lambda x: x + np.float32([[0], [1]]), jnp.sum])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: x + np.float32([[0], [1]]),
+        jnp.sum,
+        lambda x: x / jnp.maximum(abs(x).max(), 1),
+    ],
+)
 def test_an_axis_that_is_not_a_batch_is_refused_at_start(start, tmp_path, function):
     with (
         pytest.raises(InputError, match="axis 0 is not a batch"),
         start(save(tmp_path / "m.bin", function, X), batch_axes=("0",)),
     ):
+        pass
+
+
+def test_buckets_with_a_batch_take_one_row_without_a_mask(start, tmp_path):
+    def centre(_, x, mask):
+        return x - (x * mask).sum(1, keepdims=True) / mask.sum(1, keepdims=True)
+
+    inputs = {f"n{n}": dict.fromkeys(["x", "mask"], np.ones((4, n), np.float32)) for n in (4, 8)}
+    with start(encoders.write_buckets(tmp_path / "m", centre, {}, inputs), batch_axes=("0",)) as http:
+        assert infer(http, "m", {"x": np.float32([[1, 2, 6]])}).as_numpy("output_0").tolist() == [[-2, -1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": Options(quant="q4_0")}, "for a Llama on the tuned path"),
+        ({"batch_axes": ("0", "1")}, "given twice"),
+        ({"inputs": ("n=in.npz",)}, "takes one of m"),
+    ],
+)
+def test_options_that_would_do_nothing_are_refused(start, tmp_path, settings, message):
+    with pytest.raises(InputError, match=message), start(save(tmp_path / "m.bin", jnp.sin, X), **settings):
         pass
 
 

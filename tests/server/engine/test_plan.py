@@ -76,3 +76,9 @@ def test_llama2_70b_fits_on_eight_devices_and_not_on_one(plan):
     assert (made.cache_bytes, made.shortfall) == (16 * 4096 * 80 * 2 * 128 * 2, None)
     with pytest.raises(InputError, match=r"it can be 1, 2, 4, 8$"):
         plan(config, 80 * GB, tensor_parallel=3)
+
+
+def test_a_long_context_shrinks_until_its_scratch_leaves_room_on_a_small_gpu(plan):
+    config = LLAMA2_7B | {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+    made = plan(config, 18 * GB, GpuKernels())
+    assert (made.max_context >= 8192, made.shortfall) == (True, None)

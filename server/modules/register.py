@@ -1,0 +1,41 @@
+"""Turns a program into the models that are served under its name."""
+
+from hlo.program import Program
+from hlo.run.buckets import program_layout
+from hlo.run.executable import Residence
+from hlo.run.model import Model, entry_functions
+from model.errors import InputError, about
+from server.engine.options import Options
+from server.modules.served import ModuleMetrics, ServedModel
+
+
+def make_models(
+    program: Program,
+    residence: Residence,
+    axis: int | None,
+    options: Options,
+    metrics: ModuleMetrics,
+    *,
+    is_spare: bool,
+) -> tuple[dict[str, ServedModel], dict[str, str]]:
+    """Also why any cannot run. One that is spare beside the tuned engine is loaded only when it is first called."""
+    has_entry = program.find_entry() or program_layout(program)
+    groups = {program.name: entry_functions(program)} if has_entry else {}
+    if len(program.functions) > 1:
+        groups |= {f"{program.name}.{name}": [function] for name, function in program.functions.items()}
+    models, refused = {}, {}
+    for name, functions in groups.items():
+        model, is_entry = Model(functions, residence), name == program.name
+        try:
+            if is_entry and not is_spare:
+                model.warm_up()
+            elif not (is_spare and functions[0].own_dump):  # Converting one takes seconds.
+                model.executables[0].check()
+        except InputError as error:
+            refused[name] = str(error)
+            continue
+        with about(name):
+            models[name] = ServedModel(name, model, axis if is_entry or not has_entry else None, options, metrics)
+    if not is_spare and not models:
+        raise InputError(f"{program.path}: {next(iter(refused.values()))}")
+    return models, refused

@@ -1,5 +1,6 @@
 """What serving a module adds to a call, and what batching gains, through Triton's own client."""
 
+import socket
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,24 +28,40 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def as_inputs(arrays: dict[str, np.ndarray]) -> list[triton.InferInput]:
+    return [triton.InferInput(name, each.shape, "INT32").set_data_from_numpy(each) for name, each in arrays.items()]
+
+
 def caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[], object]:
     """For one thread."""
     client = triton.InferenceServerClient(f"127.0.0.1:{port}", network_timeout=600)
+    return lambda: client.infer(model, as_inputs(arrays)).as_numpy("output_0")
+
+
+def bare_caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[], object]:
+    """The same request, made once and sent on a socket, which leaves out the client's own work."""
+    body, length = triton.InferenceServerClient.generate_request_body(as_inputs(arrays))
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n"
+    request = f"{head}Inference-Header-Content-Length: {length}\r\n\r\n".encode() + body
+    connection = socket.create_connection(("127.0.0.1", port))
+    replies = connection.makefile("rb")
 
     def call() -> object:
-        inputs = [triton.InferInput(name, each.shape, "INT32") for name, each in arrays.items()]
-        for tensor, array in zip(inputs, arrays.values(), strict=True):
-            tensor.set_data_from_numpy(array)
-        return client.infer(model, inputs).as_numpy("output_0")
+        connection.sendall(request)
+        status, *lines = iter(replies.readline, b"\r\n")
+        if b" 200 " not in status:
+            raise RuntimeError(status)
+        return replies.read(next(int(line[15:]) for line in lines if line.startswith(b"content-length:")))
 
     return call
 
 
 def overhead(port: int, path: Path, arrays: dict[str, np.ndarray], calls: int) -> None:
     executable = Executable(open_program(path).function(), Residence(jax.devices()[0]))
-    sides = (lambda: list(map(np.asarray, executable(arrays).outputs.values()))), caller(port, path.stem, arrays)
-    direct, served = map(median, zip(*([seconds(side) for side in sides] for _ in range(calls)), strict=True))
-    print(f"| {path.stem} | {1e3 * direct:.2f} | {1e3 * served:.2f} | {1e3 * (served - direct):.2f} |")
+    sides: list[Callable[[], object]] = [lambda: list(map(np.asarray, executable(arrays).outputs.values()))]
+    sides += [make(port, path.stem, arrays) for make in (bare_caller, caller)]
+    direct, *served = map(median, zip(*([seconds(side) for side in sides] for _ in range(calls)), strict=True))
+    print(f"| {path.stem} | {1e3 * direct:.2f} | {' | '.join(f'{1e3 * (each - direct):.2f}' for each in served)} |")
 
 
 def throughput(port: int, model: str, arrays: dict[str, np.ndarray], calls: int) -> float:
@@ -58,6 +75,7 @@ def throughput(port: int, model: str, arrays: dict[str, np.ndarray], calls: int)
 
 
 def main(rounds: int = 5) -> None:
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # As in the server.
     row = {
         "input_ids": np.arange(1000, 1000 + LENGTH, dtype=np.int32)[None],
         "attention_mask": np.ones((1, LENGTH), np.int32),
@@ -72,7 +90,7 @@ def main(rounds: int = 5) -> None:
         export_minilm(batched, [LENGTH], batch=CLIENTS)
         unbatched.symlink_to(batched)
         with servers.hloserve(trivial, single, batched, unbatched, "--batch-axis", "batched=0") as server:
-            print("| Module | Direct, ms | Served, ms | Added, ms |\n|---|---|---|---|")
+            print("| Module | Direct, ms | Serving adds | With tritonclient |\n|---|---|---|---|")
             overhead(server.port, trivial, {"input_0": row["input_ids"]}, 200 * rounds)
             overhead(server.port, single, row, 60 * rounds)
             ways = {

@@ -37,6 +37,8 @@ def serve(settings: Settings) -> None:
         log_level="warning",
         lifespan="off",
         ws="none",
+        access_log=False,
+        proxy_headers=False,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     http = uvicorn.Server(config)

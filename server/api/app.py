@@ -24,6 +24,7 @@ def create_app(service: Service, api_key: str | None = None) -> fastapi.FastAPI:
     )
     app.state.service = service
     app.add_middleware(Gate, api_key=api_key)
+    app.router.routes[:0] = inference.ROUTES
     for router in (inference.router, tgi.router, completions.router, chat.router):
         app.include_router(router)
     page = (resources.files("server.api") / "playground.html").read_text(encoding="utf-8")

@@ -12,6 +12,7 @@ import numpy as np
 import pydantic
 from fastapi.exceptions import RequestValidationError
 from pydantic import Field, NonNegativeInt
+from starlette.routing import Route
 
 from hlo.program import Slot, by_key
 from hlo.run.executable import Arrays, listing
@@ -146,9 +147,10 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     return await _compute(values, lambda: _reply(head, outputs, binary))
 
 
-# As plain routes, which spares each call FastAPI's handling of parameters.
-for _path in ("/models/{name}/infer", "/models/{name}/versions/{version}/infer"):
-    router.add_route(router.prefix + _path, infer, methods=["POST"])
+# Plain routes, for the application to put first. That spares each call FastAPI's routing and its parameters.
+ROUTES = [
+    Route(f"/v2/models/{path}/infer", infer, methods=["POST"]) for path in ("{name}", "{name}/versions/{version}")
+]
 
 
 async def _compute(size: int, work: Callable[[], Result]) -> Result:

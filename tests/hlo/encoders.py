@@ -130,7 +130,7 @@ def _bert(weights, ids, mask):
 
 def export_minilm(folder, lengths, batch=1):
     """Returns the PyTorch model that the weights came from."""
-    model = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
+    model = transformers.AutoModel.from_pretrained(MINILM).eval()
     inputs = {f"L{n}": dict.fromkeys(["input_ids", "attention_mask"], np.ones((batch, n), np.int32)) for n in lengths}
     write_buckets(folder, _bert, {name: each.numpy() for name, each in model.state_dict().items()}, inputs)
     return model

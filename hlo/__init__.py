@@ -1,6 +1,7 @@
-"""StableHLO modules: read, verify and export."""
+"""StableHLO modules: read, inspect, verify, run and export."""
 
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -19,3 +20,4 @@ def _import_own_packages() -> None:
 
 
 _import_own_packages()
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Quiets XLA, as `import jax` does only if it comes before jaxlib.

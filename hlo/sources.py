@@ -17,10 +17,14 @@ _SIGNS = (b"ML\xefR", b"func.func", b"vhlo.func")
 
 def is_program(path: Path) -> bool:
     """As against a checkpoint."""
-    if path.suffix in _UNCOMPILED or path.is_dir():
-        return path.suffix in (".mlmodelc", *_UNCOMPILED) or bundle.is_bundle(path) or (path / "model.mil").is_file()
-    if path.suffix in _SUFFIXES or not path.is_file():
-        return path.suffix in _SUFFIXES
+    if path.suffix.lower() in _UNCOMPILED or path.is_dir():
+        return (
+            path.suffix.lower() in (".mlmodelc", *_UNCOMPILED)
+            or bundle.is_bundle(path)
+            or (path / "model.mil").is_file()
+        )
+    if path.suffix.lower() in _SUFFIXES or not path.is_file():
+        return path.suffix.lower() in _SUFFIXES
     try:
         with path.open("rb") as file:
             start = file.read(1 << 20)
@@ -32,11 +36,11 @@ def is_program(path: Path) -> bool:
 def open_program(path: Path) -> Program:
     path = local_path(path)
     with about(path):
-        if path.suffix in _UNCOMPILED:
+        if path.suffix.lower() in _UNCOMPILED:
             raise InputError("only compiled Core ML models are read; run `xcrun coremlcompiler compile` on it")
-        if path.suffix == ".json":
+        if path.suffix.lower() == ".json":
             raise InputError("JSON holds no module; for a Core ML model or a bundle, name its folder")
-        if path.suffix in (".mil", ".mlmodelc") or (path / "model.mil").is_file():
+        if path.suffix.lower() in (".mil", ".mlmodelc") or (path / "model.mil").is_file():
             from hlo.coreml.program import open_coreml  # Its parser takes a while to build.
 
             return open_coreml(path)

@@ -50,6 +50,9 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
         models, refused = make_models(
             program, Residence(device), axis, settings.options, service.metrics, is_spare=is_tuned
         )
+        if not models and not is_tuned:
+            other_way = f". On the tuned path: {problem}" if examined and examined.report.verdict == "match" else ""
+            raise InputError(f"{program.path}: {next(iter(refused.values()))}{other_way * bool(problem)}")
         service.models |= models
         service.refused |= refused
         if examined and settings.execute_module:
@@ -92,7 +95,7 @@ def _by_model(
             raise InputError(f"{option} cannot take {whole}; before an = it takes one of {', '.join(names)}")
         if given.setdefault(key, value) != value:
             raise InputError(f"{option} is given twice for {key or 'every model'}")
-    return {name: value for name in names if (value := given.get(name, given.get(None)))}
+    return {name: chosen for name in names if (chosen := given.get(name, given.get(None)))}
 
 
 def _with_inputs(program: Program, file: str) -> Program:

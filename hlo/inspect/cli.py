@@ -20,7 +20,7 @@ def inspect(
 
     chosen = find_devices(device)[0]
     with about(file):
-        if file.suffix == ".json":
+        if file.suffix.lower() == ".json":
             from hlo.coreml.metadata import summarise_metadata
 
             summary = summarise_metadata(file, device_name(chosen))

@@ -109,7 +109,7 @@ def _function_rows(function: FunctionSummary, device: str) -> Iterator[tuple[str
         yield (
             "FLOPs",
             f"{function.flops:.4g}"
-            + " or more, with loops run once and sizes at their least" * (not function.is_exact),
+            + " or more, with loops run once and dynamic sizes as 1 or their default" * (not function.is_exact),
         )
         yield "Bytes", ", ".join(f"{name} {decimal(size)}" for name, size in function.bytes.items())
         yield "Custom calls", counted(function.custom_calls)

@@ -36,7 +36,7 @@ class Generation:
         self.outcome: str | None = None  # A finish reason, "cancelled" or "failed".
         self.submitted_at = time.monotonic()
         self.first_token_at: float | None = None
-        self.constraint = request.grammar and Constraint(request.grammar)
+        self.constraint = Constraint(request.grammar) if request.grammar else None
         self._tokenizer, self._deliver = tokenizer, deliver
         self._sampler = Sampler(request.sampling)
         self._detokeniser = Detokeniser(request.stop, request.keep_stop)

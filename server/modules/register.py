@@ -36,6 +36,4 @@ def make_models(
             continue
         with about(name):
             models[name] = ServedModel(name, model, axis if is_entry or not has_entry else None, options, metrics)
-    if not is_spare and not models:
-        raise InputError(f"{program.path}: {next(iter(refused.values()))}")
     return models, refused

@@ -15,7 +15,8 @@ import tritonclient.http as triton
 import typer
 
 from benchmarks import servers
-from hlo.run.executable import Executable, Residence
+from hlo.run.executable import Executable
+from hlo.run.residence import Residence
 from hlo.sources import open_program
 from tests.hlo.encoders import export_minilm
 

@@ -8,8 +8,8 @@ from checkpoints.files import local_path
 from hlo.llama_source import Examined, choose_tokenizer, examine, open_source
 from hlo.program import Program
 from hlo.run.arrays import read_inputs
-from hlo.run.executable import Residence
 from hlo.run.model import with_fixed_inputs
+from hlo.run.residence import Residence
 from hlo.sources import is_program, open_program
 from hlo.verified import input_ports, with_checkpoint
 from model.devices import device_name, own_devices

@@ -13,7 +13,7 @@ import time
 import uvicorn
 
 from hlo.llama_source import open_source
-from hlo.run.executable import listing
+from hlo.run.inputs import listing
 from model.errors import InputError
 from server.api.app import create_app
 from server.api.service import Service

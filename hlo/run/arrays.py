@@ -9,7 +9,7 @@ import numpy as np
 
 from checkpoints.files import reading
 from checkpoints.writing import replacing
-from hlo.run.executable import Arrays
+from hlo.run.inputs import Arrays
 from hlo.tensors import TensorType
 from model.errors import InputError
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from hlo.program import Function, Program, Slot
 from hlo.run.arrays import disagreement, random_inputs
-from hlo.run.executable import Array, Arrays, Executable
+from hlo.run.executable import Executable
+from hlo.run.inputs import Array, Arrays
 from hlo.tensors import ANY
 from model.errors import InputError
 

@@ -19,8 +19,9 @@ def run(
 ) -> None:
     """Run a module. Exits with 1 if one of its own checks fails by more than rounding."""
     from hlo.run.arrays import random_inputs, read_inputs, write_arrays
-    from hlo.run.executable import Residence, match_inputs, require_inputs
+    from hlo.run.inputs import match_inputs, require_inputs
     from hlo.run.model import Model, entry_functions
+    from hlo.run.residence import Residence
     from hlo.sources import open_program
     from hlo.tensors import TensorType
     from model.devices import device_name, find_devices

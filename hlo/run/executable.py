@@ -1,80 +1,25 @@
-"""One function on one device: its inputs checked, its weights resident, and its code compiled for each size."""
+"""One function on one device, compiled for each size that it is called with."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
-from threading import Lock
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxlib import lapack, xla_client
-from jaxlib.mlir import ir
 
 from hlo.compiler import compile_module, memory_needed, to_device
-from hlo.program import Function, Slot, Weight, by_key
+from hlo.program import Function, Weight
 from hlo.run.checks import Check, Miss, judge
+from hlo.run.inputs import Arrays, match_inputs, require_inputs
 from hlo.run.obstacles import boundary_bytes, find_obstacle, memory_shortfall
-from hlo.run.prepare import constants_module, prepare
+from hlo.run.prepare import prepare
+from hlo.run.residence import Residence
 from hlo.tensors import TensorType
-from model.devices import device_memory, platform_of
+from model.devices import platform_of
 from model.errors import InputError
 
 MAX_COMPILED = 32  # Sizes of one function. The least recently used makes way.
-
-Array = np.ndarray | jax.Array
-Arrays = Mapping[str, Array]
-
-
-def match_inputs(slots: Sequence[Slot], given: Arrays, unused: Iterable[str] = ()) -> dict[str, Array]:
-    """By the slots' names. XLA compares only sizes in bytes, and computes nonsense from any other mistake."""
-    known = by_key(slots)
-    arrays: dict[str, Array] = {}
-    for key, array in given.items():
-        if not (slot := known.get(key)):
-            if key in unused:
-                continue
-            raise InputError(f"there is no input named {key[:80]}; the module takes {listing(slots)}")
-        if slot.name in arrays:
-            raise InputError(f"{slot.name} is given twice, once as {slot.place}")
-        if slot.type.dtype != slot.type.plain_dtype and array.dtype == f"V{slot.type.dtype.itemsize}":
-            array = array.view(slot.type.dtype)  # NumPy saves the types that it does not know as bare bytes.
-        if array.dtype not in (slot.type.dtype, slot.type.plain_dtype) or not slot.type.admits(array.shape):
-            raise InputError(f"{key} is {TensorType(array.shape, array.dtype)}, but the module takes {slot.type}")
-        arrays[slot.name] = array if array.dtype == slot.type.dtype else array.astype(slot.type.dtype)
-        if slot.type.is_integer and array.dtype != slot.type.dtype and (arrays[slot.name] != array).any():
-            raise InputError(f"{key} has values that do not fit in {slot.type.dtype}")
-    return arrays
-
-
-def require_inputs(slots: Sequence[Slot], arrays: Arrays) -> None:
-    if missing := [slot for slot in slots if slot.name not in arrays and not slot.default]:
-        raise InputError(f"no value is given for {listing(missing)}")
-
-
-def listing(slots: Sequence[Slot]) -> str:
-    shown = ", ".join(f"{slot.name} ({slot.type})" for slot in slots[:4]) or "none"
-    return shown + f" and {len(slots) - 4} more" * (len(slots) > 4)
-
-
-class Residence:
-    """A program's weights on a device, each once, however many functions and sizes use it."""
-
-    def __init__(self, device: jax.Device) -> None:
-        self.device, self.memory = device, device_memory(device)
-        self.arrays: dict[Hashable, jax.Array] = {}
-        self.lock = Lock()
-
-    def weight(self, weight: Weight) -> jax.Array:
-        if weight not in self.arrays:
-            # A copy, or a mapped file that someone rewrites would change the model while it is served.
-            self.arrays[weight] = to_device(np.array(weight.read()), self.device)
-        return self.arrays[weight]
-
-    def constants(self, constants: Sequence[ir.Attribute]) -> list[jax.Array]:
-        if new := [each for each in constants if each not in self.arrays]:
-            values = compile_module(constants_module(new), self.device, quickly=True).execute([])
-            self.arrays.update(zip(new, values, strict=True))
-        return [self.arrays[each] for each in constants]
 
 
 class _Compiled(NamedTuple):

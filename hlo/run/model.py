@@ -8,7 +8,9 @@ import numpy as np
 
 from hlo.program import Function, Program, Slot, Weight, by_key
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
-from hlo.run.executable import Arrays, Executable, Residence, Result, match_inputs, require_inputs
+from hlo.run.executable import Executable, Result
+from hlo.run.inputs import Arrays, match_inputs, require_inputs
+from hlo.run.residence import Residence
 from model.errors import InputError
 
 

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt
 from starlette.routing import Route
 
 from hlo.program import Slot, by_key
-from hlo.run.executable import Arrays, listing
+from hlo.run.inputs import Arrays, listing
 from hlo.tensors import TensorType
 from model.errors import InputError, about
 from server.api import tensors

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.program import Slot
-from hlo.run.executable import Array
+from hlo.run.inputs import Array
 from hlo.tensors import TensorType
 from model.errors import InputError
 

@@ -46,11 +46,9 @@ class LlamaRunner:
         table = rope_table(plan.config, plan.max_context)
         self._rope_table = join(devices, *(jax.device_put(table, device) for device in own_devices(devices)))
         self._draws = (self.limits.step_logits * self.chooses_tokens, device_sampling.FIELDS)
-        self._chosen: jax.Array | np.ndarray | None = (
-            np.zeros(self._draws[0], np.int32) if self.chooses_tokens else None
-        )
+        self._chosen: jax.Array | np.ndarray | None
         self._caches: list[jax.Array]
-        self._empty_cache()
+        self._reset()
         self.programs = [
             StepProgram(plan, shape, structure, devices) for shape in plan.kernels.step_shapes(self.limits)
         ]
@@ -81,8 +79,7 @@ class LlamaRunner:
     def recover(self) -> None:
         if self._peers.count > 1:
             raise RuntimeError("the processes may no longer be in step")
-        self._chosen = None if self._chosen is None else np.zeros(self._draws[0], np.int32)
-        self._empty_cache()
+        self._reset()
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched:
         tokens, pages = sum(len(each.tokens) for each in chunks), max(pages_for(each.end) for each in chunks)
@@ -122,12 +119,13 @@ class LlamaRunner:
         self.programs[index].describe(chunks, message[_HEADER:][: self.programs[index].length])
         return message
 
-    def _empty_cache(self) -> None:
+    def _reset(self) -> None:
         plan, devices = self.plan, self._peers.devices
 
         def part(device: jax.Device) -> jax.Array:
             with jax.default_device(device):
                 return jax.device_put(plan.kernels.empty_cache(plan.shard, plan.pages, plan.cache_dtype), device)
 
+        self._chosen = np.zeros(self._draws[0], np.int32) if self.chooses_tokens else None
         self._caches = []  # The old ones go first, since two sets might not fit.
         self._caches = [join(devices, *map(part, own_devices(devices))) for _ in range(plan.config.layers)]

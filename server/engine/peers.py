@@ -165,6 +165,7 @@ def _join(cluster: Cluster, options: Options) -> list[jax.Device]:
         cluster_detection_method="deactivate",
         initialization_timeout=_JOIN_SECONDS,
         heartbeat_timeout_seconds=4 * SILENCE_SECONDS,
+        shutdown_timeout_seconds=SILENCE_SECONDS,  # Or one that fails to start would hold up the others for minutes.
         coordinator_bind_address=cluster.coordinator if cluster.host in _LOOPBACK else None,
     )
     everyone = jax.devices(find_devices(options.device, each)[0].client)

@@ -7,7 +7,7 @@ import numpy as np
 
 from hlo.program import Slot
 from hlo.run.arrays import disagreement, random_inputs
-from hlo.run.executable import Arrays, listing
+from hlo.run.inputs import Arrays, listing
 from hlo.run.model import Model
 from hlo.tensors import ANY
 from model.errors import InputError

@@ -2,8 +2,8 @@
 
 from hlo.program import Program
 from hlo.run.buckets import program_layout
-from hlo.run.executable import Residence
 from hlo.run.model import Model, entry_functions
+from hlo.run.residence import Residence
 from model.errors import InputError, about
 from server.engine.options import Options
 from server.modules.served import ModuleMetrics, ServedModel

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from hlo.run.executable import Residence
 from hlo.run.model import Model, entry_functions
+from hlo.run.residence import Residence
 from hlo.sources import open_program
 from model.errors import InputError
 from tests.hlo import encoders

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from hlo.run import executable
 from hlo.run.arrays import write_arrays
 from hlo.run.checks import Check, judge
-from hlo.run.executable import Executable, Residence
+from hlo.run.executable import Executable
+from hlo.run.residence import Residence
 from hlo.sources import open_program
 from model.errors import InputError
 from tests.commands import hloserve, run_module

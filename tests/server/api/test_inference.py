@@ -289,6 +289,14 @@ def test_any_causal_module_generates_by_itself(start, tmp_path):
         pass
 
 
+def test_a_module_is_given_its_attention_mask_and_positions(start, tmp_path):
+    def count_tokens(tokens, mask, positions):
+        return jax.nn.one_hot(tokens + jnp.cumsum(mask, 1) + 10 * positions, 99)
+
+    with start(save(tmp_path / "m.bin", count_tokens, *[np.zeros((2, 6), np.int32)] * 3), execute_module=True) as http:
+        assert generated(http, [4], 3) == [4 + 1, 5 + 2 + 10, 17 + 3 + 20]
+
+
 def test_the_real_bundles_generate_by_themselves(start, shared):
     case = np.load(shared / "exports/hf_gpt2_tiny.io.npz")
     with start(shared / "exports/hf_gpt2_tiny") as http:

@@ -1,0 +1,75 @@
+"""What a language model's module takes beside its token ids, and the values that stand for a padded text."""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from hlo.program import Slot
+from hlo.run.inputs import listing
+from hlo.signature import Port
+from hlo.tensors import ANY
+from model.errors import InputError
+
+_PER_TOKEN = ("tokens", "padding_mask", "positions")  # In the order of transformers' arguments.
+_ZEROS = ("start", "keys", "values", "token_types")
+_BY_NAME = {"mask": "padding_mask", "type": "token_types", "start": "start", "pos": "positions", "ids": "tokens"}
+
+
+def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, str]:
+    """By the verifier's `ports`, else by name, else by order."""
+    roles = {slot: role for slot in slots if (role := _told_role(slot, ports.get(slot.name)))}
+    for slot in slots:
+        if slot not in roles and slot.type.is_integer and not ports:
+            order = _PER_TOKEN if len(slot.type.shape) == 2 else ("tokens", "positions")
+            is_scalar = slot.type.is_static and slot.type.size == 1
+            if role := "start" if is_scalar else next((each for each in order if each not in roles.values()), None):
+                roles[slot] = role
+    tokens = next((slot for slot, role in roles.items() if role == "tokens" and len(slot.type.shape) in (1, 2)), None)
+    if not tokens:
+        raise InputError("it takes no token ids")
+    shapes = (tokens.type.shape, tokens.type.shape[-1:], (1, tokens.type.shape[-1]))
+    unknown = [
+        slot for slot in slots if slot not in roles or (roles[slot] in _PER_TOKEN and slot.type.shape not in shapes)
+    ]
+    if unknown:
+        raise InputError(f"what to pass as {listing(unknown)} cannot be told; give values with --inputs or --weights")
+    return roles
+
+
+def _told_role(slot: Slot, port: Port | None) -> str | None:
+    if port and port.role in (*_PER_TOKEN, *_ZEROS, "mask"):
+        return port.role
+    named = next((role for word, role in _BY_NAME.items() if word in slot.name.lower()), None)
+    if named == "padding_mask":
+        return "mask" if len(slot.type.shape) > 2 else named
+    return named if slot.type.is_integer else None
+
+
+def find_logits(outputs: Sequence[Slot], tokens: Slot) -> Slot:
+    fitting = [slot for slot in outputs if slot.type.is_float and slot.type.shape[:-1] == tokens.type.shape]
+    if not fitting:
+        raise InputError(f"it returns {listing(outputs)}, and not the logits of each of its {tokens.type} tokens")
+    return next((slot for slot in fitting if "logits" in slot.name), fitting[0])
+
+
+def make_inputs(
+    roles: Mapping[Slot, str], texts: Sequence[list[int]], batch: int, length: int
+) -> dict[str, np.ndarray]:
+    tokens, is_token = np.zeros((2, batch, length), np.int64)
+    for row, text in enumerate(texts):
+        tokens[row, : len(text)], is_token[row, : len(text)] = text, 1
+    per_token = dict(zip(_PER_TOKEN, (tokens, is_token, np.arange(length)), strict=True))
+    arrays = {}
+    for slot, role in roles.items():
+        # Of the dynamic sizes, the last are the length and the others the batch.
+        first = len(slot.type.shape) - {"mask": 2, "start": 0}.get(role, 1)
+        shape = [size if size != ANY else length if axis >= first else 1 for axis, size in enumerate(slot.type.shape)]
+        value = per_token.get(role, np.zeros(()))
+        if role == "mask":
+            value = np.tri(shape[-2], shape[-1]) > 0
+            value = np.where(value, 0, float(jnp.finfo(slot.type.dtype).min)) if slot.type.is_float else value
+        arrays[slot.name] = np.broadcast_to(value[0] if value.ndim > len(shape) else value, shape).astype(
+            slot.type.dtype
+        )
+    return arrays

@@ -159,10 +159,10 @@ def _check_results(binding: Binding) -> None:
     for index, (result, port) in enumerate(zip(flow.graph.results, signature.results, strict=True)):
         if port.role:
             continue
-        if not result.node and binding.port(result).role in ("keys", "values"):
-            stale = binding.port(result)
+        made_of = [binding.port(argument) for argument in flow.leaves.get(result, ())]
+        if len(made_of) == 1 and (stale := made_of[0]).role in ("keys", "values") and stale.type == result.type:
             block = next(block for block in flow.blocks if block.layer == stale.layer)
-            message = f"result {index} returns {stale.name} as it came in, without the new tokens"
+            message = f"{stale.name} is returned as it came in, without the new tokens"
             finding = Finding(message=message, part="cache write", layer=stale.layer, line=flow.graph.line)
             binding.findings.setdefault(block, finding)
         else:

@@ -79,12 +79,14 @@ def trace_flow(graph: Graph) -> Flow:
     # A product that was split into several is still one.
     known: dict[tuple, Product] = {}
     irregular = []
+    written = (node.operands[0] for node in graph.nodes if node.name in CACHE_WRITES)
+    caches = frozenset().union(*(leaves[each] for each in written if len(leaves[each]) == 1))
     for node in graph.nodes:
         fed = [flow.sources[operand] for operand in node.operands if operand in flow.sources]
         if not fed:
             continue
         sources = frozenset().union(*fed)
-        if node.name in PRODUCTS and (product := _classify(flow, node, fed)):
+        if node.name in PRODUCTS and (product := _classify(flow, node, fed, caches)):
             if product.kind == "irregular":
                 irregular.append(node)
             product = flow.products[node] = known.setdefault((product.weight, sources), product)
@@ -124,10 +126,12 @@ def _find_embedding(graph: Graph, leaves: dict[Value, frozenset[Value]]) -> tupl
     return max(candidates, key=lambda candidate: (reach(candidate[0]), candidate[1].type.size))
 
 
-def _classify(flow: Flow, node: Node, fed: list[frozenset[Product]]) -> Product | None:
+def _classify(flow: Flow, node: Node, fed: list[frozenset[Product]], caches: frozenset[Value]) -> Product | None:
     """None for a product that is only a way to write a sum or a shuffle."""
     inputs = tuple(product for sources in fed for product in sorted(sources, key=lambda each: each.node.order))
     kinds = [product.kind for product in inputs]
+    if len(fed) == 1 and "exit" in kinds:  # A broken block that has joined the stream must not hide those after it.
+        kinds = [kind for kind in kinds if kind != "irregular"]
     if len(fed) == 2:
         if set(kinds) == {"exit"}:
             return None
@@ -137,7 +141,7 @@ def _classify(flow: Flow, node: Node, fed: list[frozenset[Product]]) -> Product 
     weights = [argument for argument in flow.leaves[side] if argument.type.size > 1]
     if not weights:
         return None
-    if len(weights) > 1 or not weights[0].type.is_float:
+    if len(weights) > 1 or not weights[0].type.is_float or weights[0] in caches:
         return Product("irregular", node, side, inputs)
     is_exit = kinds in (["mix"], ["entry"], ["entry", "entry"])
     return Product("entry" if set(kinds) == {"exit"} else "exit" if is_exit else "irregular", node, weights[0], inputs)

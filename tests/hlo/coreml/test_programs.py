@@ -109,6 +109,14 @@ def test_a_name_goes_before_a_place(tmp_path):
     assert outputs["output_0"].tolist() == [4, 5]
 
 
+@pytest.mark.parametrize(("operation", "occurrence"), [("slice_by_index", 0), ("slice_update", 1)])
+def test_a_stale_state_is_a_mismatch_in_its_layer(folder, operation, occurrence):
+    """Layer 0 attends to the keys from before its write, or layer 1 writes over that write."""
+    reads = re.findall(r"(\w+) = read_state\(input = keys\)", (folder / "model.mil").read_text())
+    edit(folder / "model.mil", rf"(= {operation}\(x = )({'|'.join(reads)})\b", rf"\g<1>{reads[0]}", occurrence)
+    assert verify_file(folder).first_mismatch.layer == 0
+
+
 def test_a_cache_that_is_not_written_back_is_a_mismatch(folder):
     edit(folder / "model.mil", r"write_state\(.*input = values.*", "")
     assert verify_file(folder).first_mismatch.layer == 1

@@ -67,8 +67,8 @@ def make_inputs(
         shape = [size if size != ANY else length if axis >= first else 1 for axis, size in enumerate(slot.type.shape)]
         value = per_token.get(role, np.zeros(()))
         if role == "mask":
-            value = np.tri(shape[-2], shape[-1]) > 0
-            value = np.where(value, 0, float(jnp.finfo(slot.type.dtype).min)) if slot.type.is_float else value
+            visible, hidden = (0, float(jnp.finfo(slot.type.dtype).min)) if slot.type.is_float else (1, 0)
+            value = np.where(np.tri(shape[-2], shape[-1]), visible, hidden)
         arrays[slot.name] = np.broadcast_to(value[0] if value.ndim > len(shape) else value, shape).astype(
             slot.type.dtype
         )

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from pydantic import BaseModel
 
 from checkpoints.files import read_json, reading
 from checkpoints.meta import read_sentencepiece
+from checkpoints.stored_tokenizer import StoredTokenizer
 from checkpoints.tokenizer import Tokenizer
 
 FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
@@ -39,7 +41,7 @@ def read_tokenizer(folder: Path, configured_end: int | list[int] | None = None) 
     if generation.exists():
         end_ids.update(_as_ids(read_json(generation, _GenerationConfig).eos_token_id))
     if vocabulary.exists():
-        backend = read_vocabulary(folder)
+        backend = _read_vocabulary(folder)
     elif pieces.exists() and (converted := read_sentencepiece(pieces).backend):
         backend = converted
     else:
@@ -59,14 +61,26 @@ def read_tokenizer(folder: Path, configured_end: int | list[int] | None = None) 
     return Tokenizer(backend, frozenset(end_ids), chat_template, template_tokens)
 
 
-def read_vocabulary(folder: Path) -> tokenizers.Tokenizer:
+def _read_vocabulary(folder: Path) -> tokenizers.Tokenizer:
     with reading(folder / FILES[0]):
         return tokenizers.Tokenizer.from_str((folder / FILES[0]).read_text(encoding="utf-8-sig"))
 
 
-def write_vocabulary(folder: Path, tokenizer: Tokenizer) -> None:
+def restore_tokenizer(folder: Path, stored: StoredTokenizer) -> Tokenizer:
+    backend = _read_vocabulary(folder) if stored.has_tokenizer else None
+    return Tokenizer(backend, frozenset(stored.end_ids), stored.chat_template, stored.template_tokens)
+
+
+def store_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Writes its vocabulary, and returns the fields of a `StoredTokenizer`."""
     if tokenizer.backend:
         (folder / FILES[0]).write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    return {
+        "has_tokenizer": bool(tokenizer.backend),
+        "end_ids": sorted(tokenizer.end_ids),
+        "chat_template": tokenizer.chat_template,
+        "template_tokens": tokenizer.template_tokens,
+    }
 
 
 def _as_ids(value: int | list[int] | None) -> Iterable[int]:

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
 from checkpoints.files import read_json
-from checkpoints.hf_tokenizer import read_vocabulary, write_vocabulary
-from checkpoints.tokenizer import Tokenizer
+from checkpoints.hf_tokenizer import restore_tokenizer, store_tokenizer
+from checkpoints.stored_tokenizer import StoredTokenizer
 from checkpoints.writing import new_folder
 from model.config import LlamaConfig
 from model.errors import InputError
@@ -31,14 +31,10 @@ class _Entry(BaseModel):
     crc32: int
 
 
-class _Manifest(BaseModel):
+class _Manifest(StoredTokenizer):
     format_version: int
     config: LlamaConfig
     tensors: dict[str, _Entry]
-    has_tokenizer: bool
-    end_ids: list[int]
-    chat_template: str | None
-    template_tokens: dict[str, str]
 
 
 def open_orbax(folder: Path, name: str) -> Checkpoint:
@@ -54,9 +50,7 @@ def open_orbax(folder: Path, name: str) -> Checkpoint:
         )
         for key, shape in manifest.config.weight_shapes().items()
     }
-    backend = read_vocabulary(folder) if manifest.has_tokenizer else None
-    tokenizer = Tokenizer(backend, frozenset(manifest.end_ids), manifest.chat_template, manifest.template_tokens)
-    return Checkpoint(name, manifest.config, tensors, tokenizer)
+    return Checkpoint(name, manifest.config, tensors, restore_tokenizer(folder, manifest))
 
 
 def _read(folder: Path, key: str, entry: _Entry) -> Tensor:
@@ -95,15 +89,10 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
         ocp.PyTreeCheckpointer().save(folder / _WEIGHTS, {name: tensor.data for name, tensor in tensors.items()})
     except ValueError as error:  # How TensorStore reports a failed write.
         raise OSError(str(error).split(" [")[0][-200:]) from error
-    tokenizer = checkpoint.tokenizer
-    write_vocabulary(folder, tokenizer)
     manifest = _Manifest(
         format_version=FORMAT_VERSION,
         config=asdict(checkpoint.config),  # type: ignore[arg-type]
         tensors={name: _Entry(format=each.format.name, crc32=_checksum(each.data)) for name, each in tensors.items()},
-        has_tokenizer=bool(tokenizer.backend),
-        end_ids=sorted(tokenizer.end_ids),
-        chat_template=tokenizer.chat_template,
-        template_tokens=tokenizer.template_tokens,
+        **store_tokenizer(folder, checkpoint.tokenizer),
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")

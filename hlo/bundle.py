@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 
 from checkpoints.files import read_json, reading
+from checkpoints.stored_tokenizer import StoredTokenizer
 from hlo.names import make_slots, output_slots, tensor_types
 from hlo.program import Function, Lowered, Program, Weight
 from hlo.read import read_module
@@ -21,13 +22,9 @@ MANIFEST = "bundle.json"
 FORMAT_VERSION = 1
 
 
-class Manifest(BaseModel):
+class Manifest(StoredTokenizer):
     format_version: int = FORMAT_VERSION
     max_positions: PositiveInt
-    has_tokenizer: bool
-    end_ids: list[int]
-    chat_template: str | None
-    template_tokens: dict[str, str]
 
 
 class Location(BaseModel):

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class Examined:
     report: Report
     weights: Checkpoint | None
 
+    @cached_property
     def checkpoint(self) -> Checkpoint:
         if self.report.verdict != "match":
             raise InputError(f"{self.program.path} did not verify. {headline(self.report)}")
@@ -36,7 +38,7 @@ class Examined:
     def problem(self) -> str | None:
         """Why the Flax model cannot stand in for it."""
         try:
-            self.checkpoint()
+            _ = self.checkpoint
         except InputError as error:
             return str(error)
         return None
@@ -60,16 +62,16 @@ def examine(program: Program, weights: str | Path | None) -> Examined:
 
 def open_source(
     source: str | Path | Examined, weights: str | Path | None = None, tokenizer: str | Path | None = None
-) -> tuple[Checkpoint, Examined | None]:
+) -> Checkpoint:
     if not isinstance(source, Examined) and is_program(path := local_path(source)):
         source = examine(open_program(path), weights)
     if isinstance(source, Examined):
-        checkpoint, examined = source.checkpoint(), source
+        checkpoint = source.checkpoint
     elif weights:
         raise InputError(f"--weights goes with a StableHLO module (.mlir), and {source} is not one")
     else:
-        checkpoint, examined = open_checkpoint(source), None
-    return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer)), examined
+        checkpoint = open_checkpoint(source)
+    return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer))
 
 
 def choose_tokenizer(own: Tokenizer, source: str | Path | None) -> Tokenizer:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.hf_tokenizer import read_tokenizer, read_vocabulary
+from checkpoints.hf_tokenizer import read_tokenizer, restore_tokenizer
 from checkpoints.tokenizer import Tokenizer
 from hlo.bundle import read_manifest
 from hlo.mirror import in_model_rows, to_model_order, weight_shape
@@ -24,10 +24,7 @@ def own_tokenizer(path: Path) -> Tokenizer:
     """A folder may hold Hugging Face's tokenizer files beside its module."""
     if not path.is_dir():
         return Tokenizer()
-    if not (manifest := read_manifest(path)):
-        return read_tokenizer(path)
-    backend = read_vocabulary(path) if manifest.has_tokenizer else None
-    return Tokenizer(backend, frozenset(manifest.end_ids), manifest.chat_template, manifest.template_tokens)
+    return restore_tokenizer(path, manifest) if (manifest := read_manifest(path)) else read_tokenizer(path)
 
 
 def own_checkpoint(path: Path, report: Report) -> Checkpoint:

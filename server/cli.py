@@ -177,9 +177,7 @@ def plan(
         max_batch=max_batch,
         max_context=max_context,
     )
-    checkpoint = (
-        open_source(source)[0] if is_program(local_path(source)) else open_checkpoint(source, needs_weights=False)
-    )
+    checkpoint = open_source(source) if is_program(local_path(source)) else open_checkpoint(source, needs_weights=False)
     made = plan_ahead(checkpoint, options, None if device_memory is None else int(device_memory * 1e9))
     typer.echo(json.dumps(made.summary()) if as_json else made.describe())
     if made.shortfall and not as_json:
@@ -202,7 +200,7 @@ def convert(
     # A failed write is reported in one line. Orbax and TensorStore would add a traceback for each tensor.
     logging.getLogger("absl").disabled = True
     sys.unraisablehook = lambda _: None
-    write_orbax(open_source(source, weights, tokenizer)[0], out, FORMATS.get(quant or dtype or ""))
+    write_orbax(open_source(source, weights, tokenizer), out, FORMATS.get(quant or dtype or ""))
     typer.echo(f"Wrote {out}")
 
 

@@ -1,6 +1,5 @@
 """From the sources that the operator names to a ready service: at most one engine, and every module."""
 
-import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -21,8 +20,6 @@ from server.engine.peers import Peers
 from server.engine.startup import start_runner
 from server.modules.register import make_models
 from server.settings import Settings
-
-logger = logging.getLogger("hloserve")
 
 
 def load(service: Service, settings: Settings, peers: Peers) -> None:
@@ -114,7 +111,7 @@ def _with_weights(examined: Examined) -> Program:
 
 
 def _start_tuned(service: Service, source: str | Examined, settings: Settings, peers: Peers) -> None:
-    checkpoint, _ = open_source(source, settings.weights, settings.tokenizer)
+    checkpoint = open_source(source, settings.weights, settings.tokenizer)
     runner = start_runner(checkpoint, settings.options, peers)
     service.engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, settings.options)
     peers.on_loss = service.engine.loop.abandon

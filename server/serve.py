@@ -69,7 +69,7 @@ def serve(settings: Settings) -> None:
 def _follow(settings: Settings) -> None:
     peers = find_peers(settings.options, settings.cluster)
     assert isinstance(peers, ClusterPeers)
-    checkpoint, _ = open_source(settings.sources[0], settings.weights, settings.tokenizer)
+    checkpoint = open_source(settings.sources[0], settings.weights, settings.tokenizer)
     runner = start_runner(checkpoint, settings.options, peers)
     logger.info("Ready to follow the first process")
     for message in peers.messages():

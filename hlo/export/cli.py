@@ -31,7 +31,7 @@ def export(
         raise InputError("export takes SOURCE OUT, or --preset NAME OUT")
     out = Path(paths[-1])
     if not preset:
-        checkpoint, _ = open_source(paths[0], weights, tokenizer)
+        checkpoint = open_source(paths[0], weights, tokenizer)
         write_bundle(checkpoint, out, format=FORMATS.get(dtype or ""), batch=batch, length=length, slots=max_context)
     elif batch != 1 or any((length, max_context, dtype, weights, tokenizer)):
         raise InputError("a preset has its own sizes, and takes no other option")

@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.hf_tokenizer import write_vocabulary
+from checkpoints.hf_tokenizer import store_tokenizer
 from checkpoints.progress import with_progress
 from checkpoints.writing import new_folder
 from hlo import bundle, mirror
@@ -52,14 +52,7 @@ def write_bundle(
             )
             with (folder / "data" / port.name).open("wb") as file:
                 np.save(file, value.astype(port.type.dtype))
-        write_vocabulary(folder, tokenizer)
-        manifest = bundle.Manifest(
-            max_positions=config.max_positions,
-            has_tokenizer=bool(tokenizer.backend),
-            end_ids=sorted(tokenizer.end_ids),
-            chat_template=tokenizer.chat_template,
-            template_tokens=tokenizer.template_tokens,
-        )
+        manifest = bundle.Manifest(max_positions=config.max_positions, **store_tokenizer(folder, tokenizer))
         (folder / bundle.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 
 

@@ -30,7 +30,6 @@ _WITH_HOST = re.compile(r"(stablehlo|mhlo)\.(infeed|outfeed|send|recv)$")
 # XLA itself expands these, so they are in no registry.
 _BUILT_IN = {
     "": r"mhlo\.\w+|stablehlo\.dynamic_\w+|shape_assertion|(Approx)?TopK|AllocateBuffer|Qr|Eigh|ProductOfEl\w+",
-    "cpu": "",
     "cuda": r"__cu(dnn|blas)\$.+",
     "tpu": "tpu_custom_call|LuDecomposition",
 }

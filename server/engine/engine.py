@@ -42,7 +42,7 @@ class Engine:
         **options: Any,
     ) -> None:
         peers = find_peers(chosen := Options(**options))
-        checkpoint, _ = open_source(source, weights, tokenizer)
+        checkpoint = open_source(source, weights, tokenizer)
         self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen)
 
     @classmethod

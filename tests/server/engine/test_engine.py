@@ -214,7 +214,7 @@ def test_a_closed_engine_refuses_work(tiny):
 
 def test_a_bare_tokenizer_keeps_the_checkpoints_end_tokens_and_template(tiny, tmp_path):
     (tmp_path / "tokenizer.json").write_bytes((tiny.folder / "tokenizer.json").read_bytes())
-    tokenizer = open_source(tiny.folder, None, tmp_path / "tokenizer.json")[0].tokenizer
+    tokenizer = open_source(tiny.folder, None, tmp_path / "tokenizer.json").tokenizer
     assert (tokenizer.end_ids, tokenizer.chat_template) == ({1}, models.TEMPLATE)
 
 

@@ -54,11 +54,10 @@ def open_orbax(folder: Path, name: str) -> Checkpoint:
 
 
 def _read(folder: Path, key: str, entry: _Entry) -> Tensor:
-    import orbax.checkpoint as ocp  # It takes a second to import, and only this format needs it.
+    from checkpoints.orbax_arrays import load_array
 
-    request = ocp.args.PyTreeRestore({key: 0}, {key: ocp.RestoreArgs(np.ndarray)}, partial_restore=True)
     try:
-        data = ocp.PyTreeCheckpointer().restore((folder / _WEIGHTS).resolve(), request)[key]
+        data = load_array(folder / _WEIGHTS, key)
     except Exception as error:
         raise InputError(f"{folder / _WEIGHTS} is incomplete or damaged: {key} cannot be read") from error
     if _checksum(data) != entry.crc32:
@@ -77,7 +76,7 @@ def write_orbax(checkpoint: Checkpoint, out: Path, format: Format | None) -> Non
 
 
 def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
-    import orbax.checkpoint as ocp
+    from checkpoints.orbax_arrays import save_arrays
 
     tensors = {
         name: tensor.convert(format).trimmed(checkpoint.tensors[name].shape[1])
@@ -85,10 +84,7 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
         else tensor
         for name, tensor in checkpoint.read_tensors("Converting weights")
     }
-    try:
-        ocp.PyTreeCheckpointer().save(folder / _WEIGHTS, {name: tensor.data for name, tensor in tensors.items()})
-    except ValueError as error:  # How TensorStore reports a failed write.
-        raise OSError(str(error).split(" [")[0][-200:]) from error
+    save_arrays(folder / _WEIGHTS, {name: np.asarray(tensor.data) for name, tensor in tensors.items()})
     manifest = _Manifest(
         format_version=FORMAT_VERSION,
         config=asdict(checkpoint.config),  # type: ignore[arg-type]

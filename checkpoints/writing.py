@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,19 +44,8 @@ def _staged(out: Path) -> Iterator[Path]:
                 _flush(path)
             (staging / out.name).rename(out)
             _flush(out.parent)
-        except BaseException:
-            _discard(staging)
-            raise
-        staging.rmdir()
-
-
-def _discard(staging: Path) -> None:
-    """When one of Orbax's writes fails, the others go on for a moment, and make their folders again."""
-    for _ in range(10):
-        shutil.rmtree(staging, ignore_errors=True)
-        time.sleep(1)
-        if not staging.exists():
-            return
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager

@@ -83,8 +83,31 @@ def test_a_full_disk_leaves_nothing(tiny, tmp_path):
     command = [sys.executable, "-B", "-c", CONVERT.format(limit), tiny.folder, tmp_path / "out"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
-    assert "cannot write" in result.stderr
-    assert "Traceback" not in result.stderr
+    assert result.stderr == f"error: cannot write {tmp_path / 'out'}: File too large\n"
+
+
+FAIL_REPEATEDLY = """
+import contextlib, gc, pathlib, resource, sys, time, numpy
+from checkpoints.orbax_arrays import save_arrays
+from checkpoints.writing import new_folder
+from model.errors import InputError
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+arrays = {str(seed): numpy.random.default_rng(seed).random(3000) for seed in range(100)}
+for name in "abcdefghijkl":
+    with contextlib.suppress(InputError), new_folder(pathlib.Path(sys.argv[1], name)) as folder:
+        save_arrays(folder / "weights", arrays)
+time.sleep(1)
+gc.collect()
+"""
+
+
+def test_no_write_outlasts_a_failed_one(tmp_path):
+    """With Orbax's own handler, about one failure in three leaves a write behind, which makes its folder again."""
+    command = [sys.executable, "-B", "-c", FAIL_REPEATEDLY, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)
+    assert list(tmp_path.iterdir()) == []
+    assert "never retrieved" not in result.stderr
 
 
 def test_a_kill_leaves_nothing_that_loads(tiny, tmp_path):

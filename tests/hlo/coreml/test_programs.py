@@ -54,7 +54,7 @@ def test_what_the_weight_file_holds_is_assumed_without_it_and_checked_with_it(sa
     assert any("biases" in each for each in report.settled)
 
     text = (folder / "model.mil").read_text()
-    offset = int(re.search(r"gate0_bias_0 = const.*uint64\((\d+)\)", text)[1])
+    offset = int(re.search(r"gate0_bias_\d+ = const.*uint64\((\d+)\)", text)[1])
     with (folder / "weights/weight.bin").open("r+b") as file:
         file.seek(offset + 64)
         file.write(np.float16(0.5).tobytes())

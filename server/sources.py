@@ -1,0 +1,65 @@
+"""What the operator named: at most one checkpoint, and modules with the options that are meant for each."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from checkpoints.files import local_path
+from hlo.program import Program
+from hlo.run.arrays import read_inputs
+from hlo.run.model import with_fixed_inputs
+from hlo.sources import is_program, open_program
+from model.errors import InputError, about
+from server.settings import Settings
+
+
+class Sources(NamedTuple):
+    checkpoint: str | None
+    programs: list[Program]
+    batch_axes: dict[str, int]  # By the program's name.
+
+
+def open_sources(settings: Settings) -> Sources:
+    checkpoints = [source for source in settings.sources if not is_program(local_path(source))]
+    programs = _open_programs([source for source in settings.sources if source not in checkpoints])
+    if len(checkpoints) > 1 or (checkpoints and settings.execute_module):
+        raise InputError(f"{checkpoints[-1]} is not a module, and one server generates with one model")
+    if not programs and (settings.batch_axes or settings.inputs):
+        raise InputError("--batch-axis and --inputs go with a module, and no SOURCE is one")
+    axes = _by_model("--batch-axis", settings.batch_axes, programs, str.isdecimal)
+    inputs = _by_model("--inputs", settings.inputs, programs, lambda file: "=" not in file or local_path(file).exists())
+    return Sources(
+        next(iter(checkpoints), None),
+        [_with_inputs(program, inputs[name]) if name in inputs else program for name, program in programs.items()],
+        {name: int(axis) for name, axis in axes.items()},
+    )
+
+
+def _open_programs(sources: Sequence[str]) -> dict[str, Program]:
+    programs: dict[str, Program] = {}
+    for program in (open_program(local_path(source)) for source in sources):
+        if programs.setdefault(program.name, program) is not program:
+            raise InputError(f"{programs[program.name].path} and {program.path} would both be served as {program.name}")
+    return programs
+
+
+def _by_model(
+    option: str, values: Sequence[str], names: Collection[str], is_valid: Callable[[str], bool]
+) -> dict[str, str]:
+    """A value without a model's name is for all of them."""
+    given: dict[str | None, str] = {}
+    for whole in values:
+        name, _, rest = whole.partition("=")
+        key, value = (name, rest) if name in names and rest else (None, whole)
+        if not is_valid(value):
+            raise InputError(f"{option} cannot take {whole}; before an = it takes one of {', '.join(names)}")
+        if given.setdefault(key, value) != value:
+            raise InputError(f"{option} is given twice for {key or 'every model'}")
+    return {name: chosen for name in names if (chosen := given.get(name, given.get(None)))}
+
+
+def _with_inputs(program: Program, file: str) -> Program:
+    arrays = read_inputs(local_path(file))
+    with about(file):
+        functions = with_fixed_inputs(list(program.functions.values()), arrays)
+    return replace(program, functions={each.name: each for each in functions})

@@ -19,6 +19,7 @@ def run(
 ) -> None:
     """Run a module. Exits with 1 if one of its own checks fails by more than rounding."""
     from hlo.run.arrays import random_inputs, read_inputs, write_arrays
+    from hlo.run.executable import Executable
     from hlo.run.inputs import match_inputs, require_inputs
     from hlo.run.model import Model, entry_functions
     from hlo.run.residence import Residence
@@ -29,7 +30,7 @@ def run(
 
     refuse_overwriting(output, file, inputs)
     functions, residence = entry_functions(open_program(file), function), Residence(find_devices(device)[0])
-    model = Model(functions, residence)
+    model = Model([Executable(each, residence) for each in functions])
     with about(file):
         for executable in model.executables:
             executable.check()

@@ -10,7 +10,6 @@ from hlo.program import Function, Program, Slot, Weight, by_key
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Executable, Result
 from hlo.run.inputs import Arrays, match_inputs, require_inputs
-from hlo.run.residence import Residence
 from model.errors import InputError
 
 
@@ -25,8 +24,8 @@ def entry_functions(program: Program, name: str | None = None) -> list[Function]
 
 
 class Model:
-    def __init__(self, functions: Sequence[Function], residence: Residence) -> None:
-        self.executables = [Executable(function, residence) for function in functions]
+    def __init__(self, executables: Sequence[Executable]) -> None:
+        self.executables, functions = executables, [each.function for each in executables]
         self.inputs, self.outputs, self.unused = functions[0].inputs, functions[0].outputs, functions[0].unused
         self.buckets = None
         if layout := find_layout(functions):

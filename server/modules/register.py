@@ -2,6 +2,7 @@
 
 from hlo.program import Program
 from hlo.run.buckets import program_layout
+from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
 from hlo.run.residence import Residence
 from model.errors import InputError, about
@@ -23,9 +24,10 @@ def make_models(
     groups = {program.name: entry_functions(program)} if has_entry else {}
     if len(program.functions) > 1:
         groups |= {f"{program.name}.{name}": [function] for name, function in program.functions.items()}
+    executables = {name: Executable(function, residence) for name, function in program.functions.items()}
     models, refused = {}, {}
     for name, functions in groups.items():
-        model, is_entry = Model(functions, residence), name == program.name
+        model, is_entry = Model([executables[each.name] for each in functions]), name == program.name
         try:
             if is_entry and not is_spare:
                 model.warm_up()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
 from hlo.run.residence import Residence
 from hlo.sources import open_program
@@ -15,7 +16,7 @@ from tests.hlo import encoders
 
 def open_model(path):
     residence = Residence(jax.devices()[0])
-    return Model(entry_functions(open_program(path)), residence), residence
+    return Model([Executable(each, residence) for each in entry_functions(open_program(path))]), residence
 
 
 def test_a_palettised_encoder_is_one_model_and_its_weights_stay_two_bits(tmp_path):

@@ -9,6 +9,8 @@ from jaxlib.mlir import ir
 SHARDING_HINTS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule", "mhlo.frontend_attributes")
 _PLACEMENTS = frozenset({"sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"})
 _PLACEMENT_CALLS = frozenset({"Sharding", "annotate_device_placement", "LayoutConstraint", "tt.mark_argument"})
+_COLLECTIVE = re.compile(r"(stablehlo|mhlo)\.(all_\w+|collective_\w+|reduce_scatter|partition_id|replica_id)")
+_WITH_HOST = re.compile(r"(stablehlo|mhlo)\.(infeed|outfeed|send|recv)")
 
 
 def walk(op: ir.Operation) -> Iterator[ir.Operation]:
@@ -43,6 +45,14 @@ def callee(op: ir.Operation) -> str | None:
 def is_placement(op: ir.Operation) -> bool:
     """Whether, on one device, it returns its operands as they are."""
     return (op.name in _PLACEMENTS or call_target(op) in _PLACEMENT_CALLS) and len(op.operands) == len(op.results)
+
+
+def is_collective(op: ir.Operation) -> bool:
+    return bool(_COLLECTIVE.fullmatch(op.name))
+
+
+def talks_to_host(op: ir.Operation) -> bool:
+    return bool(_WITH_HOST.fullmatch(op.name)) or "callback" in (call_target(op) or "")
 
 
 def is_complex_constant(op: ir.Operation) -> bool:

@@ -11,7 +11,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from rich.filesize import decimal
 
-from hlo.operations import call_target, callee, is_elided, is_placement, line_of, walk
+from hlo.operations import call_target, callee, is_collective, is_elided, is_placement, line_of, talks_to_host, walk
 from hlo.program import Function, Lowered, Weight
 from hlo.read import Module
 from hlo.run.checks import CHECKS
@@ -25,8 +25,6 @@ _DIALECTS = ("stablehlo", "mhlo", "chlo", "func", "shape")
 # Exporters compute dynamic sizes with these, and they go away once the sizes are known.
 _OTHER_OPERATIONS = frozenset({"arith.constant", "arith.index_cast", "tensor.dim", "tensor.from_elements"})
 _OTHER_OPERATIONS |= {"tensor.extract", "tensor.cast", "sdy.sharding_group"}
-_COLLECTIVE = re.compile(r"(stablehlo|mhlo)\.(all_\w+|collective_\w+|reduce_scatter|partition_id|replica_id)$")
-_WITH_HOST = re.compile(r"(stablehlo|mhlo)\.(infeed|outfeed|send|recv)$")
 # XLA itself expands these, so they are in no registry.
 _BUILT_IN = {
     "": r"mhlo\.\w+|stablehlo\.dynamic_\w+|shape_assertion|(Approx)?TopK|AllocateBuffer|Qr|Eigh|ProductOfEl\w+",
@@ -96,9 +94,9 @@ def _problem(op: ir.Operation, module: Module, platform: str) -> str | None:
     if is_placement(op):
         return None
     is_manual = name == "sdy.manual_computation" or target in ("SPMDFullToShardShape", "SPMDShardToFullShape")
-    if (is_manual or _COLLECTIVE.match(name)) and ((devices := max(_device_counts(op, module))) > 1 or is_manual):
+    if (is_manual or is_collective(op)) and ((devices := max(_device_counts(op, module))) > 1 or is_manual):
         return f"{target or name} is written for {devices} devices, and a module runs on one; export it unsharded"
-    if _WITH_HOST.match(name) or "callback" in (target or ""):
+    if talks_to_host(op):
         return f"{target or name} calls back into the program that exported it; export without callbacks and prints"
     if target is not None:
         return _custom_call_problem(target, module, platform)

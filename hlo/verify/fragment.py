@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from hlo.compiler import compile_module, memory_needed, to_device
 from hlo.graph import Node, Value, ancestors
-from hlo.operations import SHARDING_HINTS, call_target, is_elided, walk
+from hlo.operations import SHARDING_HINTS, call_target, is_collective, is_elided, talks_to_host, walk
 from hlo.tensors import TensorType
 from model.errors import InputError
 from model.machine import usable_memory
@@ -20,22 +20,18 @@ from model.machine import usable_memory
 _SMALL = 1_000_000  # Elements. Below this, optimising takes longer than it saves.
 # XLA's own spellings of operations that StableHLO lacks. No other custom call is ever run.
 _PURE_CALLS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk"})
-_NEVER_RUN = {
-    "while": "a loop; export with the layers unrolled",
-    **dict.fromkeys(("infeed", "outfeed", "send", "recv"), "an exchange with the host"),
-    **dict.fromkeys(
-        ("all_gather", "all_reduce", "all_to_all", "collective_broadcast", "collective_permute", "reduce_scatter"),
-        "an exchange between devices; export for one device",
-    ),
-}
 
 
 def check_runnable(nodes: Sequence[Node]) -> None:
     for node in nodes:
         for op in walk(node.op):
             dialect, _, name = op.name.partition(".")
-            if name in _NEVER_RUN:
-                raise InputError(f"line {node.line}: {op.name} is {_NEVER_RUN[name]}")
+            if name == "while":
+                raise InputError(f"line {node.line}: {op.name} is a loop; export with the layers unrolled")
+            if talks_to_host(op):
+                raise InputError(f"line {node.line}: {call_target(op) or op.name} is an exchange with the host")
+            if is_collective(op):
+                raise InputError(f"line {node.line}: {op.name} is for several devices; export for one")
             if name == "custom_call" and call_target(op) not in _PURE_CALLS:
                 raise InputError(f"line {node.line}: what the custom call @{call_target(op)} computes is not known")
             if dialect not in ("stablehlo", "chlo", "mhlo") and op.name != "arith.constant":

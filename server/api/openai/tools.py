@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from model.errors import InputError, about
 from server.api.service import Body
 from server.engine.detokeniser import open_end
-from server.engine.grammar import Grammar, GrammarCompiler, strict_schema
+from server.engine.grammar import MAX_GRAMMAR_BYTES, Grammar, GrammarCompiler, strict_schema
 
 _TAG = "<tool_call>"
 _BARE = '{"name"'  # How Llama 3 starts a call: with no tag, at the start of its turn.
@@ -35,6 +36,17 @@ class Tool(Body):
 
 def call_grammar(compiler: GrammarCompiler, tools: list[Tool], *, is_required: bool) -> Grammar:
     """One call to one of the tools. Unless a call is required, the model is free until it starts one."""
+    text = _lark(tools, is_required)
+    try:
+        return compiler.from_lark(text, None if is_required else re.compile(_START.pattern.encode()))
+    except InputError:
+        for tool in tools if len(text) <= MAX_GRAMMAR_BYTES else ():  # llguidance does not say whose schema it was.
+            with about(f"the parameters of {tool.function.name}"):
+                compiler.from_lark(_lark([tool], is_required))
+        raise
+
+
+def _lark(tools: list[Tool], is_required: bool) -> str:
     calls = " | ".join(f"call{index}" for index in range(len(tools)))
     rules = [f"start: {calls}" if is_required else f'start: /[ \\n]{{1,4}}/? ({calls} | "[" ({calls}) "]")']
     for index, tool in enumerate(tools):
@@ -43,7 +55,7 @@ def call_grammar(compiler: GrammarCompiler, tools: list[Tool], *, is_required: b
         key = r'("\"arguments\"" | "\"parameters\"")'
         rules.append(f'call{index}: {json.dumps(_BARE)} ":" " "? {name} "," " "? {key} ":" " "? arguments{index} "}}"')
         rules.append(f"arguments{index}: %json {json.dumps(strict_schema(schema))}")
-    return compiler.from_lark("\n".join(rules), None if is_required else re.compile(_START.pattern.encode()))
+    return "\n".join(rules)
 
 
 def in_plain_words(messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:

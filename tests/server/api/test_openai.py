@@ -175,6 +175,16 @@ def test_a_tool_call_and_its_result(chat):
     assert deltas[-1].tool_calls[0].function.name in ("get_weather", "get_time")
 
 
+def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tools_name(smollm_http):
+    schemas = {"fine": {}, "odd": {"properties": {"a": {"not": {"type": "string"}}}}, "last": {}}
+    tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
+    reply = smollm_http.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    )
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith("the parameters of odd: ")
+
+
 def test_a_call_that_the_model_starts_by_itself_is_kept_valid(tiny_engine, tiny_http, monkeypatch):
     opening = tiny_engine.tokenizer.encode("Hm.<tool_call>", add_special_tokens=False)
     choose = Sampler.choose

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import zlib
-from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import fastapi
 import numpy as np
@@ -20,12 +20,12 @@ from hlo.tensors import TensorType
 from model.errors import InputError, about
 from server.api import tensors
 from server.api.gate import MAX_TENSOR_BYTES
+from server.api.preparing import prepare
 from server.api.service import Body, ready_service
 from server.modules.served import ServedModel, Turn
 
 router = fastapi.APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
-Result = TypeVar("Result")
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _LONG_JSON = 20_000  # Bytes or values. Longer ones are converted off the event loop.
 _MAX_JSON_BYTES = 64 << 20
@@ -118,7 +118,7 @@ async def model_metadata(name: str, http: fastapi.Request) -> dict[str, Any]:
 async def infer(http: fastapi.Request) -> fastapi.Response:
     model, data = _model(http), await http.body()
     if encoding := http.headers.get("content-encoding"):
-        data = await asyncio.to_thread(_decompress, data, encoding)
+        data = await prepare(_decompress, data, encoding)
     declared = http.headers.get(_JSON_LENGTH, str(len(data)))
     if not declared.isdecimal() or len(declared) > 18 or (length := int(declared)) > len(data):
         raise InputError(f"{_JSON_LENGTH} must be a number of bytes within the body's {len(data)}")
@@ -126,7 +126,8 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
         raise fastapi.HTTPException(
             413, f"the JSON is past the limit of {_MAX_JSON_BYTES >> 20} MiB; send binary tensors"
         )
-    body, arrays = await _compute(length, lambda: _read_request(model, data, length))
+    read = partial(_read_request, model, data, length)
+    body, arrays = await prepare(read) if length > _LONG_JSON else read()
     parameters = body.parameters or Parameters()
     wanted = [
         (_find(model.outputs, each.name, "output"), each.name, each.parameters and each.parameters.binary_data)
@@ -144,17 +145,14 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     binary = {name for _, name, choice in wanted if (parameters.binary_data_output if choice is None else choice)}
     head = {"model_name": model.name, "model_version": "1"} | ({} if body.id is None else {"id": body.id})
     values = sum(array.size for name, array in outputs.items() if name not in binary)
-    return await _compute(values, lambda: _reply(head, outputs, binary))
+    reply = partial(_reply, head, outputs, binary)
+    return await asyncio.to_thread(reply) if values > _LONG_JSON else reply()
 
 
 # Plain routes, for the application to put first. That spares each call FastAPI's routing and its parameters.
 ROUTES = [
     Route(f"/v2/models/{path}/infer", infer, methods=["POST"]) for path in ("{name}", "{name}/versions/{version}")
 ]
-
-
-async def _compute(size: int, work: Callable[[], Result]) -> Result:
-    return await asyncio.to_thread(work) if size > _LONG_JSON else work()
 
 
 def _decompress(data: bytes, encoding: str) -> bytes:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from model.errors import InputError
 from server.api.errors import error_body, status_of
+from server.api.preparing import prepare
 from server.engine.engine import Engine
 from server.engine.request import Completion, GenerationError, Request, Token
 from server.modules.served import ModuleMetrics, ServedModel
@@ -87,7 +88,7 @@ ReadyEngine = Annotated[Engine, fastapi.Depends(ready_engine)]
 
 async def encode(engine: Engine, prompt: str | list[int]) -> list[int]:
     if isinstance(prompt, str) and len(prompt) > _LONG_TEXT:
-        return await asyncio.to_thread(engine.encode, prompt)
+        return await prepare(engine.encode, prompt)
     return engine.encode(prompt)
 
 

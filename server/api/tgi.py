@@ -1,6 +1,5 @@
 """The protocol of Hugging Face's text-generation-inference."""
 
-import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator
@@ -14,6 +13,7 @@ from pydantic import Field
 from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
 from model.sampling import Sampling
+from server.api.preparing import prepare
 from server.api.service import (
     MAX_CHOICES,
     MAX_LOGPROBS,
@@ -174,7 +174,7 @@ async def _start(http: fastapi.Request, engine: Engine, body: GenerateBody, *, s
         keep_stop=True,
         logprobs=(parameters.top_n_tokens or 0) if is_detailed else None,
         score_prompt=bool(parameters.decoder_input_details),
-        grammar=await asyncio.to_thread(parameters.grammar.compile, engine) if parameters.grammar else None,
+        grammar=await prepare(parameters.grammar.compile, engine) if parameters.grammar else None,
     )
     return _Reply(Call(http, engine, [request], streaming=streaming), engine.tokenizer, body)
 

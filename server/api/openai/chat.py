@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import asyncio
 import contextlib
 import json
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
 from server.api.openai.common import CommonBody, finish_reason, respond
 from server.api.openai.tools import CallReader, Tool, call_grammar, in_plain_words
+from server.api.preparing import prepare
 from server.api.service import MAX_LOGPROBS, Body, ReadyEngine
 from server.engine.engine import Engine
 from server.engine.generation import Generation
@@ -135,8 +135,8 @@ async def chat_completions(body: ChatBody, engine: ReadyEngine, http: fastapi.Re
     if tools and grammar:
         raise InputError("response_format is not supported together with tools, unless tool_choice is none")
     if tools:
-        grammar = await asyncio.to_thread(call_grammar, engine.grammars, tools, is_required=body.requires_call)
-    prompt = await asyncio.to_thread(body.prompt, engine)
+        grammar = await prepare(call_grammar, engine.grammars, tools, is_required=body.requires_call)
+    prompt = await prepare(body.prompt, engine)
     requests = body.requests(
         prompt,
         max_new_tokens=body.max_completion_tokens or body.max_tokens or engine.default_length(prompt),

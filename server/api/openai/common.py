@@ -1,6 +1,5 @@
 """What completions and chat completions share: their sampling fields, and the envelope of their replies."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -13,6 +12,7 @@ from pydantic import Field, field_validator
 
 from model.errors import InputError
 from model.sampling import Sampling
+from server.api.preparing import prepare
 from server.api.service import MAX_CHOICES, Body, Call, Penalty, RepetitionPenalty, Strings
 from server.engine.engine import Engine
 from server.engine.generation import Generation
@@ -78,7 +78,7 @@ class CommonBody(Body):
         return biases
 
     async def grammar(self, engine: Engine) -> Grammar | None:
-        return await asyncio.to_thread(self.response_format.compile, engine) if self.response_format else None
+        return await prepare(self.response_format.compile, engine) if self.response_format else None
 
     def requests(self, prompt: list[int], **fields: Any) -> list[Request]:
         sampling = Sampling(

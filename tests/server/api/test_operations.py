@@ -2,7 +2,10 @@ import contextlib
 import json
 import logging
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import schemathesis
@@ -10,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
 
 from server import Engine
+from server.api import preparing
 
 ENDLESS = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True}
 
@@ -54,6 +58,27 @@ def test_a_full_queue_gives_429(smollm, smollm_http, monkeypatch):
         reply = smollm_http.post("/generate_stream", json={"inputs": "a"})
     assert (reply.status_code, reply.headers["Retry-After"], reply.json()["error_type"]) == (429, "1", "overloaded")
     await_metric(smollm_http, "requests_running", 0)
+
+
+def test_requests_that_wait_to_be_tokenised_have_a_limit(smollm, smollm_http, monkeypatch):
+    started, may_end, encode = threading.Event(), threading.Event(), smollm.encode
+
+    def slow_encode(prompt):
+        started.set()
+        may_end.wait(60)
+        return encode(prompt)
+
+    monkeypatch.setattr(preparing, "_places", threading.Semaphore(1))
+    monkeypatch.setattr(smollm, "encode", slow_encode)
+    post = partial(
+        smollm_http.post, "/generate", json={"inputs": "different " * 201, "parameters": {"max_new_tokens": 1}}
+    )
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(post)
+        started.wait(60)
+        second = post()
+        may_end.set()
+    assert [each.status_code for each in (first.result(), second, post())] == [200, 429, 200]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Runs the HTTP server: listen at once, answer 503 while the model loads, and drain on a signal."""
 
+import contextlib
 import gc
 import ipaddress
 import logging
@@ -8,7 +9,7 @@ import signal
 import socket
 import textwrap
 import threading
-import time
+from collections.abc import Callable
 
 import uvicorn
 
@@ -25,6 +26,7 @@ from server.settings import Settings
 logger = logging.getLogger("hloserve")
 
 DRAIN_SECONDS = 25  # Inside the 30 that Kubernetes allows by default.
+_POLL_SECONDS = 0.5  # A signal that lands on another thread would never end a longer wait.
 
 
 def serve(settings: Settings) -> None:
@@ -45,25 +47,37 @@ def serve(settings: Settings) -> None:
     # The main thread does the loading, so that a signal can interrupt it.
     thread = threading.Thread(target=http.run, args=([listener],), name="hloserve-http", daemon=True)
     thread.start()
-    for stop in (signal.SIGTERM, signal.SIGINT):  # A shell starts its background jobs with SIGINT ignored.
-        signal.signal(stop, signal.default_int_handler)
+
+    def drain(*_: object) -> None:
+        http.should_exit = True
+        _on_signal(lambda number, _: os._exit(128 + number))
+        if not service.is_loaded:
+            raise KeyboardInterrupt
+
     try:
-        load(service, settings, peers := find_peers(settings.options, settings.cluster))
-        gc.freeze()  # A full collection over JAX's objects would stall every request for tens of milliseconds.
-        announce(service)
-        announce_address(settings.host, listener.getsockname()[1])
-        while thread.is_alive():
-            time.sleep(0.5)  # Not a join: a signal that lands on another thread would never end one.
-    except KeyboardInterrupt:
+        with contextlib.suppress(KeyboardInterrupt):
+            _on_signal(drain)
+            load(service, settings, peers := find_peers(settings.options, settings.cluster))
+            gc.freeze()  # A full collection over JAX's objects would stall every request for tens of milliseconds.
+            announce(service)
+            announce_address(settings.host, listener.getsockname()[1])
+            while thread.is_alive() and not http.should_exit and not peers.is_asked_to_stop:
+                thread.join(_POLL_SECONDS)
         logger.info("Stopping once the requests in flight are done.")
     finally:
         http.should_exit = True
-        thread.join()
+        while thread.is_alive():
+            thread.join(_POLL_SECONDS)
         is_idle = service.close()
         if peers:
             peers.close()
         if not is_idle:
             os._exit(0)  # XLA cannot be interrupted, and a module may loop without end.
+
+
+def _on_signal(handler: Callable[..., None]) -> None:
+    for stop in (signal.SIGTERM, signal.SIGINT):  # A shell starts its background jobs with SIGINT ignored.
+        signal.signal(stop, handler)
 
 
 def _follow(settings: Settings) -> None:

@@ -40,6 +40,7 @@ class Peers:
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         self.devices = list(devices)
         self.on_loss: Callable[[str], None] = lambda reason: None
+        self.is_asked_to_stop = False  # By another process.
 
     def gather(self, value: int) -> list[int]:
         """The value of every process."""
@@ -57,7 +58,10 @@ class ClusterPeers(Peers):
         self.count, self.is_first = cluster.processes, cluster.process_id == 0
         super().__init__(_join(cluster, options))
         self._is_closed, self._sending = False, threading.RLock()
-        self._connections = self._connect(cluster.host)
+        try:
+            self._connections = self._connect(cluster.host)
+        except OSError as error:
+            raise InputError(f"the processes cannot reach each other at {cluster.host}: {error}") from error
         threading.Thread(target=self._watch if self.is_first else self._beat, daemon=True).start()
 
     def gather(self, value: int) -> list[int]:
@@ -130,8 +134,7 @@ class ClusterPeers(Peers):
                 for connection in wait(self._connections, 1):
                     assert isinstance(connection, Connection)
                     heard[connection] = time.monotonic()
-                    if connection.recv_bytes() == _STOP:
-                        os.kill(os.getpid(), signal.SIGTERM)
+                    self.is_asked_to_stop |= connection.recv_bytes() == _STOP
         self._lose("a peer process was lost")
 
     def _lose(self, reason: str) -> None:

@@ -86,6 +86,17 @@ def test_two_processes_give_the_tokens_of_one_and_stop_together(tiny):
         assert (first.wait(60), second.wait(60)) == (0, 0)
 
 
+def test_a_signal_to_every_process_still_lets_requests_finish(tiny):
+    body = {"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True, "stream": True}
+    with two_processes(tiny.folder) as (first, second, http):
+        with http.stream("POST", "/v1/completions", json=body) as reply:
+            first.terminate()
+            time.sleep(0.05)  # Signals that arrive together count as one.
+            second.terminate()
+            events = [line for line in reply.iter_lines() if line]
+        assert (len(events), events[-1], first.wait(60), second.wait(60)) == (201, "data: [DONE]", 0, 0)
+
+
 @pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_peer_fails_health_and_the_request_in_flight(tiny, loss):
     with two_processes(tiny.folder) as (first, second, http):

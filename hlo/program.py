@@ -26,6 +26,7 @@ class Weight:
     read: Callable[[], np.ndarray] = field(compare=False)
     missing: str | None = field(default=None, compare=False)  # Why it cannot be read.
     blocks: "StoredTensor | None" = field(default=None, compare=False)  # The same values, still quantised.
+    bits: int = field(default=32, compare=False)  # Of precision, if it was compressed.
     label: str = field(default="", compare=False)  # What its exporter called it.
     parts: tuple["Weight", ...] = field(default=(), compare=False)  # Its codes and its scales, if it has its own.
 
@@ -66,6 +67,14 @@ class ZeroWeight(NamedTuple):
     weight: Weight
 
 
+class Carried(NamedTuple):
+    """A result that the program itself makes an argument of its next call."""
+
+    result: int
+    argument: int
+    line: int
+
+
 @dataclass(frozen=True)
 class Dump:
     """A function as the verifier needs it: sizes fixed, and each weight and each layer's cache an argument."""
@@ -75,6 +84,7 @@ class Dump:
     start: int = 0  # The first token's position, where no argument gives it.
     zeros: Sequence[ZeroWeight] = ()  # Biases that were left out.
     remarks: Sequence[str] = ()  # How else it differs from the function.
+    carried: Sequence[Carried] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,7 @@ class Function:
     lower: Callable[[Mapping[str, TensorType]], Lowered]  # For inputs of these types.
     unused: frozenset[str] = frozenset()  # Inputs that the exporter dropped. Callers may still pass them.
     usual_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    ranges: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)  # Each size's least, and most or ANY.
     own_dump: Callable[[], Dump] | None = None
 
     def example(self) -> dict[str, TensorType]:

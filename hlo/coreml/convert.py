@@ -103,6 +103,7 @@ class Converter:
             return values[name]
 
         states = [name for name, type in self.function.inputs.items() if type.is_state]
+        declared = self.function.declared()
         for statement in self.body:
             operands = {name: value_of(name) for _, name in statement.uses()}
             if not statement.operation.endswith("_state"):
@@ -111,12 +112,15 @@ class Converter:
             state, data = (str(statement.arguments.get(key)) for key in ("input", "data"))
             if state not in states:
                 raise InputError(f"line {statement.line}: {state} is not a state")
+            moved = statement.name or data
+            if moved not in declared or declared[moved].element != declared[state].element:
+                raise InputError(f"line {statement.line}: {moved} does not have the element type of {state}")
             if statement.name:
                 values[statement.name] = values[state]
-            elif getattr(operands.get(data), "shape", None) == values[state].shape:
-                values[state] = operands[data]
-            else:
+            elif getattr(new := operands[data], "shape", None) != (old := values[state]).shape:
                 raise InputError(f"line {statement.line}: {data} does not have the shape of {state}")
+            else:
+                values[state] = new if isinstance(new, Layers) or isinstance(old, Layers) else new.astype(old.dtype)
         return {name: value_of(name) for name in (*self.function.outputs, *states)}
 
     def lower(self, function: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Module:

@@ -14,7 +14,7 @@ from hlo.coreml.convert import Constant, Converter
 from hlo.coreml.mil import MilFunction
 from hlo.coreml.operations import Layers, Value
 from hlo.coreml.values import tensor_type
-from hlo.program import Dump, Weight, ZeroWeight
+from hlo.program import Carried, Dump, Weight, ZeroWeight
 from hlo.tensors import ANY, TensorType
 from model.errors import InputError
 from model.formats import BLOCK, FORMATS, Tensor
@@ -56,7 +56,19 @@ def make_dump(converter: Converter) -> Dump:
         jax.eval_shape(partial(call, short), *(jax.ShapeDtypeStruct(*type) for type in arguments(short)))
         remarks.append(f"other flexible sizes behave as those that were run: {sizes.length} tokens after {sizes.start}")
     by_argument = dict(enumerate(weights.values(), len(types) - len(weights)))
-    return Dump(module, by_argument, sizes.start, list(zeros.values()), remarks)
+    return Dump(module, by_argument, sizes.start, list(zeros.values()), remarks, _carried(function, sizes))
+
+
+def _carried(function: MilFunction, sizes: "_Sizes") -> list[Carried]:
+    """The arguments go state by state, and the results layer by layer."""
+    lines = {each.arguments.get("input"): each.line for each in function.statements if each.operation == "write_state"}
+    layers = min((cache.count for cache in sizes.caches.values()), default=0)
+    carried, first = [], len(sizes.inputs)
+    for result, (name, cache) in enumerate(sizes.caches.items(), len(function.outputs)):
+        line = lines.get(name, function.line)
+        carried += [Carried(result + layer * len(sizes.caches), first + layer, line) for layer in range(layers)]
+        first += cache.count
+    return carried
 
 
 class _Sizes(NamedTuple):
@@ -100,7 +112,7 @@ class _Cache:
         self._is_stacked = len(state.shape) == 5 or (len(state.shape) == 4 and state.shape[0] > 1)
         self.count = state.shape[0] if self._is_stacked else 1
         self._shape = shape = state.shape[self._is_stacked :]
-        if len(shape) < 3 or not 0 < self.count <= _MAX_LAYERS:
+        if len(shape) < 3 or not state.is_float or not 0 < self.count <= _MAX_LAYERS:
             raise InputError(f"a state of {state} is not a cache of keys or values")
         self._axis = max(range(len(shape) - 1), key=lambda axis: (shape[axis] == capacity, shape[axis], axis))
         self._slots = min(slots, shape[self._axis]) if capacity > slots else shape[self._axis]
@@ -143,15 +155,25 @@ def _dense(converter: Converter, constant: Constant) -> Weight:
     missing = next((each.missing for each in constant.stored if each.missing), None)
     # Tables, offsets and single scales may well be shared.
     own = (converter.constants.get(str(constant.statement.arguments.get(key))) for key in ("data", "scale", "indices"))
+    blocks = _blocks(converter, constant, type)
     return Weight(
         constant.key,
         type,
         lambda: _value(constant).astype(type.dtype),
         missing,
-        _blocks(converter, constant, type),
+        blocks,
+        # Scales for more than a block, or a table, cost about a bit.
+        bits=blocks.format.bits if blocks else _code_bits(converter, constant) - 1,
         label=str(constant.statement.name),
         parts=tuple(each for part in own if part for each in part.stored[:1]),
     )
+
+
+def _code_bits(converter: Converter, constant: Constant) -> int:
+    arguments = constant.statement.arguments
+    codes = converter.constants.get(str(arguments.get("data") or arguments.get("indices")))
+    found = codes and codes.statement.type and re.fullmatch(r"u?int(\d+)", codes.statement.type.element)
+    return int(found[1]) if found else 32
 
 
 def _value(constant: Constant) -> np.ndarray:

@@ -87,6 +87,9 @@ class MilFunction:
     default_shapes: dict[str, tuple[int, ...]]
     ranges: dict[str, list[tuple[int, ...]]]  # The least and the greatest of each size. -1 is no limit.
 
+    def declared(self) -> dict[str, Type]:
+        return self.inputs | {each.name: each.type for each in self.statements if each.name and each.type}
+
 
 def parse_mil(text: str) -> list[MilFunction]:
     """Whatever stands above `program(` is a title."""

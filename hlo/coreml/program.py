@@ -33,7 +33,7 @@ def open_coreml(path: Path) -> Program:
 
 def _function(converter: Converter) -> Function:
     mil = converter.function
-    declared = mil.inputs | {each.name: each.type for each in mil.statements if each.name and each.type}
+    declared = mil.declared()
     states = [name for name, type in mil.inputs.items() if type.is_state]
 
     def slots(side: str, names: list[str]) -> tuple[Slot, ...]:
@@ -79,5 +79,11 @@ def _function(converter: Converter) -> Function:
         return lower_for(tuple(types[slot.name] for slot in inputs))
 
     return Function(
-        mil.name, inputs, outputs, lower, usual_shapes=mil.default_shapes, own_dump=partial(make_dump, converter)
+        mil.name,
+        inputs,
+        outputs,
+        lower,
+        usual_shapes=mil.default_shapes,
+        ranges=mil.ranges,
+        own_dump=partial(make_dump, converter),
     )

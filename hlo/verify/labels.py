@@ -1,12 +1,12 @@
-"""What a program's own weights say of themselves. Data flow alone cannot tell that two have changed places."""
+"""What a program says of its own weights and caches. Data flow alone cannot tell that two have changed places."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from checkpoints.huggingface import STORED_NAMES
-from hlo.program import Weight
+from hlo.program import Carried, Weight
 from hlo.verify.bind import Binding
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.sizes import majority
@@ -37,6 +37,14 @@ def check_labels(weights: Mapping[int, Weight], binding: Binding) -> None:
         for index, layer in labelled.items():
             if layer != majority(labelled.values()):
                 _report(binding, index, f"{weights[index].label} is used as {ports[index].name}")
+
+
+def check_carried(carried: Sequence[Carried], binding: Binding) -> None:
+    for result, argument, line in carried:
+        written, read = binding.signature.results[result], binding.signature.arguments[argument]
+        if (written.role, written.layer) != (read.role, read.layer):
+            message = f"{written.name} ends up in the state that the next call reads as {read.name}"
+            raise MismatchError(Finding(message=message, part="cache write", layer=written.layer, line=line))
 
 
 def _report(binding: Binding, index: int, message: str) -> NoReturn:

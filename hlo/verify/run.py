@@ -20,7 +20,7 @@ from hlo.verify.assumptions import Assumption
 from hlo.verify.check import check
 from hlo.verify.end_to_end import TRIAL, run_end_to_end
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.labels import check_labels
+from hlo.verify.labels import check_carried, check_labels
 from hlo.verify.report import Report
 from hlo.verify.settle import checkpoint_value, settle, settle_zeros
 from model.errors import InputError
@@ -67,6 +67,8 @@ def _verify(function: Function, report: Report, checkpoint: Checkpoint | None, f
     binding = check(build_graph(dump.module), report, dump.start)
     report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
     check_labels(dump.weights, binding)
+    check_carried(dump.carried, binding)
+    report.assumed = [each for each in report.assumed if not (dump.carried and each.role == "results")]
     settle_zeros(dump.zeros, binding, report)
     signature = report.signature = binding.signature = settle(binding.signature, checkpoint, report)
 

@@ -113,8 +113,8 @@ def _check_weights(signature: Signature, values: Mapping[int, Weight], checkpoin
         if weight_shape(signature, port):
             stored, own = _stored(checkpoint, port), to_model_order(signature, port, value.read()).astype(np.float32)
             # Room for either side's rounding, which is far less than the gap between two weights.
-            bits = min(stored.format.bits, value.blocks.format.bits if value.blocks else 32)
-            allowed = 2.0 ** (2 - bits) if bits <= 8 else 2.0**-7
+            bits = min(stored.format.bits, value.bits)
+            allowed = 2.0 ** min(0, 2 - bits) if bits <= 8 else 2.0**-7
             if not np.linalg.norm(own - stored.floats()) <= allowed * np.linalg.norm(own):
                 raise _mismatch(f"its own {port.name} (argument {index}) is not {stored.stored_name}", port.layer)
 

@@ -84,9 +84,9 @@ def narrow(array, element):
     return array.astype(types.nptype_from_builtin(types.string_to_builtin(element)))
 
 
-def quantise(weight):
-    """int4 with a float16 scale for each 32."""
-    blocks = weight.reshape(len(weight), -1, 32)
+def quantise(weight, block=32):
+    """int4 with a float16 scale for each block."""
+    blocks = weight.reshape(len(weight), -1, block)
     peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
     scales = (peaks / -8).astype(np.float16)
     with np.errstate(all="ignore"):
@@ -100,14 +100,14 @@ def _norm(x, weight=None):
     return normed if weight is None else mb.mul(x=normed, y=weight)
 
 
-def write_llama(folder):
+def write_llama(folder, block=32):
     """llama.mlmodelc, with a stacked cache as state. Returns transformers' model with the same rounded weights."""
     saved = models.save_tiny(folder / "hf", num_key_value_heads=4, rms_norm_eps=1e-5, tie_word_embeddings=True)
     stored = {}
     for name, weight in saved.reference.model.named_parameters():
-        stored[name] = quantise(weight.detach().numpy()) if weight.ndim == 2 else weight.detach().half().numpy()
+        stored[name] = quantise(weight.detach().numpy(), block) if weight.ndim == 2 else weight.detach().half().numpy()
         weight.data = torch.tensor(
-            stored[name][0] * stored[name][1].astype("f4").repeat(32, 1) if weight.ndim == 2 else stored[name]
+            stored[name][0] * stored[name][1].astype("f4").repeat(block, 1) if weight.ndim == 2 else stored[name]
         ).float()
 
     def matrix(name):

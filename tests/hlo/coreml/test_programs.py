@@ -122,6 +122,44 @@ def test_a_cache_that_is_not_written_back_is_a_mismatch(folder):
     assert verify_file(folder).first_mismatch.layer == 1
 
 
+def test_states_that_change_places_after_the_last_layer_are_a_mismatch(folder):
+    assert "results" not in [each.role for each in verify_file(folder).assumed]
+    written = re.findall(r"write_state\(data = (\w+), input = (\w+)", (folder / "model.mil").read_text())
+    last = {state: data for data, state in written}
+    swap = f"write_state(data = {last['values']}, input = keys);\nwrite_state(data = {last['keys']}, input = values);\n"
+    line = edit(folder / "model.mil", r"\} -> ", rf"{swap}\g<0>")
+    finding = verify_file(folder).first_mismatch
+    assert (finding.layer, finding.part, finding.line) == (0, "cache write", line)
+
+
+@pytest.mark.parametrize("element", ["int8", "fp32"])
+def test_a_state_of_another_type_than_its_values_is_refused(folder, element):
+    edit(folder / "model.mil", r"state<tensor<fp16", f"state<tensor<{element}")
+    assert verify_file(folder).verdict == "error"
+    with pytest.raises(InputError, match="does not have the element type of values"):
+        hloserve("run", folder, "--random-inputs")
+
+
+def test_a_state_rounds_what_is_written_to_it(tmp_path):
+    (tmp_path / "model.mil").write_text("""program(1.3) {
+        func main<ios18>(tensor<fp32, [1]> x, state<tensor<fp16, [1]>> kept) {
+            tensor<fp16, [1]> half = cast(x = x, dtype = string("fp16"));
+            write_state(data = half, input = kept);
+            tensor<fp16, [1]> read = read_state(input = kept);
+            tensor<fp32, [1]> y = cast(x = read, dtype = string("fp32"));
+        } -> (y); }""")
+    assert run_module(tmp_path / "model.mil", folder=tmp_path, x=np.float32([1.0001]))["output_0"].tolist() == [1]
+
+
+def test_weights_in_other_blocks_are_held_to_their_own_precision(tmp_path):
+    saved = programs.write_llama(tmp_path, block=16)
+    assert verify_file(tmp_path / "llama.mlmodelc", weights=str(saved.folder)).verdict == "match"
+    saved.reference.model.layers[1].mlp.up_proj.weight.data = saved.reference.model.layers[0].mlp.up_proj.weight.clone()
+    saved.reference.save_pretrained(saved.folder)
+    finding = verify_file(tmp_path / "llama.mlmodelc", weights=str(saved.folder)).first_mismatch
+    assert (finding.layer, finding.part) == (1, "weights")
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),
     [

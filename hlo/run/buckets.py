@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -58,8 +59,8 @@ def find_layout(functions: Sequence[Function]) -> Layout | None:
 
 
 def program_layout(program: Program) -> Layout | None:
-    """A prefill and its decode also differ only in length, but each writes to the cache whatever it is given."""
-    return None if program.companions else find_layout(list(program.functions.values()))
+    """The functions beside an entry function are not its buckets, even if they differ only in length."""
+    return None if program.find_entry() else find_layout(list(program.functions.values()))
 
 
 def flexible(slots: Sequence[Slot], axes: Axes) -> tuple[Slot, ...]:
@@ -120,12 +121,12 @@ class Buckets:
             if len(candidates) > 1 and (slot.type.is_float or convention[1] >= 0)
         ]
         for mask in (None, *masks):
-            if self._hides_padding(mask):
+            if all(self._hides_padding(mask, *sizes) for sizes in pairwise(self.executables)):
                 return mask
         raise InputError("padding changes its results: no input acts as a mask, or its functions are not one model")
 
-    def _hides_padding(self, mask: Mask | None) -> bool:
-        (length, short), (size, long) = list(self.executables.items())[:2]
+    def _hides_padding(self, mask: Mask | None, length: int, size: int) -> bool:
+        short, long = self.executables[length], self.executables[size]
         axes = self.layout.inputs
         types = {slot.name: slot.type for slot in short.function.inputs if not slot.default}
         arrays = random_inputs(types)

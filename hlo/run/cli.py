@@ -36,11 +36,12 @@ def run(
             executable.check()
     arrays = match_inputs(model.inputs, read_inputs(inputs) if inputs else {}, model.unused)
     with about(file):
+        required = model.required()
         if random:
-            open_slots = [slot for slot in model.required() if slot.name not in arrays]
+            open_slots = [slot for slot in required if slot.name not in arrays]
             arrays |= random_inputs({slot.name: functions[0].example()[slot.name] for slot in open_slots})
         try:
-            require_inputs(model.required(), arrays)
+            require_inputs(required, arrays)
         except InputError as error:
             raise InputError(f"{error}; use --inputs IN.npz or --random-inputs") from error
         try:

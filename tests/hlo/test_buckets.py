@@ -71,3 +71,25 @@ def test_the_mask_is_found_whatever_its_convention(tmp_path, weigh):
 def test_functions_that_padding_would_change_are_not_padded(tmp_path):
     with pytest.raises(InputError, match="no input acts as a mask"):
         pooling(tmp_path, jnp.ones_like).warm_up()
+
+
+def applying(folder, **functions):
+    """Each function is a length, and an operation on a vector of it."""
+    text = "\n".join(
+        f"func.func @{name}(%x: tensor<{n}xf32>) -> tensor<{n}xf32> {{"
+        f" %y = stablehlo.{operation} : tensor<{n}xf32> return %y : tensor<{n}xf32> }}"
+        for name, (n, operation) in functions.items()
+    )
+    (folder / "m.mlir").write_text(text)
+    return open_model(folder / "m.mlir")[0]
+
+
+def test_every_bucket_must_be_the_same_model(tmp_path):
+    model = applying(tmp_path, L2=(2, "negate %x"), L4=(4, "negate %x"), L8=(8, "reverse %x, dims = [0]"))
+    with pytest.raises(InputError, match="not one model"):
+        model({"input_0": np.ones(5, np.float32)})
+
+
+def test_main_is_not_a_bucket_of_the_functions_beside_it(tmp_path):
+    model = applying(tmp_path, main=(2, "negate %x"), helper=(4, "abs %x"))
+    assert model({"input_0": np.float32([1, 2])}).outputs["output_0"].tolist() == [-1, -2]

@@ -30,7 +30,7 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     reasons = []
     for program in programs:
         if service.engine:
-            loader.add_models(program)
+            loader.add_beside_engine(program)
             continue
         examined = examine(program, settings.weights)
         if problem := try_to_generate(examined):
@@ -58,12 +58,21 @@ class _Loader:
         )
         if not models and not is_spare:
             raise InputError(f"{program.path}: {next(iter(refused.values()))}{remark}")
+        if taken := (models | refused).keys() & (service.models | service.refused).keys():
+            raise InputError(f"{program.path} and another module would both be served as {min(taken)}")
         service.models |= models
         service.refused |= refused
 
+    def add_beside_engine(self, program: Program) -> None:
+        if self.settings.weights:
+            examined = examine(program, self.settings.weights)
+            self.add_models(_with_weights(examined), is_spare=not examined.problem())
+        else:
+            self.add_models(program)
+
     def start_tuned(self, source: str | Examined) -> None:
         settings = self.settings
-        checkpoint = open_source(source, settings.weights, settings.tokenizer)
+        checkpoint = open_source(source, tokenizer=settings.tokenizer)
         runner = start_runner(checkpoint, settings.options, self.peers)
         self.service.engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, settings.options)
         self.peers.on_loss = self.service.engine.loop.abandon
@@ -80,7 +89,7 @@ class _Loader:
         self.add_models(_with_weights(examined))
         tokenizer = choose_tokenizer(examined.tokenizer(), settings.tokenizer)
         if program.name not in service.models:
-            return f"{program.path} has several functions, and none is main"
+            return f"{program.path}: {service.refused.get(program.name, 'it has several functions, and none is main')}"
         model = service.models[program.name].model
         try:
             ports = input_ports(model.executables[0].function, examined.report)

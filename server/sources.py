@@ -24,8 +24,8 @@ def open_sources(settings: Settings) -> Sources:
     programs = _open_programs([source for source in settings.sources if source not in checkpoints])
     if len(checkpoints) > 1 or (checkpoints and settings.execute_module):
         raise InputError(f"{checkpoints[-1]} is not a module, and one server generates with one model")
-    if not programs and (settings.batch_axes or settings.inputs):
-        raise InputError("--batch-axis and --inputs go with a module, and no SOURCE is one")
+    if not programs and (settings.batch_axes or settings.inputs or settings.weights):
+        raise InputError("--batch-axis, --inputs and --weights go with a module, and no SOURCE is one")
     axes = _by_model("--batch-axis", settings.batch_axes, programs, str.isdecimal)
     inputs = _by_model("--inputs", settings.inputs, programs, lambda file: "=" not in file or local_path(file).exists())
     return Sources(

@@ -13,7 +13,13 @@ from model.errors import InputError
 
 _PER_TOKEN = ("tokens", "padding_mask", "positions")  # In the order of transformers' arguments.
 _ZEROS = ("start", "keys", "values", "token_types")
-_BY_NAME = {"mask": "padding_mask", "type": "token_types", "start": "start", "pos": "positions", "ids": "tokens"}
+_BY_NAME = {  # The first word that a name contains decides.
+    "mask": "padding_mask",
+    **dict.fromkeys(("type", "segment"), "token_types"),
+    "start": "start",
+    "pos": "positions",
+    **dict.fromkeys(("token", "ids"), "tokens"),
+}
 
 
 def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, str]:
@@ -28,10 +34,15 @@ def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, s
     tokens = next((slot for slot, role in roles.items() if role == "tokens" and len(slot.type.shape) in (1, 2)), None)
     if not tokens:
         raise InputError("it takes no token ids")
-    shapes = (tokens.type.shape, tokens.type.shape[-1:], (1, tokens.type.shape[-1]))
-    unknown = [
-        slot for slot in slots if slot not in roles or (roles[slot] in _PER_TOKEN and slot.type.shape not in shapes)
-    ]
+    shape = tokens.type.shape
+
+    def fits(slot: Slot) -> bool:
+        if roles[slot] == "tokens":
+            return slot is tokens
+        is_one_row = roles[slot] == "positions" or len(shape) == 1 or shape[0] in (1, ANY)
+        return roles[slot] not in _PER_TOKEN or slot.type.shape in (shape, *[shape[-1:], (1, shape[-1])] * is_one_row)
+
+    unknown = [slot for slot in slots if slot not in roles or not fits(slot)]
     if unknown:
         raise InputError(f"what to pass as {listing(unknown)} cannot be told; give values with --inputs or --weights")
     return roles
@@ -44,6 +55,12 @@ def _told_role(slot: Slot, port: Port | None) -> str | None:
     if named == "padding_mask":
         return "mask" if len(slot.type.shape) > 2 else named
     return named if slot.type.is_integer else None
+
+
+def length_range(roles: Mapping[Slot, str], ranges: Mapping[str, Sequence[tuple[int, ...]]]) -> tuple[int, int]:
+    """The least length that every input allows, and the most or ANY."""
+    limits = [ranges[slot.name][-1] for slot in roles if ranges.get(slot.name) and slot.type.shape[-1] == ANY]
+    return max((least for least, _ in limits), default=1), min((most for _, most in limits if most >= 0), default=ANY)
 
 
 def find_logits(outputs: Sequence[Slot], tokens: Slot) -> Slot:

@@ -13,7 +13,7 @@ from hlo.tensors import ANY
 from model.errors import InputError
 from model.paging import Limits, pages_for
 from server.engine.lookup import MAX_DRAFT
-from server.engine.module_inputs import find_logits, find_roles, make_inputs
+from server.engine.module_inputs import find_logits, find_roles, length_range, make_inputs
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.runner import Facts, Launched
 from server.engine.scheduler import Chunk
@@ -33,7 +33,9 @@ class ModuleRunner:
         tokens = next(slot for slot, role in self._roles.items() if role == "tokens")
         self._batch, self._length = (1, *tokens.type.shape)[-2:]
         self._logits = find_logits(model.outputs, tokens)
-        longest = max(model.buckets.executables) if model.buckets else self._length
+        self._shortest, longest = length_range(self._roles, model.executables[0].function.ranges)
+        if model.buckets or self._length != ANY:
+            longest = max(model.buckets.executables) if model.buckets else self._length
         if (options.max_context or 0) > longest != ANY:
             raise InputError(f"max_context is {options.max_context}, but the module takes {longest} tokens")
         self._context = context = options.max_context or (_DYNAMIC_CONTEXT if longest == ANY else longest)
@@ -44,7 +46,7 @@ class ModuleRunner:
             ", ".join(f"{slot.name} {role}" for slot, role in self._roles.items() if role not in ("keys", "values")),
         )
 
-        (alone,), (followed,) = self._forward([[1]]), self._forward([[1, 1]])
+        (alone,), (followed,) = self._forward([[1]]), self._forward([[1, 2]])
         if disagreement({"": alone[0]}, {"": followed[0]}) > 0.01:
             raise InputError("a token's logits depend on the tokens after it, so it is not a causal language model")
         batch = options.max_batch or DEFAULT_BATCH
@@ -73,9 +75,9 @@ class ModuleRunner:
     def _padded(self, length: int) -> int:
         if self._model.buckets:
             return min(size for size in self._model.buckets.executables if size >= length)
-        return (
-            self._length if self._length != ANY else min(self._context, max(_SHORTEST, 1 << (length - 1).bit_length()))
-        )
+        if self._length != ANY:
+            return self._length
+        return max(self._shortest, min(self._context, max(_SHORTEST, 1 << (length - 1).bit_length())))
 
     def _forward(self, texts: list[list[int]]) -> np.ndarray:
         """[texts, length, vocabulary]"""

@@ -297,6 +297,45 @@ def test_a_module_is_given_its_attention_mask_and_positions(start, tmp_path):
         assert generated(http, [4], 3) == [4 + 1, 5 + 2 + 10, 17 + 3 + 20]
 
 
+def test_a_module_that_averages_over_all_tokens_is_not_causal(start, tmp_path):
+    def pooled(tokens, mask):
+        own = jax.nn.one_hot(tokens, 7)
+        return own + (own * mask[..., None]).sum(1, keepdims=True) / mask.sum()
+
+    file = save(tmp_path / "m.bin", pooled, *[np.zeros((1, 6), np.int32)] * 2)
+    with pytest.raises(InputError, match="not a causal language model"), start(file, execute_module=True):
+        pass
+
+
+def test_a_core_ml_program_generates_by_itself_within_its_range(start, tmp_path):
+    saved, tokens = programs.write_llama(tmp_path), list(range(3, 36))
+    with start(tmp_path / "llama.mlmodelc", execute_module=True) as http:
+        assert http.get("/info").json()["max_total_tokens"] == 40
+        assert generated(http, tokens, 2) == saved.greedy(tokens, 2)
+
+
+def test_weights_go_to_every_dump_also_beside_a_checkpoint(start, tmp_path, tiny):
+    saved, tokens = models.save_tiny(tmp_path / "weights", **SIZES), np.arange(3, 15).reshape(2, 6)
+    (tmp_path / "dump.mlir").write_text(dump_text("xla_prefill"))
+    with start(tiny.folder, tmp_path / "dump.mlir", weights=str(saved.folder)) as http:
+        inputs = http.get("/v2/models/dump").json()["inputs"]
+        arrays = {each["name"]: tokens if len(each["shape"]) == 2 else np.arange(6) for each in inputs}
+        logits = infer(http, "dump", arrays).as_numpy("output_0")
+        np.testing.assert_allclose(logits[0], saved.logits(tokens[0].tolist()), atol=1e-4)
+        assert generated(http, [5, 6], 2) == tiny.greedy([5, 6], 2)
+
+
+def test_a_function_does_not_take_another_modules_name(start, tmp_path):
+    function = "func.func @{}(%x: tensor<f32>) -> tensor<f32> {{ return %x : tensor<f32> }}\n".format
+    (tmp_path / "a.mlir").write_text(function("main") + function("v2"))
+    (tmp_path / "a.v2.mlir").write_text(function("main"))
+    with (
+        pytest.raises(InputError, match=r"both be served as a\.v2"),
+        start(tmp_path / "a.v2.mlir", tmp_path / "a.mlir"),
+    ):
+        pass
+
+
 def test_the_real_bundles_generate_by_themselves(start, shared):
     case = np.load(shared / "exports/hf_gpt2_tiny.io.npz")
     with start(shared / "exports/hf_gpt2_tiny") as http:

@@ -8,14 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from checkpoints.files import local_path
 from model.errors import InputError
 
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """Yields the folder to fill. Nothing is overwritten."""
-    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise InputError(f"{out} already exists; remove it or choose another name")
+    with _explained(out := local_path(out)):
+        if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+            raise InputError(f"{out} already exists; remove it or choose another name")
     with _staged(out) as folder:
         folder.mkdir()
         yield folder
@@ -24,7 +26,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 @contextmanager
 def replacing(out: Path) -> Iterator[BinaryIO]:
     """Yields the file to write."""
-    if out.exists() and not out.is_file():  # Such as /dev/null, which must not be replaced.
+    if (out := local_path(out)).exists() and not out.is_file():  # Such as /dev/null, which must not be replaced.
         with _explained(out), out.open("wb") as file:
             yield file
     else:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from checkpoints.files import local_path
 from checkpoints.writing import replacing
 from model.errors import InputError
 
@@ -48,8 +49,10 @@ def run(app: typer.Typer, name: str) -> None:
 
 def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
     """An input may be a folder."""
-    for given in inputs if out and out.exists() else ():
-        if out and given and given.exists() and any(map(given.samefile, (out, *out.resolve().parents))):
+    if not out or not (out := local_path(out)).exists():
+        return
+    for given in map(local_path, filter(None, inputs)):
+        if given.exists() and any(map(given.samefile, (out, *out.resolve().parents))):
             raise InputError(f"{out} is an input, and will not be overwritten")
 
 

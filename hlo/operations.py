@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
+from model.errors import InputError
+
 # They say where a value lives, and do not change it.
 SHARDING_HINTS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule", "mhlo.frontend_attributes")
 _PLACEMENTS = frozenset({"sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"})
@@ -33,7 +35,7 @@ def line_of(location: ir.Location) -> int:
 
 def call_target(op: ir.Operation) -> str | None:
     """For a custom call."""
-    return ir.StringAttr(op.attributes["call_target_name"]).value if op.name.endswith("hlo.custom_call") else None
+    return _name(op, "call_target_name") if op.name.endswith("hlo.custom_call") else None
 
 
 def callee(op: ir.Operation) -> str | None:
@@ -73,7 +75,14 @@ def is_elided(op: ir.Operation) -> bool:
 
 
 def symbol(function: ir.Operation) -> str:
-    return ir.StringAttr(function.attributes["sym_name"]).value
+    return _name(function, "sym_name")
+
+
+def _name(op: ir.Operation, key: str) -> str:
+    try:
+        return ir.StringAttr(op.attributes[key]).value_bytes.decode()
+    except UnicodeDecodeError as error:
+        raise InputError(f"line {line_of(op.location)}: a name is not UTF-8") from error
 
 
 def function_type(function: ir.Operation) -> ir.FunctionType:

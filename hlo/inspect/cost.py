@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import mhlo, stablehlo
@@ -66,7 +67,11 @@ def _flops(name: str, op: ir.Operation) -> int:
         if name == "dot_general":
             summed = dialect.DotDimensionNumbers(op.attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
         return 2 * _size(op.results[0]) * math.prod(_shape(op.operands[0])[axis] for axis in summed)
-    if name == "convolution":
+    if name == "einsum":
+        letters = ir.StringAttr(op.attributes["einsum_config"]).value.partition("->")[0].split(",")
+        sizes = (zip(own.strip(), _shape(each), strict=False) for own, each in zip(letters, op.operands, strict=False))
+        return 2 * math.prod(dict(chain(*sizes)).values())
+    if name in ("convolution", "dynamic_conv"):
         features = dialect.ConvDimensionNumbers(op.attributes["dimension_numbers"]).kernel_output_feature_dimension
         return 2 * _size(op.results[0]) * _size(op.operands[1]) // max(1, _shape(op.operands[1])[features])
     if name in _ELEMENTWISE or name == "reduce":

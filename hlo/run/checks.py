@@ -19,7 +19,7 @@ class Miss(NamedTuple):
     check: Check
     count: int  # type: ignore[assignment]
     error: float  # The largest, as a share of the largest expected value.
-    is_rounding: bool  # Whether at least half of the type's digits agree.
+    is_rounding: bool  # Whether at least half of each value's digits agree.
 
     def __str__(self) -> str:
         values = f"{self.count} value{'s' * (self.count > 1)}"
@@ -44,8 +44,12 @@ def judge(check: Check, actual: np.ndarray, expected: np.ndarray) -> Miss | None
             agrees |= np.isfinite(differences) & (np.abs(_rank(actual) - _rank(expected)) <= _ULPS)
         if agrees.all():
             return None
-        error = float(differences[~agrees].max() / np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
-    return Miss(check, int((~agrees).sum()), error, is_float and error <= float(jnp.finfo(actual.dtype).eps) ** 0.5)
+        sizes = np.nan_to_num(np.abs(theirs), posinf=0)
+        error = float(differences[~agrees].max() / sizes.max())
+        epsilon = float(jnp.finfo(actual.dtype).eps) if is_float else 0
+        # Where large terms cancel, their rounding is left in a small value.
+        is_rounding = is_float and (agrees | (differences <= epsilon**0.5 * sizes + epsilon**0.75 * sizes.max())).all()
+    return Miss(check, int((~agrees).sum()), error, bool(is_rounding))
 
 
 def _rank(floats: np.ndarray) -> np.ndarray:

@@ -155,6 +155,25 @@ def test_close_means_three_units_in_the_last_place(start):
     assert verdicts == [True, True, True, True, False]
 
 
+def test_a_large_value_does_not_excuse_a_wrong_small_one():
+    miss = judge(Check("check.expect_eq", 1), np.float32([1e6, 5]), np.float32([1e6, -300]))
+    assert (miss.count, miss.is_rounding) == (1, False)
+
+
+def test_inspect_counts_an_einsum(save):
+    text = f"""func.func @main(%x: {T}, %y: tensor<3x5xf32>) -> tensor<2x5xf32> {{
+      %z = stablehlo.einsum %x, %y, config = "ab,bc->ac" : ({T}, tensor<3x5xf32>) -> tensor<2x5xf32>
+      return %z : tensor<2x5xf32> }}"""
+    assert json.loads(hloserve("inspect", save(text), "--json").stdout)["functions"][0]["flops"] == 2 * 2 * 3 * 5
+
+
+def test_names_that_cannot_be_used_are_refused(save, tmp_path):
+    with pytest.raises(InputError, match="too long"):
+        hloserve("run", save(doubling(T)), "--random-inputs", "--output", tmp_path / ("x" * 300))
+    with pytest.raises(InputError, match="line 1: a name is not UTF-8"):
+        hloserve("inspect", save(doubling(T).replace("@main", r'@"\FF"')))
+
+
 def test_inspect_counts_flops_as_pytorch_does(save):
     image, kernel, matrix = torch.ones(2, 6, 9, 9), torch.ones(4, 3, 3, 3), torch.ones(7, 5)
     with FlopCounterMode(display=False) as counter:

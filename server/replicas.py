@@ -3,12 +3,16 @@
 import gc
 import logging
 import os
+import re
 import signal
+import socket
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
+from hlo.llama_source import open_source
 from model import machine
 from model.errors import InputError
 from server.api.app import create_app
@@ -18,11 +22,13 @@ from server.engine.peers import find_peers
 from server.load import load
 from server.serve import DRAIN_SECONDS, announce, announce_address, listen
 from server.settings import Settings
+from server.sources import open_sources
 
 logger = logging.getLogger("hloserve")
 
 _NAME = "hloserve"
 _HEALTH_SECONDS = 2
+_REACH_SECONDS = 10
 
 
 class Replica:
@@ -46,11 +52,13 @@ class Replica:
 
 def serve_replicas(settings: Settings, replicas: int) -> None:
     """On the cluster that RAY_ADDRESS names, or else on one of its own on this machine."""
-    with listen(settings) as probe:
-        port = probe.getsockname()[1]
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if is_own := "RAY_ADDRESS" not in os.environ:
+        if checkpoint := open_sources(settings).checkpoint:  # Ray would bury the reason in its tracebacks.
+            open_source(checkpoint, tokenizer=settings.tokenizer)
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps Ray's own ports on loopback.
+    else:
+        _reach(os.environ["RAY_ADDRESS"])
     import ray  # It reads those as it is imported.
     from ray import serve
 
@@ -61,19 +69,37 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
         raise InputError(f"the Ray cluster at RAY_ADDRESS cannot be reached: {error}") from error
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, signal.default_int_handler)
+    is_shared = not is_own and bool(serve.status().proxies)  # Serve has one address for all its applications.
     try:
-        serve.start(http_options={"host": settings.host, "port": port}, logging_config={"log_level": "WARNING"})
+        if not is_shared:
+            with listen(settings) as probe:
+                port = probe.getsockname()[1]
+            serve.start(http_options={"host": settings.host, "port": port}, logging_config={"log_level": "WARNING"})
         _deploy(settings, replicas, is_own)
-        announce_address(settings.host, port)
+        if is_shared:
+            logger.info("Ready at the address on which the cluster's Ray Serve already listens, not --host and --port")
+        else:
+            announce_address(settings.host, port)
         while True:
             time.sleep(0.5)
     except KeyboardInterrupt:
         logger.info("Stopping once the requests in flight are done.")
     finally:
-        serve.delete(_NAME)
-        if is_own:
+        if _NAME in serve.status().applications:
+            serve.delete(_NAME)
+        if not is_shared and not serve.status().applications:
             serve.shutdown()
         ray.shutdown()
+
+
+def _reach(address: str) -> None:
+    """Ray itself goes on trying for many minutes."""
+    try:
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if place.port:
+            socket.create_connection((place.hostname, place.port), _REACH_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise InputError(f"the Ray cluster at RAY_ADDRESS cannot be reached: {error}") from error
 
 
 def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
@@ -114,6 +140,6 @@ def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
             name=_NAME,
         )
     except RuntimeError as error:
-        raise InputError(
-            f"a replica did not start: {str(error).strip().splitlines()[-1].partition('Error: ')[2] or error}"
-        ) from error
+        statuses = serve.status().applications[_NAME].deployments.values()
+        reasons = re.findall(r"\w+Error: (.+)", "\n".join(each.message for each in statuses))
+        raise InputError(f"a replica did not start: {reasons[-1] if reasons else error}") from error

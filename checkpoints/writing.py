@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +37,7 @@ def replacing(out: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
-    with _explained(out):
+    with _explained(out), _interruptible():
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
@@ -48,6 +49,18 @@ def _staged(out: Path) -> Iterator[Path]:
             _flush(out.parent)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Elsewhere Ctrl-C ends a command at once. Here there is something to remove first."""
+    if is_fatal := signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if is_fatal:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @contextmanager

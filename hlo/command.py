@@ -1,6 +1,7 @@
 """How every command starts and ends."""
 
 import logging
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -40,6 +41,9 @@ def run(app: typer.Typer, name: str) -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # A KeyboardInterrupt would wait for XLA, get lost in JAX's garbage collection, or crash its import.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         app(prog_name=name)
     except InputError as error:

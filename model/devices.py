@@ -13,7 +13,7 @@ def ask_for_devices(platform: str | None, count: int) -> None:
     """Has an effect only before JAX's first use of a device."""
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")  # Or JAX would still claim an accelerator.
-    if count > 1:
+    if count > max(1, jax.config.jax_num_cpu_devices):  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 

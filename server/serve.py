@@ -26,6 +26,7 @@ from server.settings import Settings
 logger = logging.getLogger("hloserve")
 
 DRAIN_SECONDS = 25  # Inside the 30 that Kubernetes allows by default.
+KEEP_ALIVE_SECONDS = 90  # Longer than clients and proxies keep a connection, or one may close as it is reused.
 _POLL_SECONDS = 0.5  # A signal that lands on another thread would never end a longer wait.
 
 
@@ -41,6 +42,7 @@ def serve(settings: Settings) -> None:
         ws="none",
         access_log=False,
         proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     http = uvicorn.Server(config)

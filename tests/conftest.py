@@ -8,7 +8,9 @@ from playwright.sync_api import sync_playwright
 from server import Engine
 from tests import models
 
-jax.config.update("jax_num_cpu_devices", 3)  # For tensor parallelism. It cannot be set once JAX has started.
+# Neither can be set once JAX has started, so they would depend on which test came first.
+jax.config.update("jax_num_cpu_devices", 3)  # For tensor parallelism.
+jax.config.update("jax_cpu_enable_async_dispatch", False)  # As an engine sets it.
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

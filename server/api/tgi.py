@@ -203,8 +203,12 @@ class TokenizeBody(Body):
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, engine: ReadyEngine) -> fastapi.Response:
+async def tokenize(body: TokenizeBody, engine: ReadyEngine) -> fastapi.Response:
     """`start` and `stop` count characters."""
+    return await prepare(_tokenize, body, engine)
+
+
+def _tokenize(body: TokenizeBody, engine: Engine) -> fastapi.Response:
     text, kept = body.inputs, body.parameters and body.parameters.truncate
     engine.tokenizer.refuse_if_longer(text, engine.limits.max_context * 4)
     encoding = engine.tokenizer.encoding(text)

@@ -76,8 +76,8 @@ class Loop:
 
     def _await_work(self) -> bool:
         for generation in [each for each in self._generations.values() if each.outcome]:
+            self.metrics.record(generation)  # Before the gauges show that it has gone.
             self.scheduler.remove(generation.sequence)
-            self.metrics.record(generation)
             del self._generations[generation.sequence]
         with self._changed:
             while self.is_running and not self._generations and not self._arrivals:

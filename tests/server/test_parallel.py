@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import signal
 import socket
 import threading
@@ -62,10 +63,17 @@ def test_a_quantised_matrix_is_cut_between_its_blocks_or_quantised_again(columns
     assert shard_format("layers.0.wo", FORMATS["q4_0"], (4, columns)).name == format
 
 
+def unused_port():
+    """Below those that the system hands out, so that nothing takes it while the processes start."""
+    for port in random.sample(range(20000, 32000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
+
+
 @contextlib.contextmanager
 def two_processes(source):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    address = f"127.0.0.1:{unused_port()}"
     shared = [source, "--tensor-parallel", 2, "--coordinator", address, "--processes", 2, "--threads", 1]
     with server_process(*shared) as first, server_process(*shared, "--process-id", 1) as second, first.client() as http:
         try:
@@ -130,10 +138,11 @@ def test_service_goes_on_when_a_replica_is_killed_under_load(tiny):
             clients = [pool.submit(client, http) for _ in range(3)]
             await_outcomes(12)
             assert all(outcomes)
+            ours = psutil.Process(server.process.pid).children(True)
             replicas = [
                 each
-                for each in psutil.Process(server.process.pid).children(True)
-                if "ServeReplica" in " ".join(each.cmdline())
+                for each in psutil.process_iter(["cmdline"])
+                if each in ours and "ServeReplica" in " ".join(each.info["cmdline"] or ())
             ]
             assert len(replicas) == 2
             replicas[0].kill()

@@ -8,13 +8,16 @@ import uvicorn
 
 from server.api.app import create_app
 from server.api.service import Service
+from server.serve import KEEP_ALIVE_SECONDS
 
 
 @contextlib.contextmanager
 def _serving(engine, api_key=None):
     service = engine if isinstance(engine, Service) else Service(is_loaded=bool(engine), engine=engine)
     listener = socket.create_server(("127.0.0.1", 0))
-    config = uvicorn.Config(create_app(service, api_key), log_config=None, lifespan="off", ws="none")
+    config = uvicorn.Config(
+        create_app(service, api_key), log_config=None, lifespan="off", ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()

@@ -130,7 +130,6 @@ def test_metrics_count_tokens_and_prefix_hits(tiny_http):
     for _ in range(2):
         tiny_http.post("/v1/completions", json={"prompt": [299] * 50, "max_tokens": 4, "ignore_eos": True})
         await_metric(tiny_http, "requests_running", 0)
-    time.sleep(0.1)
     names = (
         "prompt_tokens_total",
         "generated_tokens_total",
@@ -152,7 +151,7 @@ def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
             )
             @given(operation.as_strategy(generation_mode=mode))
             def check(case):
-                assert case.call().status_code < 500
+                assert case.call(timeout=120).status_code < 500
 
             check()
 

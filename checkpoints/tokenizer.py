@@ -37,7 +37,7 @@ class Tokenizer:
 
     def encoding(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
         if not self.backend:
-            raise InputError("this model has no tokenizer, so the prompt must be a list of token ids")
+            raise InputError("this model has no tokenizer; send a list of token ids, or name one with --tokenizer")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -54,10 +54,10 @@ def serve(
     api_key: Annotated[str | None, option("API_KEY", "Require this as a bearer token.")] = None,
     execute_module: Annotated[bool, option("EXECUTE_MODULE", "Generate by running the module itself.")] = False,
     batch_axis: Annotated[
-        list[str] | None, option("BATCH_AXIS", "Batch a module's requests along this axis.", metavar="[MODEL=]AXIS")
+        list[str] | None, option("BATCH_AXIS", "Batch a module's requests along this axis.", metavar="[NAME=]AXIS")
     ] = None,
     inputs: Annotated[
-        list[str] | None, option("INPUTS", "Keep these inputs of a module on the device.", metavar="[MODEL=]IN.npz")
+        list[str] | None, option("INPUTS", "Keep these inputs of a module on the device.", metavar="[NAME=]IN.npz")
     ] = None,
     device: DeviceOption = None,
     tensor_parallel: TensorParallel = 1,
@@ -150,6 +150,7 @@ def generate(
 
 def plan(
     source: Source = DEFAULT_SOURCE,
+    weights: WeightsOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
     max_batch: MaxBatch = None,
@@ -177,7 +178,8 @@ def plan(
         max_batch=max_batch,
         max_context=max_context,
     )
-    checkpoint = open_source(source) if is_program(local_path(source)) else open_checkpoint(source, needs_weights=False)
+    is_module = weights or is_program(local_path(source))
+    checkpoint = open_source(source, weights) if is_module else open_checkpoint(source, needs_weights=False)
     made = plan_ahead(checkpoint, options, None if device_memory is None else int(device_memory * 1e9))
     typer.echo(json.dumps(made.summary()) if as_json else made.describe())
     if made.shortfall and not as_json:
@@ -197,15 +199,27 @@ def convert(
     from hlo.llama_source import open_source
     from model.formats import FORMATS
 
-    # A failed write is reported in one line. Orbax and TensorStore would add a traceback for each tensor.
+    # A failed write is reported in one line. Orbax would add a traceback for each tensor.
     logging.getLogger("absl").disabled = True
-    sys.unraisablehook = lambda _: None
     write_orbax(open_source(source, weights, tokenizer), out, FORMATS.get(quant or dtype or ""))
     typer.echo(f"Wrote {out}")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(", ".join(f"{name} {version(name)}" for name in ("hloserve", "jax", "jaxlib")))
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
+
+
 def create_cli() -> typer.Typer:
     app = command.new_app("Verify, run and serve StableHLO modules, and serve Llamas fast.")
+    app.callback()(_root)
     for subcommand in (serve, generate, verify, inspect, run, export, plan, convert):
         app.command()(subcommand)
     return app

@@ -12,8 +12,8 @@ class Settings:
     weights: str | None = None
     tokenizer: str | None = None
     execute_module: bool = False
-    batch_axes: tuple[str, ...] = ()  # Each is AXIS, or MODEL=AXIS.
-    inputs: tuple[str, ...] = ()  # Each is FILE, or MODEL=FILE.
+    batch_axes: tuple[str, ...] = ()  # Each is AXIS, or NAME=AXIS.
+    inputs: tuple[str, ...] = ()  # Each is FILE, or NAME=FILE.
     cluster: Cluster | None = None
     host: str = "127.0.0.1"
     port: int = 8000

@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from checkpoints.files import local_path
 from hlo.command import Dtype, TokenizerOption, WeightsOption, write_text
 from model.errors import InputError
 
@@ -35,6 +36,8 @@ def export(
         write_bundle(checkpoint, out, format=FORMATS.get(dtype or ""), batch=batch, length=length, slots=max_context)
     elif batch != 1 or any((length, max_context, dtype, weights, tokenizer)):
         raise InputError("a preset has its own sizes, and takes no other option")
+    elif local_path(out).is_file():
+        raise InputError(f"{out} already exists; remove it or choose another name")
     else:
         write_text(out, lower(PRESETS[preset]))
     typer.echo(f"Wrote {out}. Check it with: python -m hlo.verify {out}")

@@ -1,5 +1,6 @@
 """The commands, run as a user runs them, from a folder that has a model.py and a checkpoints/ of its own."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -7,15 +8,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests import models
 from tests.hlo.mutations import dump_text
 
 HLOSERVE = Path(sys.executable).with_name("hloserve")
+HEEDING_CTRL_C = ["env", "--default-signal=INT"]  # A test run in the background inherits it as ignored.
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +49,52 @@ def test_verify_never_writes_over_its_input():
     Path("dump.mlir").write_text("mine")
     assert run(HLOSERVE, "verify", "dump.mlir", "--html", "./dump.mlir").returncode == 2
     assert Path("dump.mlir").read_text() == "mine"
+
+
+def test_a_preset_never_writes_over_a_dump():
+    Path("dump.mlir").write_text("mine")
+    assert run(HLOSERVE, "export", "--preset", "llama2-7b", "dump.mlir").returncode == 2
+    assert Path("dump.mlir").read_text() == "mine"
+
+
+def test_the_version_is_the_installed_one():
+    assert run(HLOSERVE, "--version").stdout.startswith(f"hloserve {importlib.metadata.version('hloserve')}, jax ")
+
+
+def test_ctrl_c_ends_a_command_inside_xla():
+    Path("forever.mlir").write_text("""func.func @main(%x: tensor<f32>) -> tensor<f32> {
+      %y = stablehlo.while(%a = %x) : tensor<f32>
+      cond { %go = stablehlo.compare EQ, %a, %a : (tensor<f32>, tensor<f32>) -> tensor<i1>
+             stablehlo.return %go : tensor<i1> }
+      do { %b = stablehlo.sine %a : tensor<f32> stablehlo.return %b : tensor<f32> }
+      return %y : tensor<f32> }""")
+    command = [HLOSERVE, "run", "forever.mlir", "--random-inputs"]
+    process = subprocess.Popen([*HEEDING_CTRL_C, *command], stderr=subprocess.PIPE)
+    try:
+        while process.poll() is None and psutil.Process(process.pid).cpu_times().user < 4:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=60)[1], process.returncode) == (b"", -signal.SIGINT)
+    finally:
+        process.kill()
+
+
+def test_ctrl_c_while_writing_leaves_nothing(tiny):
+    interrupt = "import os, checkpoints.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 2)"
+    script = f"from server.cli import main; {interrupt}; main()"
+    command = [sys.executable, "-P", "-c", script, "convert", tiny.folder, "new/out"]
+    assert subprocess.run([*HEEDING_CTRL_C, *command], timeout=200).returncode == 130
+    assert list(Path("new").iterdir()) == []
+
+
+def test_replicas_name_a_bad_source_or_cluster_at_once(monkeypatch):
+    result = run(HLOSERVE, "serve", "absent.gguf", "--replicas", 2, "--port", 0)
+    assert (result.returncode, result.stderr.count("\n"), "absent.gguf" in result.stderr) == (2, 1, True)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{closed.getsockname()[1]}")
+        result = run(HLOSERVE, "serve", "--replicas", 2, "--port", 0)
+    assert (result.returncode, result.stderr.count("\n"), "cannot be reached" in result.stderr) == (2, 1, True)
 
 
 def test_convert_plan_and_generate(tiny):

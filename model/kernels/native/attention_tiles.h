@@ -107,10 +107,7 @@ INLINE void mix_values(const HeadPages& pages, const QueryGroup& group, const fl
 }
 
 template <typename T, int Rows>
-void attend_group(const HeadPages& pages, const QueryGroup& group) {
-  if constexpr (Rows > 1) {
-    if (group.rows < Rows) return attend_group<T, Rows - 1>(pages, group);
-  }
+OWN_FUNCTION void attend_group(const HeadPages& pages, const QueryGroup& group) {
   score<T, Rows>(pages, group);
   const int padded = (group.lengths[Rows - 1] + kLanes - 1) / kLanes * kLanes;
   float totals[Rows];
@@ -121,12 +118,20 @@ void attend_group(const HeadPages& pages, const QueryGroup& group) {
   for (; d < pages.width; d += kLanes) mix_values<T, Rows, 1>(pages, group, totals, d);
 }
 
+template <typename T, int Rows = kQueryGroup>
+void attend_as(const HeadPages& pages, const QueryGroup& group) {
+  if constexpr (Rows > 1) {
+    if (group.rows < Rows) return attend_as<T, Rows - 1>(pages, group);
+  }
+  attend_group<T, Rows>(pages, group);
+}
+
 void store(const HeadPages& pages, int position, const float* key, const float* value) {
   (pages.is_half ? store_as<uint16_t> : store_as<float>)(pages, position, key, value);
 }
 
 void attend(const HeadPages& pages, const QueryGroup& group) {
-  (pages.is_half ? attend_group<uint16_t, kQueryGroup> : attend_group<float, kQueryGroup>)(pages, group);
+  (pages.is_half ? attend_as<uint16_t> : attend_as<float>)(pages, group);
 }
 
 }  // namespace

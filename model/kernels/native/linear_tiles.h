@@ -67,7 +67,7 @@ INLINE Floats load_weights(const uint8_t* tile, int index) {
 
 // A float tile is [kBlock][kPanel].
 template <Format F, int Tokens, int Vectors>
-INLINE void add_float_tile(const uint8_t* tile, int row, const float* x, const uint8_t* prefetch, int64_t prefetch_bytes,
+INLINE void add_float_tile(const uint8_t* tile, int row, const float* x, const uint8_t* prefetch, uint64_t prefetch_bytes,
                            Floats (&sums)[Tokens][Vectors]) {
   constexpr int kLines = (Vectors * kLanes * layout_of(F).bits / 8 + kLine - 1) / kLine;  // Read for each column.
   _Pragma("GCC unroll 2") for (int column = 0; column < kBlock; ++column) {
@@ -154,11 +154,8 @@ INLINE void add_quantised_block(const uint8_t* tile, int block, int row, const Q
   }
 }
 
-template <Format F, int Tokens = is_quantised(F) ? kQuantisedGroup : kFloatGroup>
-void multiply_group(const Product& product) {
-  if constexpr (Tokens > 1) {
-    if (product.tokens < Tokens) return multiply_group<F, Tokens - 1>(product);
-  }
+template <Format F, int Tokens>
+OWN_FUNCTION void multiply_group(const Product& product) {
   // A lone token needs more rows in flight to hide the latency of its sums.
   constexpr int kVectors = Tokens == 1 && kPanelVectors >= 4 ? 4 : 2;
   constexpr int kBlocks = layout_of(F).blocks;
@@ -183,10 +180,18 @@ void multiply_group(const Product& product) {
   }
 }
 
+template <Format F, int Tokens = is_quantised(F) ? kQuantisedGroup : kFloatGroup>
+void multiply_as(const Product& product) {
+  if constexpr (Tokens > 1) {
+    if (product.tokens < Tokens) return multiply_as<F, Tokens - 1>(product);
+  }
+  multiply_group<F, Tokens>(product);
+}
+
 template <int Code = 0>
 void multiply(const Product& product) {
   if constexpr (Format{Code} != Format::kCount) {
-    product.format == Format{Code} ? multiply_group<Format{Code}>(product) : multiply<Code + 1>(product);
+    product.format == Format{Code} ? multiply_as<Format{Code}>(product) : multiply<Code + 1>(product);
   }
 }
 

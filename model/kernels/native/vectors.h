@@ -7,6 +7,8 @@
 #include <cstdint>
 
 #define INLINE inline __attribute__((always_inline))
+// For a loop behind a chain of comparisons. Inlined, GCC takes it for rare, and even divides by 32 with a division.
+#define OWN_FUNCTION __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace hloserve {

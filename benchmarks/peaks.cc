@@ -15,6 +15,11 @@ constexpr int kBytes = 64;
 #define REGISTER "v"
 #define FLOAT_PRODUCT "vfmadd231ps %2, %2, %0"
 #define BYTE_PRODUCT "vpdpbusd %2, %2, %0"
+#elif defined(__AVX512BW__)
+constexpr int kBytes = 64;
+#define REGISTER "v"
+#define FLOAT_PRODUCT "vfmadd231ps %2, %2, %0"
+#define BYTE_PRODUCT "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0"
 #elif defined(__AVX2__)
 constexpr int kBytes = 32;
 #define REGISTER "x"

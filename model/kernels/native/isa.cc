@@ -9,14 +9,14 @@
 
 namespace hloserve {
 
-extern const Isa kAvx512, kAvx2, kNeon, kPortable;
+extern const Isa kAvx512Vnni, kAvx512, kAvx2, kNeon, kPortable;
 
 const Isa* supported_isa(int index) {
   static const std::vector<const Isa*> supported = [] {
     std::vector<const Isa*> found;
 #if defined(HLOSERVE_X86)
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+      if (__builtin_cpu_supports("avx512vnni")) found.push_back(&kAvx512Vnni);
       found.push_back(&kAvx512);
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);

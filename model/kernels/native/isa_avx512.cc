@@ -1,30 +1,33 @@
-// AVX-512 with VNNI: 32 registers of 16 lanes.
-#include <immintrin.h>
+// AVX-512 without VNNI, as on Skylake servers. The dot products go through 16 bits, as with AVX2.
+constexpr unsigned kByteZeroPoint = 0;
+#define SUMS_IN_SHORTS
 
-constexpr int kLanes = 16;
-constexpr int kFloatGroup = 12, kQuantisedGroup = 4, kQueryGroup = 6, kValueVectors = 4;
-constexpr unsigned kByteZeroPoint = 128;  // VNNI multiplies unsigned by signed.
-
-#include "tiles.h"
+#include "avx512.h"
 
 namespace hloserve {
 namespace {
 
-INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
-INLINE Floats widen_float16(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
-INLINE Floats widen_bfloat16(Halves halves) { return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)halves) << 16); }
-INLINE Halves narrow_float16(Floats floats) { return (Halves)_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
-INLINE Ints widen_int8(const uint8_t* bytes) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(bytes)); }
-INLINE Codes narrow_int8(Ints ints) { return (Codes)_mm512_cvtepi32_epi8((__m512i)ints); }
+INLINE Ints add_pairs(Ints partial) { return (Ints)_mm512_madd_epi16((__m512i)partial, _mm512_set1_epi16(1)); }
+
+// Keeps a chain of additions a chain: as a tree, it would not fit in the registers.
+INLINE Ints in_order(Ints sum) {
+  asm("" : "+v"(sum));
+  return sum;
+}
 
 INLINE Ints dot_bytes(Ints sum, Ints bytes, Ints activations) {
-  // With the intrinsic, GCC copies the accumulator around each instruction.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(bytes), "v"(activations));
-  return sum;
+  // There is no sign instruction at this width, so the activations are negated under a mask.
+  const __mmask64 is_negative = _mm512_movepi8_mask((__m512i)bytes);
+  const __m512i signed_activations = _mm512_mask_sub_epi8((__m512i)activations, is_negative, __m512i{}, (__m512i)activations);
+  return in_order(sum + add_pairs((Ints)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)bytes), signed_activations)));
+}
+
+INLINE Ints dot_codes(Ints partial, Ints codes, Ints activations) {
+  return in_order((Ints)_mm512_add_epi16((__m512i)partial, _mm512_maddubs_epi16((__m512i)codes, (__m512i)activations)));
 }
 
 }  // namespace
 
-extern const Isa kAvx512 = make_isa("avx512_vnni");
+extern const Isa kAvx512 = make_isa("avx512");
 
 }  // namespace hloserve

@@ -91,7 +91,8 @@ def test_attention(run_tiles):
 
 def test_the_handlers_under_address_sanitizer(build):
     require("cmake", "g++")
-    flags = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address -D_GLIBCXX_ASSERTIONS"
+    as_calls = "--param=asan-instrumentation-with-call-threshold=0"  # Inline checks take four times as long to compile.
+    flags = f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address {as_calls} -D_GLIBCXX_ASSERTIONS"
     library = build("hloserve_kernels", "-DCMAKE_CXX_COMPILER=g++", flags) / "libhloserve_kernels.so"
     runtimes = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     script = (

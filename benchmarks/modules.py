@@ -15,9 +15,9 @@ import tritonclient.http as triton
 import typer
 
 from benchmarks import servers
+from hlo.formats.sources import open_program
 from hlo.run.executable import Executable
-from hlo.run.residence import Residence
-from hlo.sources import open_program
+from hlo.run.weight_store import WeightStore
 from tests.hlo.encoders import export_minilm
 
 CLIENTS, LENGTH = 16, 32
@@ -58,7 +58,7 @@ def bare_caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callabl
 
 
 def overhead(port: int, path: Path, arrays: dict[str, np.ndarray], calls: int) -> None:
-    executable = Executable(open_program(path).function(), Residence(jax.devices()[0]))
+    executable = Executable(open_program(path).function(), WeightStore(jax.devices()[0]))
     sides: list[Callable[[], object]] = [lambda: list(map(np.asarray, executable(arrays).outputs.values()))]
     sides += [make(port, path.stem, arrays) for make in (bare_caller, caller)]
     direct, *served = map(median, zip(*([seconds(side) for side in sides] for _ in range(calls)), strict=True))

@@ -166,8 +166,8 @@ def plan(
     """Show the memory that serving would take, without loading the weights."""
     from checkpoints.files import local_path
     from checkpoints.sources import open_checkpoint
-    from hlo.llama_source import open_source
-    from hlo.sources import is_program
+    from hlo.formats.sources import is_program
+    from hlo.verify.source import open_source
     from server.engine.startup import plan_ahead
 
     options = Options(
@@ -196,7 +196,7 @@ def convert(
 ) -> None:
     """Write a self-contained Orbax checkpoint, which `hloserve serve OUT` loads."""
     from checkpoints.orbax_folder import write_orbax
-    from hlo.llama_source import open_source
+    from hlo.verify.source import open_source
     from model.formats import FORMATS
 
     # A failed write is reported in one line. Orbax would add a traceback for each tensor.

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from hlo.llama_source import Examined, choose_tokenizer, examine, open_source
-from hlo.program import Program
-from hlo.run.residence import Residence
-from hlo.verified import input_ports, with_checkpoint
+from hlo.formats.program import Program
+from hlo.run.weight_store import WeightStore
+from hlo.verify.source import VerifiedModule, choose_tokenizer, examine, open_source
+from hlo.verify.weights import input_ports, with_checkpoint
 from model.devices import device_name, own_devices
 from model.errors import InputError
 from server.api.service import Service
@@ -54,7 +54,7 @@ class _Loader:
     def add_models(self, program: Program, *, is_spare: bool = False, remark: str = "") -> None:
         service, axis = self.service, self.batch_axes.get(program.name)
         models, refused = make_models(
-            program, Residence(self.device), axis, self.settings.options, service.metrics, is_spare=is_spare
+            program, WeightStore(self.device), axis, self.settings.options, service.metrics, is_spare=is_spare
         )
         if not models and not is_spare:
             raise InputError(f"{program.path}: {next(iter(refused.values()))}{remark}")
@@ -70,21 +70,21 @@ class _Loader:
         else:
             self.add_models(program)
 
-    def start_tuned(self, source: str | Examined) -> None:
+    def start_tuned(self, source: str | VerifiedModule) -> None:
         settings = self.settings
         checkpoint = open_source(source, tokenizer=settings.tokenizer)
         runner = start_runner(checkpoint, settings.options, self.peers)
         self.service.engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, settings.options)
         self.peers.on_loss = self.service.engine.loop.abandon
 
-    def try_tuned(self, examined: Examined) -> str | None:
+    def try_tuned(self, examined: VerifiedModule) -> str | None:
         if not (problem := examined.problem()):
             self.start_tuned(examined)
         remark = f". On the tuned path: {problem}" if examined.report.verdict == "match" else ""
         self.add_models(_with_weights(examined), is_spare=not problem, remark=remark)
         return problem
 
-    def try_executing(self, examined: Examined) -> str | None:
+    def try_executing(self, examined: VerifiedModule) -> str | None:
         service, settings, program = self.service, self.settings, examined.program
         self.add_models(_with_weights(examined))
         tokenizer = choose_tokenizer(examined.tokenizer(), settings.tokenizer)
@@ -100,7 +100,7 @@ class _Loader:
         return None
 
 
-def _with_weights(examined: Examined) -> Program:
+def _with_weights(examined: VerifiedModule) -> Program:
     program, report, weights = examined.program, examined.report, examined.weights
     if not weights or report.verdict != "match":
         return program

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from hlo.llama_source import open_source
+from hlo.verify.source import open_source
 from model import machine
 from model.errors import InputError
 from server.api.app import create_app

@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 import uvicorn
 
-from hlo.llama_source import open_source
-from hlo.run.inputs import listing
+from hlo.formats.inputs import listing
+from hlo.verify.source import open_source
 from model.errors import InputError
 from server.api.app import create_app
 from server.api.service import Service

@@ -16,10 +16,10 @@ import jax
 import numpy as np
 
 with atheris.instrument_imports(include=["hlo"]):
-    from hlo.coreml.metadata import summarise_metadata
+    from hlo.formats.coreml.metadata import summarise_metadata
+    from hlo.formats.sources import open_program
     from hlo.inspect.summary import summarise
-    from hlo.sources import open_program
-    from hlo.verified import own_tokenizer
+    from hlo.verify.weights import own_tokenizer
 
 from model.errors import InputError
 

@@ -24,8 +24,8 @@ def export(
     """Write a model as a bundle of portable StableHLO functions, with its weights and tokenizer."""
     from hlo.export.portable import write_bundle
     from hlo.export.presets import PRESETS
-    from hlo.llama_source import open_source
-    from hlo.mirror import lower
+    from hlo.verify.flax_model import lower
+    from hlo.verify.source import open_source
     from model.formats import FORMATS
 
     if len(paths) != (1 if preset else 2):

@@ -11,10 +11,11 @@ from checkpoints.checkpoint import Checkpoint, StoredTensor
 from checkpoints.hf_tokenizer import store_tokenizer
 from checkpoints.progress import with_progress
 from checkpoints.writing import new_folder
-from hlo import bundle, mirror
 from hlo.export.presets import cache_ports
-from hlo.read import parse_module
-from hlo.signature import Port, Signature
+from hlo.formats import bundle
+from hlo.formats.read import parse_module
+from hlo.verify import flax_model
+from hlo.verify.signature import Port, Signature
 from model import rope
 from model.errors import InputError
 from model.formats import FORMATS, Format
@@ -65,7 +66,7 @@ def _dtype(stored: StoredTensor, asked: Format | None) -> np.dtype:
 
 def _write_function(folder: Path, name: str, signature: Signature, inputs: int) -> None:
     """The first `inputs` of its arguments are the caller's."""
-    module = parse_module(mirror.lower(signature))
+    module = parse_module(flax_model.lower(signature))
     with module.parsed.context:
         names = [ir.DictAttr.get({"jax.result_info": ir.StringAttr.get(port.name)}) for port in signature.results]
         module.entry().attributes["res_attrs"] = ir.ArrayAttr.get(names)

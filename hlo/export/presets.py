@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hlo.signature import Port, Signature
+from hlo.verify.signature import Port, Signature
 from model.config import LlamaConfig
 
 

@@ -13,15 +13,15 @@ def inspect(
     device: DeviceOption = None,
 ) -> None:
     """Show a module's functions, operations and costs, and whether it can run here."""
+    from hlo.formats.sources import open_program
     from hlo.inspect.summary import render, summarise
-    from hlo.sources import open_program
     from model.devices import device_name, find_devices
     from model.errors import about
 
     chosen = find_devices(device)[0]
     with about(file):
         if file.suffix.lower() == ".json":
-            from hlo.coreml.metadata import summarise_metadata
+            from hlo.formats.coreml.metadata import summarise_metadata
 
             summary = summarise_metadata(file, device_name(chosen))
         else:

@@ -8,9 +8,9 @@ from itertools import chain
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import mhlo, stablehlo
 
-from hlo.operations import call_target, constant_value, walk
-from hlo.read import Module
-from hlo.run.obstacles import call_counts
+from hlo.formats.read import Module
+from hlo.ir.operations import call_target, constant_value, walk
+from hlo.run.support import call_counts
 from model.errors import InputError
 
 _ELEMENTWISE = frozenset(

@@ -8,10 +8,10 @@ from textwrap import fill
 import jax
 from rich.filesize import decimal
 
+from hlo.formats.program import Function, Program, Slot
 from hlo.inspect.cost import count
-from hlo.program import Function, Program, Slot
 from hlo.run.buckets import program_layout
-from hlo.run.obstacles import boundary_bytes, find_obstacle, memory_shortfall
+from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
 from model.devices import device_memory, device_name
 
 _LISTED = 12  # With more tensors than this, those of one type share a line.
@@ -68,7 +68,7 @@ def _summarise_function(function: Function, device: jax.Device) -> FunctionSumma
         inputs=describe_slots(function.inputs),
         outputs=describe_slots(function.outputs),
         operations=dict(cost.operations.most_common()),
-        obstacle=find_obstacle(lowered, device) or memory_shortfall(sum(sizes.values()), device_memory(device)),
+        obstacle=why_unsupported(lowered, device) or memory_shortfall(sum(sizes.values()), device_memory(device)),
         custom_calls=dict(cost.custom_calls.most_common()),
         flops=cost.flops,
         is_exact=cost.is_exact and all(slot.type.is_static for slot in function.inputs),

@@ -9,8 +9,8 @@ import numpy as np
 
 from checkpoints.files import reading
 from checkpoints.writing import replacing
-from hlo.run.inputs import Arrays
-from hlo.tensors import TensorType
+from hlo.formats.inputs import Arrays
+from hlo.ir.tensors import TensorType
 from model.errors import InputError
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo.program import Function, Program, Slot
+from hlo.formats.inputs import Array, Arrays
+from hlo.formats.program import Function, Program, Slot
+from hlo.ir.tensors import ANY
 from hlo.run.arrays import disagreement, random_inputs
 from hlo.run.executable import Executable
-from hlo.run.inputs import Array, Arrays
-from hlo.tensors import ANY
 from model.errors import InputError
 
 Axes = Mapping[str, tuple[int, ...]]  # Of each tensor, those that have the length.

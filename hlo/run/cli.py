@@ -18,19 +18,19 @@ def run(
     device: DeviceOption = None,
 ) -> None:
     """Run a module. Exits with 1 if one of its own checks fails by more than rounding."""
+    from hlo.formats.inputs import match_inputs, require_inputs
+    from hlo.formats.sources import open_program
+    from hlo.ir.tensors import TensorType
     from hlo.run.arrays import random_inputs, read_inputs, write_arrays
     from hlo.run.executable import Executable
-    from hlo.run.inputs import match_inputs, require_inputs
     from hlo.run.model import Model, entry_functions
-    from hlo.run.residence import Residence
-    from hlo.sources import open_program
-    from hlo.tensors import TensorType
+    from hlo.run.weight_store import WeightStore
     from model.devices import device_name, find_devices
     from model.errors import InputError, about
 
     refuse_overwriting(output, file, inputs)
-    functions, residence = entry_functions(open_program(file), function), Residence(find_devices(device)[0])
-    model = Model([Executable(each, residence) for each in functions])
+    functions, store = entry_functions(open_program(file), function), WeightStore(find_devices(device)[0])
+    model = Model([Executable(each, store) for each in functions])
     with about(file):
         for executable in model.executables:
             executable.check()
@@ -60,7 +60,7 @@ def run(
     for (key, array), slot in zip(outputs.items(), model.outputs, strict=True):
         typer.echo(f"{key}: {TensorType(array.shape, array.dtype)}" + f" ({slot.name})" * (slot.name != key))
     if seconds:
-        typer.echo(f"{1000 * statistics.median(seconds):.3f} ms a run on {device_name(residence.device)}")
+        typer.echo(f"{1000 * statistics.median(seconds):.3f} ms a run on {device_name(store.device)}")
     if result.checks:
         typer.echo(f"{result.checks - len(result.misses)} of the module's {result.checks} checks passed")
     for miss in result.misses:

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jaxlib import lapack, xla_client
 
-from hlo.compiler import compile_module, memory_needed, to_device
-from hlo.program import Function, Weight
+from hlo.formats.inputs import Arrays, match_inputs, require_inputs
+from hlo.formats.program import Function, Weight
+from hlo.ir.tensors import TensorType
+from hlo.ir.xla import compile_module, memory_needed, to_device
 from hlo.run.checks import Check, Miss, judge
-from hlo.run.inputs import Arrays, match_inputs, require_inputs
-from hlo.run.obstacles import boundary_bytes, find_obstacle, memory_shortfall
 from hlo.run.prepare import prepare
-from hlo.run.residence import Residence
-from hlo.tensors import TensorType
+from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
+from hlo.run.weight_store import WeightStore
 from model.devices import platform_of
 from model.errors import InputError
 
@@ -35,8 +35,8 @@ class Result(NamedTuple):
 
 
 class Executable:
-    def __init__(self, function: Function, residence: Residence) -> None:
-        self.function, self._residence = function, residence
+    def __init__(self, function: Function, store: WeightStore) -> None:
+        self.function, self._store = function, store
         self._compiled = lru_cache(MAX_COMPILED)(self._compile)
 
     def check(self, types: Mapping[str, TensorType] | None = None) -> None:
@@ -44,9 +44,7 @@ class Executable:
         types = types or self.function.example()
         lowered = self.function.lower(types)
         needed = sum(boundary_bytes(self.function, lowered, types).values())
-        if obstacle := find_obstacle(lowered, self._residence.device) or memory_shortfall(
-            needed, self._residence.memory
-        ):
+        if obstacle := why_unsupported(lowered, self._store.device) or memory_shortfall(needed, self._store.memory):
             raise InputError(obstacle)
 
     def warm_up(self) -> None:
@@ -57,7 +55,7 @@ class Executable:
             self.check()
 
     def __call__(self, given: Arrays) -> Result:
-        function, residence = self.function, self._residence
+        function, store = self.function, self._store
         arrays = match_inputs(function.inputs, given, function.unused)
         require_inputs(function.inputs, arrays)
         shapes = {name: array.shape for name, array in arrays.items()}
@@ -66,9 +64,9 @@ class Executable:
             for each in function.inputs
         )
         compiled = self._compiled(tuple(types))
-        placed = {name: to_device(array, residence.device) for name, array in arrays.items()}
+        placed = {name: to_device(array, store.device) for name, array in arrays.items()}
         placed |= {
-            each.name: residence.weight(each.default)
+            each.name: store.weight(each.default)
             for each in function.inputs
             if each.default and each.name not in placed
         }
@@ -82,12 +80,12 @@ class Executable:
         return Result(outputs, len(compiled.checks), misses)
 
     def _compile(self, input_types: tuple[TensorType, ...]) -> _Compiled:
-        residence = self._residence
+        store = self._store
         types = {slot.name: type for slot, type in zip(self.function.inputs, input_types, strict=True)}
-        with residence.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
+        with store.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
             self.check(types)
             module, arguments = self.function.lower(types)
-            platforms, platform = module.exported.platforms if module.exported else (), platform_of(residence.device)
+            platforms, platform = module.exported.platforms if module.exported else (), platform_of(store.device)
             choice = platforms.index(platform) if platform in platforms else 0
             prepared = prepare(
                 module,
@@ -98,8 +96,8 @@ class Executable:
             )
             if b"lapack_" in prepared.code:  # JAX binds these only as it lowers one, and XLA would call a null pointer.
                 lapack.prepare_lapack_call("potrf_ffi", np.float32)
-            executable = compile_module(prepared.code, residence.device)
-            if shortfall := memory_shortfall(memory_needed(executable), residence.memory):
+            executable = compile_module(prepared.code, store.device)
+            if shortfall := memory_shortfall(memory_needed(executable), store.memory):
                 raise InputError(shortfall)
-            bound = [residence.weight(each) if isinstance(each, Weight) else each for each in arguments if each]
-            return _Compiled(executable, bound + residence.constants(prepared.constants), prepared.checks)
+            bound = [store.weight(each) if isinstance(each, Weight) else each for each in arguments if each]
+            return _Compiled(executable, bound + store.constants(prepared.constants), prepared.checks)

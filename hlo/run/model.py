@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo.program import Function, Program, Slot, Weight, by_key
+from hlo.formats.inputs import Arrays, match_inputs, require_inputs
+from hlo.formats.program import Function, Program, Slot, Weight, by_key
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Executable, Result
-from hlo.run.inputs import Arrays, match_inputs, require_inputs
 from model.errors import InputError
 
 

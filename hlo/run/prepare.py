@@ -10,8 +10,8 @@ from jax.extend.mlir import refine_polymorphic_shapes
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from hlo.compiler import first_line
-from hlo.operations import (
+from hlo.formats.read import Module, run_passes
+from hlo.ir.operations import (
     SHARDING_HINTS,
     call_target,
     callee,
@@ -22,9 +22,9 @@ from hlo.operations import (
     symbol,
     walk,
 )
-from hlo.read import Module, run_passes
+from hlo.ir.tensors import leaf_types
+from hlo.ir.xla import first_line
 from hlo.run.checks import CHECKS, Check
-from hlo.tensors import leaf_types
 from model.errors import InputError
 
 _LARGE = 4096  # Elements of a constant that is worth keeping out of the compiled code.

@@ -23,9 +23,9 @@ def verify(
     html: Annotated[Path | None, typer.Option(help="Write the report as a page.")] = None,
 ) -> None:
     """Check that a module computes a Llama. Exits with 0 on a match, 1 on a mismatch, 2 if it cannot be checked."""
-    from hlo.verify.html import render_html
-    from hlo.verify.run import verify_file
-    from hlo.verify.text import render
+    from hlo.verify.report.html import render_html
+    from hlo.verify.report.text import render
+    from hlo.verify.verifier import verify_file
 
     for out in (emit, html):
         refuse_overwriting(out, file, against)

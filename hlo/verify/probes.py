@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.mirror import weight_shape
-from hlo.signature import ROPE_ROLES, Port, Signature
-from hlo.tensors import TensorType
-from hlo.verify.fragment import aligned_empty
+from hlo.ir.slice import aligned_empty
+from hlo.ir.tensors import TensorType
+from hlo.verify.flax_model import weight_shape
+from hlo.verify.signature import ROPE_ROLES, Port, Signature
 from model import rope
 
 _CHUNK = 1 << 16

@@ -14,9 +14,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import Field, NonNegativeInt
 from starlette.routing import Route
 
-from hlo.program import Slot, by_key
-from hlo.run.inputs import Arrays, listing
-from hlo.tensors import TensorType
+from hlo.formats.inputs import Arrays, listing
+from hlo.formats.program import Slot, by_key
+from hlo.ir.tensors import TensorType
 from model.errors import InputError, about
 from server.api import tensors
 from server.api.gate import MAX_TENSOR_BYTES

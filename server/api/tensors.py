@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.program import Slot
-from hlo.run.inputs import Array
-from hlo.tensors import TensorType
+from hlo.formats.inputs import Array
+from hlo.formats.program import Slot
+from hlo.ir.tensors import TensorType
 from model.errors import InputError
 
 _DTYPES = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from checkpoints.tokenizer import Tokenizer
-from hlo.llama_source import open_source
+from hlo.verify.source import open_source
 from model.errors import InputError
 from model.sampling import Sampling
 from server.engine.generation import Deliver, Generation

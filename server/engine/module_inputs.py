@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.program import Slot
-from hlo.run.inputs import listing
-from hlo.signature import Port
-from hlo.tensors import ANY
+from hlo.formats.inputs import listing
+from hlo.formats.program import Slot
+from hlo.ir.tensors import ANY
+from hlo.verify.signature import Port
 from model.errors import InputError
 
 _PER_TOKEN = ("tokens", "padding_mask", "positions")  # In the order of transformers' arguments.

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from hlo.ir.tensors import ANY
 from hlo.run.arrays import disagreement
 from hlo.run.model import Model
-from hlo.signature import Port
-from hlo.tensors import ANY
+from hlo.verify.signature import Port
 from model.errors import InputError
 from model.paging import Limits, pages_for
 from server.engine.lookup import MAX_DRAFT

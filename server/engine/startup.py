@@ -6,7 +6,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 from checkpoints.checkpoint import Checkpoint
-from hlo.compiler import first_line
+from hlo.ir.xla import first_line
 from model import machine
 from model.devices import device_memory, find_devices, own_devices, platform_of
 from model.errors import InputError

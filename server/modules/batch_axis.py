@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlo.program import Slot
+from hlo.formats.inputs import Arrays, listing
+from hlo.formats.program import Slot
+from hlo.ir.tensors import ANY
 from hlo.run.arrays import disagreement, random_inputs
-from hlo.run.inputs import Arrays, listing
 from hlo.run.model import Model
-from hlo.tensors import ANY
 from model.errors import InputError
 
 _SAME_ROW, _OTHER_ROW = 1e-6, 0.02  # How far a row's results may move with its neighbours, and with its place.

@@ -1,10 +1,10 @@
 """Turns a program into the models that are served under its name."""
 
-from hlo.program import Program
+from hlo.formats.program import Program
 from hlo.run.buckets import program_layout
 from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
-from hlo.run.residence import Residence
+from hlo.run.weight_store import WeightStore
 from model.errors import InputError, about
 from server.engine.options import Options
 from server.modules.served import ModuleMetrics, ServedModel
@@ -12,7 +12,7 @@ from server.modules.served import ModuleMetrics, ServedModel
 
 def make_models(
     program: Program,
-    residence: Residence,
+    residence: WeightStore,
     axis: int | None,
     options: Options,
     metrics: ModuleMetrics,

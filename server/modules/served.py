@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter
 
+from hlo.formats.inputs import Arrays, match_inputs
 from hlo.run.executable import Executable
-from hlo.run.inputs import Arrays, match_inputs
 from hlo.run.model import Model
 from model.errors import InputError
 from server.engine.options import DEFAULT_BATCH, Options

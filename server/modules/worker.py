@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from hlo.run.inputs import Arrays
+from hlo.formats.inputs import Arrays
 from server.engine.request import QueueFullError
 
 _PATIENCE = 0.5  # Of the last run's time. Clients that were in it are then about to send again.

@@ -19,11 +19,11 @@ import jax
 import numpy as np
 from jax.extend.backend import get_compile_options
 
-from hlo import mirror
-from hlo.verify.against import check_same_model
-from hlo.verify.compare import Reference
+from hlo.verify import flax_model
+from hlo.verify.compare.against import check_same_model
+from hlo.verify.compare.stages import Reference
 from hlo.verify.finding import MismatchError
-from hlo.verify.run import verify_file
+from hlo.verify.verifier import verify_file
 
 DUMPS = Path(__file__).parent / "dumps"
 EXPORTS = ["xla_prefill", "xla_decode", "xla_real_tables", "xla_halves_returned", "hf_eager", "hf_qwen2"]
@@ -232,7 +232,7 @@ def judge(seed):
 if __name__ == "__main__":
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
     # Most edits leave the Flax side as it was, and tracing it again would take most of the time.
-    Reference.lower, mirror.lower = cache(Reference.lower), cache(mirror.lower)
+    Reference.lower, flax_model.lower = cache(Reference.lower), cache(flax_model.lower)
     tally, distances = Counter(), []
     for seed in range(first, first + count):
         result = judge(seed)

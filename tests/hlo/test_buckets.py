@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 import torch
 
+from hlo.formats.sources import open_program
 from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
-from hlo.run.residence import Residence
-from hlo.sources import open_program
+from hlo.run.weight_store import WeightStore
 from model.errors import InputError
 from tests.hlo import encoders
 
 
 def open_model(path):
-    residence = Residence(jax.devices()[0])
-    return Model([Executable(each, residence) for each in entry_functions(open_program(path))]), residence
+    store = WeightStore(jax.devices()[0])
+    return Model([Executable(each, store) for each in entry_functions(open_program(path))]), store
 
 
 def test_a_palettised_encoder_is_one_model_and_its_weights_stay_two_bits(tmp_path):
     indices = encoders.random_indices(layers=16)
     (tmp_path / "encoder.mlir").write_text(encoders.palettised_module(indices))
-    model, residence = open_model(tmp_path / "encoder.mlir")
+    model, store = open_model(tmp_path / "encoder.mlir")
     ids = np.random.default_rng(1).standard_normal((1, 257, encoders.WIDTH)).astype(np.float16)
     for length, bucket in ((1, 8), (8, 8), (9, 16), (32, 32), (33, 64), (200, 256)):
         given = {"input_0": ids[:, :length]}
@@ -32,7 +32,7 @@ def test_a_palettised_encoder_is_one_model_and_its_weights_stay_two_bits(tmp_pat
 
     masked = model({"input_0": ids[:, :5], "input_1": np.float16([[1, 1, 1, 0, 0]])}).outputs["output_0"]
     np.testing.assert_allclose(masked[:, :3], encoders.reference(indices, ids[:, :3]), rtol=0, atol=4e-3)
-    assert sorted((each.dtype.name, each.shape) for each in residence.arrays.values()) == sorted(
+    assert sorted((each.dtype.name, each.shape) for each in store.arrays.values()) == sorted(
         ("uint2", each.shape) for each in indices.values()
     )
     with pytest.raises(InputError, match="length 257, and the module takes 1 to 256"):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from hlo.verify.run import verify_file
+from hlo.verify.verifier import verify_file
 from model.errors import InputError
 from server import Engine
 from tests import models

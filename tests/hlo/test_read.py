@@ -12,9 +12,9 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from hlo.graph import build_graph
-from hlo.read import parse_module
-from hlo.sources import is_program, open_program
+from hlo.formats.read import parse_module
+from hlo.formats.sources import is_program, open_program
+from hlo.ir.graph import build_graph
 from model.errors import InputError
 from tests.commands import run_module
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hlo.formats.sources import open_program
 from hlo.run import executable
 from hlo.run.arrays import write_arrays
 from hlo.run.checks import Check, judge
 from hlo.run.executable import Executable
-from hlo.run.residence import Residence
-from hlo.sources import open_program
+from hlo.run.weight_store import WeightStore
 from model.errors import InputError
 from tests.commands import hloserve, run_module
 from tests.hlo.test_read import T, X, function
@@ -72,7 +72,7 @@ def test_types(save, tmp_path, element, given, expected):
 
 def test_a_donated_argument_survives(save):
     device, file = jax.devices()[0], save(doubling(T, "{tf.aliasing_output = 0 : i32}"))
-    run, resident = Executable(open_program(file).function(), Residence(device)), jax.device_put(X)
+    run, resident = Executable(open_program(file).function(), WeightStore(device)), jax.device_put(X)
     for _ in range(2):
         np.testing.assert_array_equal(run({"input_0": resident}).outputs["output_0"], 2 * X)
 
@@ -82,11 +82,11 @@ def test_dynamic_sizes_share_their_weights_in_a_bounded_cache(save, monkeypatch)
     weight = np.linspace(0, 1, 6000, dtype=np.float32).reshape(3, -1)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), np.float32)
     file = save(jax.export.export(jax.jit(lambda x: x @ weight))(spec).mlir_module())
-    run = Executable(open_program(file).function(), residence := Residence(jax.devices()[0]))
+    run = Executable(open_program(file).function(), store := WeightStore(jax.devices()[0]))
     for rows in (1, 2, 3, 1):
         x = np.ones((rows, 3), np.float32)
         np.testing.assert_allclose(run({"input_0": x}).outputs["output_0"], x @ weight, rtol=1e-6)
-    assert (run._compiled.cache_info().currsize, len(residence.arrays)) == (2, 1)
+    assert (run._compiled.cache_info().currsize, len(store.arrays)) == (2, 1)
 
 
 def test_lapack_runs_in_a_fresh_process(save, tmp_path):

@@ -7,7 +7,7 @@ import runpy
 import numpy as np
 import pytest
 
-from hlo.verify.run import verify_file
+from hlo.verify.verifier import verify_file
 from server import Engine
 from tests import models
 from tests.hlo.test_weights import execute

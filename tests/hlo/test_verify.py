@@ -9,12 +9,12 @@ import jax
 import pytest
 
 from hlo.export.presets import PRESETS, prefill_signature
-from hlo.mirror import lower
-from hlo.verify.against import check_same_model
+from hlo.verify.compare.against import check_same_model
 from hlo.verify.finding import MismatchError
-from hlo.verify.html import render_html
-from hlo.verify.run import verify_file
-from hlo.verify.text import render
+from hlo.verify.flax_model import lower
+from hlo.verify.report.html import render_html
+from hlo.verify.report.text import render
+from hlo.verify.verifier import verify_file
 from tests.hlo.exporters import jax_llama
 from tests.hlo.mutations import dump_text, judge, verify_text
 

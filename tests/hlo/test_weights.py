@@ -9,7 +9,7 @@ from jax.extend.backend import get_compile_options
 from jaxlib.mlir.dialects import stablehlo
 
 from checkpoints.sources import open_checkpoint
-from hlo.verify.run import verify_file
+from hlo.verify.verifier import verify_file
 from model.errors import InputError
 from server import Engine
 from tests import models

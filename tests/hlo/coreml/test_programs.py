@@ -10,8 +10,8 @@ import pytest
 import safetensors
 from coremltools.libmilstoragepython import _BlobStorageWriter
 
-from hlo.sources import open_program
-from hlo.verify.run import verify_file
+from hlo.formats.sources import open_program
+from hlo.verify.verifier import verify_file
 from model.errors import InputError
 from server import Engine
 from server.engine.scheduler import Chunk, Sequence

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from hlo.llama_source import open_source
+from hlo.verify.source import open_source
 from model.errors import InputError
 from model.kernels import cpu
 from server import Engine

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from hlo.program import Slot
-from hlo.tensors import TensorType
+from hlo.formats.program import Slot
+from hlo.ir.tensors import TensorType
 from model.errors import InputError
 from server.engine.module_inputs import find_roles
 

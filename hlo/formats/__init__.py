@@ -1,0 +1,1 @@
+"""The forms that modules are saved in. Each is read into a `Program`."""

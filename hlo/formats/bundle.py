@@ -1,0 +1,100 @@
+"""A folder as PyTorch/XLA's `save_as_stablehlo` writes it: functions, and the values of most of their arguments.
+
+The bundles that hloserve exports have the same layout, and a manifest.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, PositiveInt
+
+from checkpoints.files import read_json, reading
+from checkpoints.stored_tokenizer import StoredTokenizer
+from hlo.formats.names import make_slots, output_slots, tensor_types
+from hlo.formats.program import Function, Lowered, Program, Weight
+from hlo.formats.read import read_module
+from hlo.ir.tensors import TensorType
+from model.errors import InputError
+
+MANIFEST = "bundle.json"
+FORMAT_VERSION = 1
+
+
+class Manifest(StoredTokenizer):
+    format_version: int = FORMAT_VERSION
+    max_positions: PositiveInt
+
+
+class Location(BaseModel):
+    type_: Literal["parameter", "constant", "input_arg"]
+    position: int
+    name: str
+
+
+class Meta(BaseModel):
+    input_locations: list[Location]
+    unused_inputs: list[tuple[Location, object]] = []
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).is_file() or any(path.glob("functions/*.meta"))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    return read_json(folder / MANIFEST, Manifest, version=FORMAT_VERSION) if (folder / MANIFEST).is_file() else None
+
+
+def open_bundle(folder: Path) -> Program:
+    is_ours = read_manifest(folder) is not None
+    names = ["prefill", "decode"] if is_ours else sorted(meta.stem for meta in folder.glob("functions/*.meta"))
+    if not names:
+        raise InputError("it is a folder, but neither a bundle (functions/*.meta) nor a Core ML model (model.mil)")
+    functions = {name: _function(folder, name) for name in names}
+    if is_ours:
+        return Program(folder, "hloserve bundle", functions, "prefill", ("decode",))
+    return Program(folder, "PyTorch/XLA bundle", functions, "forward" if "forward" in functions else None)
+
+
+def _function(folder: Path, name: str) -> Function:
+    meta = read_json(folder / f"functions/{name}.meta", Meta)
+    code = folder / f"functions/{name}.bytecode"  # What PyTorch/XLA itself runs.
+    with reading(code):
+        module = read_module(code)
+        types = tensor_types(module.entry(), "input")
+    locations = meta.input_locations
+    if len(locations) != len(types):
+        raise InputError(f"{name}.meta lists {len(locations)} arguments, but its module takes {len(types)}")
+    pairs = list(zip(locations, types, strict=True))
+    described = {each.position: (each.position, each.name, type) for each, type in pairs if each.type_ == "input_arg"}
+    inputs = make_slots("input", list(described.values()))
+    names = {slot.place: slot.name for slot in inputs}
+    arguments = [
+        names[f"input_{each.position}"] if each.type_ == "input_arg" else _weight(folder, each, type)
+        for each, type in pairs
+    ]
+    unused = frozenset(f"input_{each.position}" for each, _ in meta.unused_inputs if each.type_ == "input_arg")
+    return Function(name, inputs, output_slots(module.entry()), lambda _: Lowered(module, arguments), unused)
+
+
+def _weight(folder: Path, location: Location, type: TensorType) -> Weight:
+    if Path(location.name).name != location.name or location.name == "..":
+        raise InputError(f"it names a file outside its folder: {location.name}")
+    file = folder / (f"data/{location.name}" if location.type_ == "parameter" else f"constants/{location.position}")
+    if not file.parent.exists():
+        return Weight(
+            file, type, partial(_read_array, file, type), f"{file.parent} is missing; export with the weights"
+        )
+    _read_array(file, type)  # Only its header, so that a damaged bundle is refused at once.
+    return Weight(file, type, partial(_read_array, file, type), label=location.name)
+
+
+def _read_array(file: Path, type: TensorType) -> np.ndarray:
+    with reading(file):
+        array = np.asarray(np.load(file, mmap_mode="r", allow_pickle=False))
+        if array.dtype == f"V{type.dtype.itemsize}":  # How NumPy saves bfloat16.
+            array = array.view(type.dtype)
+        if (array.shape, array.dtype) != type:
+            raise InputError(f"it is {TensorType(array.shape, array.dtype)}, but the module takes {type}")
+        return array

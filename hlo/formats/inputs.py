@@ -1,0 +1,44 @@
+"""Holds the arrays that a caller gives against the inputs that a function takes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from hlo.formats.program import Slot, by_key
+from hlo.ir.tensors import TensorType
+from model.errors import InputError
+
+Array = np.ndarray | jax.Array
+Arrays = Mapping[str, Array]
+
+
+def match_inputs(slots: Sequence[Slot], given: Arrays, unused: Iterable[str] = ()) -> dict[str, Array]:
+    """By the slots' names. XLA compares only sizes in bytes, and computes nonsense from any other mistake."""
+    known = by_key(slots)
+    arrays: dict[str, Array] = {}
+    for key, array in given.items():
+        if not (slot := known.get(key)):
+            if key in unused:
+                continue
+            raise InputError(f"there is no input named {key[:80]}; the module takes {listing(slots)}")
+        if slot.name in arrays:
+            raise InputError(f"{slot.name} is given twice, once as {slot.place}")
+        if slot.type.dtype != slot.type.plain_dtype and array.dtype == f"V{slot.type.dtype.itemsize}":
+            array = array.view(slot.type.dtype)  # NumPy saves the types that it does not know as bare bytes.
+        if array.dtype not in (slot.type.dtype, slot.type.plain_dtype) or not slot.type.admits(array.shape):
+            raise InputError(f"{key} is {TensorType(array.shape, array.dtype)}, but the module takes {slot.type}")
+        arrays[slot.name] = array if array.dtype == slot.type.dtype else array.astype(slot.type.dtype)
+        if slot.type.is_integer and array.dtype != slot.type.dtype and (arrays[slot.name] != array).any():
+            raise InputError(f"{key} has values that do not fit in {slot.type.dtype}")
+    return arrays
+
+
+def require_inputs(slots: Sequence[Slot], arrays: Arrays) -> None:
+    if missing := [slot for slot in slots if slot.name not in arrays and not slot.default]:
+        raise InputError(f"no value is given for {listing(missing)}")
+
+
+def listing(slots: Sequence[Slot]) -> str:
+    shown = ", ".join(f"{slot.name} ({slot.type})" for slot in slots[:4]) or "none"
+    return shown + f" and {len(slots) - 4} more" * (len(slots) > 4)

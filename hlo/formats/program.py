@@ -1,0 +1,143 @@
+"""What every source of modules is read into: functions with named inputs and outputs, and the weights they share."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from hlo.formats.read import Module
+from hlo.ir.tensors import ANY, TensorType
+from model.errors import InputError
+
+if TYPE_CHECKING:
+    from checkpoints.checkpoint import StoredTensor
+
+_EXAMPLE_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A value that comes with a program. Those with equal keys are one."""
+
+    key: Hashable
+    type: TensorType = field(compare=False)
+    read: Callable[[], np.ndarray] = field(compare=False)
+    missing: str | None = field(default=None, compare=False)  # Why it cannot be read.
+    blocks: "StoredTensor | None" = field(default=None, compare=False)  # The same values, still quantised.
+    bits: int = field(default=32, compare=False)  # Of precision, if it was compressed.
+    label: str = field(default="", compare=False)  # What its exporter called it.
+    parts: tuple["Weight", ...] = field(default=(), compare=False)  # Its codes and its scales, if it has its own.
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Weight":
+        return cls(object(), TensorType(array.shape, array.dtype), lambda: array)
+
+    @classmethod
+    def zeros(cls, type: TensorType) -> "Weight":
+        return cls(type, type, lambda: np.zeros(*type))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input or an output. It answers to its place as well as to its name."""
+
+    name: str
+    place: str  # Such as input_0.
+    type: TensorType
+    default: Weight | None = None
+    is_state: bool = False  # An input that each call replaces with the output of the same name.
+
+
+def by_key(slots: Sequence[Slot]) -> dict[str, Slot]:
+    """A name goes before a place: Keras calls its first input input_1."""
+    return {slot.place: slot for slot in slots} | {slot.name: slot for slot in slots}
+
+
+class Lowered(NamedTuple):
+    module: Module
+    # For each tensor that its entry function takes: the name of an input, a weight, or None for the platform's index.
+    arguments: Sequence[str | Weight | None]
+
+
+class ZeroWeight(NamedTuple):
+    name: str
+    line: int
+    weight: Weight
+
+
+class Carried(NamedTuple):
+    """A result that the program itself makes an argument of its next call."""
+
+    result: int
+    argument: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Dump:
+    """A function as the verifier needs it: sizes fixed, and each weight and each layer's cache an argument."""
+
+    module: Module
+    weights: Mapping[int, Weight]  # By the index of the argument.
+    start: int = 0  # The first token's position, where no argument gives it.
+    zeros: Sequence[ZeroWeight] = ()  # Biases that were left out.
+    remarks: Sequence[str] = ()  # How else it differs from the function.
+    carried: Sequence[Carried] = ()
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    lower: Callable[[Mapping[str, TensorType]], Lowered]  # For inputs of these types.
+    unused: frozenset[str] = frozenset()  # Inputs that the exporter dropped. Callers may still pass them.
+    usual_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    ranges: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)  # Each size's least, and most or ANY.
+    own_dump: Callable[[], Dump] | None = None
+
+    def example(self) -> dict[str, TensorType]:
+        """Types that the inputs may well have."""
+        return {
+            slot.name: slot.type._replace(
+                shape=self.usual_shapes.get(slot.name)
+                or tuple(_EXAMPLE_SIZE if size == ANY else size for size in slot.type.shape)
+            )
+            for slot in self.inputs
+        }
+
+    def dump(self) -> Dump:
+        if self.own_dump:
+            return self.own_dump()
+        module, arguments = self.lower(self.example())
+        return Dump(module, {index: each for index, each in enumerate(arguments) if isinstance(each, Weight)})
+
+    def with_defaults(self, defaults: Mapping[str, Weight]) -> "Function":
+        inputs = (replace(slot, default=defaults.get(slot.name, slot.default)) for slot in self.inputs)
+        return replace(self, inputs=tuple(inputs))
+
+
+@dataclass(frozen=True)
+class Program:
+    path: Path
+    form: str
+    functions: Mapping[str, Function]
+    default: str | None = None  # The entry function, if there are several and none is main.
+    companions: tuple[str, ...] = ()  # Other functions that must be the same model.
+
+    @property
+    def name(self) -> str:
+        path = self.path.absolute() if self.path.name not in ("", "..") else self.path.resolve()
+        name = path.name.removesuffix(".mlmodelc") if path.is_dir() else path.stem
+        return name.removesuffix(".mlir")
+
+    def find_entry(self) -> Function | None:
+        only = next(iter(self.functions)) if len(self.functions) == 1 else "main"
+        return self.functions.get(self.default or only)
+
+    def function(self, name: str | None = None) -> Function:
+        if found := self.functions.get(name) if name else self.find_entry():
+            return found
+        raise InputError(f"{self.path} has no function named {name or 'main'}, but {', '.join(self.functions)}")

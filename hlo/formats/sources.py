@@ -1,0 +1,66 @@
+"""Recognises what holds a module, and opens it. Every command reads through here."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from checkpoints.files import local_path
+from hlo.formats import bundle
+from hlo.formats.names import given_names, make_slots, output_slots, tensor_types
+from hlo.formats.program import Function, Lowered, Program
+from hlo.formats.read import Module, read_module
+from model.errors import InputError, about
+
+_SUFFIXES = (".mlir", ".bc", ".mlirbc", ".bytecode", ".stablehlo", ".vhlo", ".txt", ".md", ".mil")
+_UNCOMPILED = (".mlpackage", ".mlmodel")
+_SIGNS = (b"ML\xefR", b"func.func", b"vhlo.func")
+
+
+def is_program(path: Path) -> bool:
+    """As against a checkpoint."""
+    if path.suffix.lower() in _UNCOMPILED or path.is_dir():
+        return (
+            path.suffix.lower() in (".mlmodelc", *_UNCOMPILED)
+            or bundle.is_bundle(path)
+            or (path / "model.mil").is_file()
+        )
+    if path.suffix.lower() in _SUFFIXES or not path.is_file():
+        return path.suffix.lower() in _SUFFIXES
+    try:
+        with path.open("rb") as file:
+            start = file.read(1 << 20)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    return not start.startswith(b"GGUF") and any(sign in start for sign in _SIGNS)
+
+
+def open_program(path: Path) -> Program:
+    path = local_path(path)
+    with about(path):
+        if path.suffix.lower() in _UNCOMPILED:
+            raise InputError("only compiled Core ML models are read; run `xcrun coremlcompiler compile` on it")
+        if path.suffix.lower() == ".json":
+            raise InputError("JSON holds no module; for a Core ML model or a bundle, name its folder")
+        if path.suffix.lower() in (".mil", ".mlmodelc") or (path / "model.mil").is_file():
+            from hlo.formats.coreml.program import open_coreml  # Its parser takes a while to build.
+
+            return open_coreml(path)
+        if path.is_dir():
+            return bundle.open_bundle(path)
+        module = read_module(path)
+        names = ["main"] if module.exported and "main" in module.public() else module.public()
+        if not names:
+            raise InputError("it has no public function at its top level; save each module in a file of its own")
+        return Program(path, module.form, {name: _function(replace(module, chosen=name)) for name in names})
+
+
+def _function(module: Module) -> Function:
+    entry, exported = module.entry(), module.exported
+    names, types = given_names(entry, "input"), tensor_types(entry, "input")
+    chooses_platform = int(bool(exported and len(exported.platforms) > 1))
+    positions = exported.kept if exported else range(len(types))
+    if len(set(positions)) != len(types) - chooses_platform or list(positions) != sorted(positions):
+        raise InputError("its module does not take the arguments that the file lists")
+    inputs = make_slots("input", list(zip(positions, names[chooses_platform:], types[chooses_platform:], strict=False)))
+    lowered = Lowered(module, [*[None] * chooses_platform, *(slot.name for slot in inputs)])
+    unused = frozenset(f"input_{index}" for index in set(range(exported.inputs if exported else 0)) - set(positions))
+    return Function(str(module.chosen), inputs, output_slots(entry), lambda _: lowered, unused)

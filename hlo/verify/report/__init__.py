@@ -1,0 +1,1 @@
+"""The result of a verification, as JSON, text and a page."""

@@ -1,0 +1,87 @@
+"""Opens a SOURCE as a Llama: a checkpoint, or a module that first has to verify."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from checkpoints.checkpoint import Checkpoint
+from checkpoints.files import local_path
+from checkpoints.sources import open_checkpoint, open_tokenizer
+from checkpoints.tokenizer import Tokenizer
+from hlo.formats.program import Program
+from hlo.formats.sources import is_program, open_program
+from hlo.verify.report.record import Report
+from hlo.verify.report.text import headline
+from hlo.verify.verifier import verify_file
+from hlo.verify.weights import own_checkpoint, own_tokenizer
+from model.errors import InputError
+
+logger = logging.getLogger("hloserve")
+
+
+@dataclass(frozen=True)
+class VerifiedModule:
+    """A module with its verdict."""
+
+    program: Program
+    report: Report
+    weights: Checkpoint | None
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        if self.report.verdict != "match":
+            raise InputError(f"{self.program.path} did not verify. {headline(self.report)}")
+        return self.weights or own_checkpoint(self.program.path, self.report)
+
+    def problem(self) -> str | None:
+        """Why the Flax model cannot stand in for it."""
+        try:
+            _ = self.checkpoint
+        except InputError as error:
+            return str(error)
+        return None
+
+    def tokenizer(self) -> Tokenizer:
+        return self.weights.tokenizer if self.weights else own_tokenizer(self.program.path)
+
+    def summary(self) -> dict[str, Any]:
+        verdict = self.report.to_json()
+        return {key: verdict[key] for key in ("file", "sha256", "verdict", "assumed", "settled")}
+
+
+def examine(program: Program, weights: str | Path | None) -> VerifiedModule:
+    checkpoint = open_checkpoint(weights) if weights else None
+    logger.info("Verifying %s", program.path)
+    report = verify_file(program, weights=checkpoint)
+    if report.verdict == "match":
+        logger.info("It matches the Flax Llama.")
+    return VerifiedModule(program, report, checkpoint)
+
+
+def open_source(
+    source: str | Path | VerifiedModule, weights: str | Path | None = None, tokenizer: str | Path | None = None
+) -> Checkpoint:
+    if not isinstance(source, VerifiedModule) and is_program(path := local_path(source)):
+        source = examine(open_program(path), weights)
+    if isinstance(source, VerifiedModule):
+        checkpoint = source.checkpoint
+    elif weights:
+        raise InputError(f"--weights goes with a StableHLO module (.mlir), and {source} is not one")
+    else:
+        checkpoint = open_checkpoint(source)
+    return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer))
+
+
+def choose_tokenizer(own: Tokenizer, source: str | Path | None) -> Tokenizer:
+    """A bare vocabulary does not know how the model ends a turn, so that much of its own is kept."""
+    if not source:
+        return own
+    given = open_tokenizer(source)
+    return replace(
+        given,
+        end_ids=given.end_ids | own.end_ids,
+        chat_template=given.chat_template or own.chat_template,
+        template_tokens=own.template_tokens | given.template_tokens,
+    )

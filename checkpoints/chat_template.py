@@ -1,37 +1,91 @@
 """Renders a model's chat template as transformers does, in Jinja's sandbox."""
 
 import json
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
 
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
-def render_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> str:
-    """The prompt for the assistant's next turn, with any special tokens that it needs already in it."""
-    if not tokenizer.chat_template:
+
+def render_chat(
+    tokenizer: Tokenizer,
+    messages: list[dict[str, Any]],
+    tools: list[dict[str, Any]] | None = None,
+    *,
+    add_generation_prompt: bool = True,
+    variables: Mapping[str, Any] | None = None,
+) -> str:
+    """The prompt for a conversation, with any special tokens that it needs already in it.
+
+    `variables` are further values for the template, such as `enable_thinking`.
+    """
+    source = (tools is not None and tokenizer.tool_template) or tokenizer.chat_template
+    if not source:
         raise InputError("this model has no chat template; send a prompt to /v1/completions or /generate instead")
+    conversation = {
+        "messages": list(map(_as_templates_expect, messages)),
+        "tools": tools,
+        "add_generation_prompt": add_generation_prompt,
+    }
     try:
-        template = _compile(tokenizer.chat_template)
-        return template.render(messages=messages, tools=tools, add_generation_prompt=True, **tokenizer.template_tokens)
+        return _compile(source).render(
+            {"documents": None, **tokenizer.template_tokens, **(variables or {})} | conversation
+        )
     except Exception as error:  # A template fails in whatever way Python does on messages that it did not expect.
         raise InputError(f"the model's chat template cannot render these messages: {error}") from error
 
 
+def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
+    """Null fields are left out, and an earlier turn's thinking goes by both names that templates have for it."""
+    message = {field: value for field, value in message.items() if value is not None}
+    reasoning = next((message[field] for field in _REASONING_FIELDS if field in message), None)
+    return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. It renders its body unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
+
+    def _body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own tojson escapes for HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
 @cache
 def _compile(source: str) -> jinja2.Template:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
-    # Jinja's own tojson escapes for HTML and sorts keys, which no model was trained on.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
     return environment.from_string(source)

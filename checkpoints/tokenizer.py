@@ -22,6 +22,7 @@ class Tokenizer:
     end_ids: frozenset[int] = frozenset()
     chat_template: str | None = None
     template_tokens: dict[str, str] = field(default_factory=dict)  # Such as bos_token.
+    tool_template: str | None = None  # If set, it takes the chat template's place when a request has tools.
 
     def __post_init__(self) -> None:
         if self.backend:  # A saved tokenizer may carry its training's settings, which would cut prompts silently.

@@ -30,6 +30,7 @@ class Options:
     speculate: bool = True
     device: Platform | None = None
     tensor_parallel: int = 1
+    revision: str | None = None  # A branch, tag or commit of a model on the hub.
 
     def __post_init__(self) -> None:
         for name, choices in (("quant", get_args(Quant)), ("dtype", get_args(Dtype)), ("device", get_args(Platform))):

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from model.paging import PAGE, pages_for
+from model.paging import PAGE, Limits, pages_for
 from model.sampling import Sampling
 from server.engine.pages import PagePool, page_key
 
@@ -56,7 +56,13 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._max_batch, self._step_tokens, self._step_logits = max_batch, step_tokens, step_logits
 
+    @classmethod
+    def within(cls, limits: Limits) -> Self:
+        return cls(limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits)
+
     def add(self, sequence: Sequence) -> None:
+        """Whatever the sequence held in another scheduler's cache is forgotten."""
+        sequence.pages, sequence.computed = [], 0
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:

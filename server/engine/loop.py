@@ -21,7 +21,7 @@ class Loop:
     def __init__(self, runner: Runner, max_queue: int) -> None:
         self._runner = runner
         self.capacity = runner.limits.max_batch + max_queue
-        self.scheduler = self._new_scheduler()
+        self.scheduler = Scheduler.within(self._runner.limits)
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: deque[Generation] = deque()
         self._changed = threading.Condition()
@@ -58,10 +58,6 @@ class Loop:
         with self._changed:
             self.is_running = False
             self._changed.notify()
-
-    def _new_scheduler(self) -> Scheduler:
-        limits = self._runner.limits
-        return Scheduler(limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits)
 
     def _run(self) -> None:
         try:
@@ -119,7 +115,6 @@ class Loop:
             if generation := self._generations.get(chunk.sequence):
                 generation.fail(f"a step failed: {error}")
         self._runner.recover()
-        self.scheduler = self._new_scheduler()
+        self.scheduler = Scheduler.within(self._runner.limits)
         for sequence in self._generations:
-            sequence.pages, sequence.computed = [], 0
             self.scheduler.add(sequence)

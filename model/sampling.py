@@ -22,6 +22,8 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy.
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0  # Drops the tokens that are less likely than this fraction of the likeliest.
+    typical_p: float = 1.0  # Keeps this much of the tokens whose surprisal is nearest to the entropy.
     seed: int | None = None
     repetition_penalty: float = 1.0  # Divides the logits of tokens in the prompt or the output, as transformers does.
     frequency_penalty: float = 0.0  # Subtracted once for each time that a token is in the output, as OpenAI does.
@@ -41,6 +43,11 @@ class Sampling:
     @property
     def adjusts_logits(self) -> bool:
         return any((self.repetition_penalty != 1, self.frequency_penalty, self.presence_penalty, self.logit_bias))
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether it asks for more than `device_sampling` does."""
+        return self.adjusts_logits or (self.temperature > 0 and (self.min_p > 0 or self.typical_p < 1))
 
 
 class Sampler:
@@ -81,6 +88,12 @@ class Sampler:
         if settings.top_p < 1:
             kept = _nucleus(weights, settings.top_p)
             ids, weights = ids[kept], weights[kept]
+        if settings.min_p > 0:
+            kept = weights >= settings.min_p  # The likeliest has a weight of 1.
+            ids, weights = ids[kept], weights[kept]
+        if settings.typical_p < 1:
+            kept = _typical(weights, settings.typical_p)
+            ids, weights = ids[kept], weights[kept]
         running = weights.cumsum(dtype=np.float64)
         return int(ids[running.searchsorted(self._random.random() * running[-1], side="right")])
 
@@ -104,6 +117,17 @@ def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
     (ids,) = (weights >= min((1 - top_p) * total / len(weights), 1)).nonzero()
     ids = ids[(-weights[ids]).argsort(kind="stable")]
     return ids[: weights[ids].cumsum(dtype=np.float64).searchsorted(top_p * total) + 1]
+
+
+def _typical(weights: np.ndarray, mass: float) -> np.ndarray:
+    """The indices that locally typical sampling keeps: those nearest to the entropy, until they hold `mass`."""
+    (ids,) = weights.nonzero()
+    probabilities = weights[ids].astype(np.float64) / weights.sum(dtype=np.float64)
+    surprisals = -np.log(probabilities)
+    distances = np.abs(surprisals - (probabilities * surprisals).sum())
+    order = distances.argsort()
+    last = min(int(probabilities[order].cumsum().searchsorted(mass)), len(ids) - 1)
+    return ids[distances <= distances[order[last]]]
 
 
 def log_normaliser(logits: np.ndarray) -> float:

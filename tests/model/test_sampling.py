@@ -13,7 +13,11 @@ def transformers_distribution(settings):
     scores = torch.tensor(LOGITS)[None] / settings.temperature
     if settings.top_k:
         scores = transformers.TopKLogitsWarper(settings.top_k)(None, scores)
-    return transformers.TopPLogitsWarper(settings.top_p)(None, scores).softmax(-1)[0].numpy()
+    scores = transformers.TopPLogitsWarper(settings.top_p)(None, scores)
+    scores = transformers.MinPLogitsWarper(settings.min_p)(None, scores)
+    if settings.typical_p < 1:
+        scores = transformers.TypicalLogitsWarper(settings.typical_p)(None, scores)
+    return scores.softmax(-1)[0].numpy()
 
 
 @pytest.mark.parametrize(
@@ -23,6 +27,9 @@ def transformers_distribution(settings):
         Sampling(temperature=1.5, top_k=12, seed=2),
         Sampling(temperature=1.0, top_p=0.6, seed=3),
         Sampling(temperature=2.0, top_k=40, top_p=0.8, seed=4),
+        Sampling(temperature=1.5, min_p=0.1, seed=5),
+        Sampling(temperature=1.0, typical_p=0.3, seed=6),
+        Sampling(temperature=2.0, top_p=0.9, min_p=0.02, typical_p=0.5, seed=7),
     ],
 )
 def test_draws_follow_the_distribution_of_transformers(settings):

@@ -18,7 +18,7 @@ from hlo.run.cli import run
 from hlo.verify.cli import verify
 from model.errors import InputError
 from server.engine.options import DEFAULT_SOURCE, Cluster, Options, Quant
-from server.settings import Settings
+from server.settings import Settings, read_origin
 
 Source = Annotated[
     str, typer.Argument(envvar="HLOSERVE_SOURCE", help="A Hugging Face id, a checkpoint, a StableHLO dump or a bundle.")
@@ -51,7 +51,10 @@ def serve(
     max_queue: Annotated[int, option("MAX_QUEUE", "Requests that may wait; more get a 429.")] = Options.max_queue,
     threads: Threads = None,
     speculate: Annotated[bool, option("SPECULATE", "Guess ahead from the prompt. The output is the same.")] = True,
-    api_key: Annotated[str | None, option("API_KEY", "Require this as a bearer token.")] = None,
+    api_key: Annotated[str | None, option("API_KEY", "Require this as a bearer token or x-api-key.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("ALLOW_ORIGIN", "Let web pages of this origin use the server.", metavar="ORIGIN")
+    ] = None,
     execute_module: Annotated[bool, option("EXECUTE_MODULE", "Generate by running the module itself.")] = False,
     batch_axis: Annotated[
         list[str] | None, option("BATCH_AXIS", "Batch a module's requests along this axis.", metavar="[NAME=]AXIS")
@@ -96,6 +99,7 @@ def serve(
         host=host,
         port=port,
         api_key=api_key,
+        allowed_origins=tuple(map(read_origin, allow_origin or ())),
     )
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # A server has its GPU to itself, and JAX would take 75%.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")

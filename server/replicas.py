@@ -36,13 +36,13 @@ class Replica:
         if folder.is_dir():  # So that the operator's relative paths mean the same here.
             os.chdir(folder)
         logger.setLevel(logging.INFO)
-        self._service, self._api_key = Service(is_one_of_many=replicas > 1), settings.api_key
+        self._service, self._settings = Service(is_one_of_many=replicas > 1), settings
         load(self._service, settings, find_peers(settings.options))
         gc.freeze()
         announce(self._service)
 
     def __serve_build_asgi_app__(self) -> Any:
-        return create_app(self._service, self._api_key)
+        return create_app(self._service, self._settings.api_key, self._settings.allowed_origins)
 
     def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""

@@ -36,7 +36,7 @@ def serve(settings: Settings) -> None:
     listener = listen(settings)
     service, peers = Service(), None
     config = uvicorn.Config(
-        create_app(service, settings.api_key),
+        create_app(service, settings.api_key, settings.allowed_origins),
         log_level="warning",
         lifespan="off",
         ws="none",

@@ -1,7 +1,9 @@
 """All that `hloserve serve` is told."""
 
+import re
 from dataclasses import dataclass, field
 
+from model.errors import InputError
 from server.engine.options import Cluster, Options
 
 
@@ -18,3 +20,12 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+
+
+def read_origin(text: str) -> str:
+    """An origin as a browser writes it: in lower case, with no path and no default port."""
+    origin = text.lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*@\s]+", origin):
+        raise InputError(f"--allow-origin must be like https://example.com or http://localhost:3000, or *, not {text}")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))

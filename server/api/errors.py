@@ -1,8 +1,8 @@
 """Every failure as a reply in the shape that the route's protocol uses."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
@@ -10,40 +10,73 @@ from jax.errors import JaxRuntimeError
 from starlette.exceptions import HTTPException
 
 from model.errors import InputError
-from server.engine.request import GenerationError, QueueFullError
+from server.engine.request import ContextLengthError, GenerationError, QueueFullError
 
 _TGI_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
+_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_VALIDATION_CODES = {"missing": "missing_required_parameter", "unsupported": "unsupported_parameter"}
 
 
-def error_body(path: str, status: int, message: str) -> dict[str, Any]:
-    if path.startswith("/v1/"):
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
-    if path.startswith("/v2"):
-        return {"error": message}
-    return {"error": message, "error_type": _TGI_TYPES.get(status, "validation")}
+class FieldError(InputError):
+    """One field of a request is at fault. OpenAI's protocol names it in `param`, and the kind of fault in `code`."""
+
+    def __init__(self, param: str, message: str, code: str = "invalid_value", status: int = 422) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
 
 
-def error_reply(path: str, status: int, message: str, headers: Mapping[str, str] | None = None) -> fastapi.Response:
-    if status == 422 and path.startswith(("/v1/", "/v2")):
-        status = 400
-    # ASCII, because the message may quote text that cannot be encoded.
-    return fastapi.Response(json.dumps(error_body(path, status, message)), status, headers, "application/json")
+class Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    def body(self, path: str) -> dict[str, Any]:
+        if path.startswith("/v1/messages"):
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, "message": self.message}}
+        if path.startswith("/v1/"):
+            kind = "invalid_request_error" if self.status < 500 else "server_error"
+            code = self.code or _OPENAI_CODES.get(self.status)
+            return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+        if path.startswith("/v2"):
+            return {"error": self.message}
+        return {"error": self.message, "error_type": _TGI_TYPES.get(self.status, "validation")}
+
+    def reply(self, path: str) -> fastapi.Response:
+        status = 400 if self.status == 422 and path.startswith(("/v1/", "/v2")) else self.status
+        # ASCII, because the message may quote text that cannot be encoded.
+        return fastapi.Response(json.dumps(self.body(path)), status, self.headers, "application/json")
 
 
-def status_of(error: Exception) -> int:
-    return 422 if isinstance(error, InputError) else 500
+def failure_of(error: Exception, path: str) -> Failure:
+    match error:
+        case HTTPException():
+            return Failure(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            return _invalid_body(error.errors())
+        case FieldError():
+            return Failure(error.status, str(error), error.param, error.code)
+        case ContextLengthError():
+            param = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(path, "messages")
+            return Failure(422, str(error), param, "context_length_exceeded")
+        case QueueFullError():
+            return Failure(429, str(error), headers={"Retry-After": "1"})
+    return Failure(422 if isinstance(error, InputError) else 500, str(error))
 
 
 async def handle(http: fastapi.Request, error: Exception) -> fastapi.Response:
-    path = http.scope["path"]
-    if isinstance(error, HTTPException):
-        return error_reply(path, error.status_code, error.detail, error.headers)
-    if isinstance(error, RequestValidationError):
-        return error_reply(path, 422, "; ".join(list(dict.fromkeys(map(_explain, error.errors()[:8])))[:4]))
-    if isinstance(error, QueueFullError):
-        return error_reply(path, 429, str(error), {"Retry-After": "1"})
-    return error_reply(path, status_of(error), str(error))
+    return failure_of(error, http.scope["path"]).reply(http.scope["path"])
 
 
 HANDLERS: dict[Any, Any] = dict.fromkeys(
@@ -51,11 +84,29 @@ HANDLERS: dict[Any, Any] = dict.fromkeys(
 )
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
-    if problem["type"] == "json_invalid":
-        place = "".join(f" at character {index}" for index in problem["loc"][1:])
-        return f"the body is not JSON: {problem['ctx']['error']}{place}"
+def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> Failure:
+    first = problems[0]
+    if first["type"] == "json_invalid":
+        place = "".join(f" at character {index}" for index in first["loc"][1:])
+        return Failure(422, f"the body is not JSON: {first['ctx']['error']}{place}", code="invalid_json")
+    placed = [(_place(problem), problem) for problem in problems[:16]]
+    # Each member of a union reports a problem. The one that got furthest is the one that the client meant.
+    placed = [pair for pair in placed if not any(other.startswith(f"{pair[0]}.") for other, _ in placed)]
+    explanations = list(dict.fromkeys(_explain(place or "the body", problem) for place, problem in placed))
+    place, first = placed[0]
+    code = _VALIDATION_CODES.get(first["type"], "invalid_type" if first["type"].endswith("_type") else "invalid_value")
+    return Failure(422, "; ".join(explanations[:4]), place or None, code)
+
+
+def _place(problem: Mapping[str, Any]) -> str:
+    path = [*problem["loc"][1:], *([problem["ctx"]["field"]] if problem["type"] == "unsupported" else [])]
     # Pydantic also names the member of a union that it tried, such as list[int].
-    parts = [str(part)[:80] for part in problem["loc"][1:] if part not in ("str", "int") and "[" not in str(part)]
-    place = ".".join(parts) or "the body"
-    return f"{place} is not supported" if problem["type"] == "extra_forbidden" else f"{place}: {problem['msg']}"
+    return ".".join(str(part)[:80] for part in path if part not in ("str", "int") and "[" not in str(part))
+
+
+def _explain(place: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "unsupported":
+        return f"{place} is not supported"
+    if problem["type"] == "literal_error" and isinstance(problem["input"], str):
+        return f"{place}: {problem['input'][:80]!r} is not supported, only {problem['ctx']['expected']}"
+    return f"{place}: {problem['msg'][:300]}"

@@ -1,10 +1,11 @@
-"""What every request passes on its way in and out: the key, the limits on its body, and the log."""
+"""What every request passes on its way in and out: its origin, the key, the limits on its body, and the log."""
 
 import asyncio
 import logging
 import re
 import secrets
 import time
+from collections.abc import Collection
 from urllib.parse import quote
 
 import numpy as np
@@ -12,7 +13,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.api.errors import error_reply
+from server.api import origins
+from server.api.errors import Failure, failure_of
 
 logger = logging.getLogger("hloserve")
 
@@ -27,8 +29,8 @@ _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, api_key: str | None, allowed_origins: Collection[str]) -> None:
+        self._app, self._allowed_origins = app, allowed_origins
         self._api_key = api_key.encode() if api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,31 +44,60 @@ class Gate:
             await send(message)
 
         try:
+            self._check_origin(scope)
             self._check_key(scope)
-            body = [await _read_body(scope, receive)]
-
-            async def replay() -> Message:
-                return {"type": "http.request", "body": body.pop()} if body else await receive()
-
+            body = await _read_body(scope, receive)
             # Routes that look at this take only JSON, and `curl -d` calls it a form.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
-            await self._app(scope, replay, send_noting_status)
+            await self._run_while_wanted(scope, body, receive, send_noting_status)
         except HTTPException as error:
-            reply = error_reply(scope["path"], error.status_code, error.detail, error.headers)
-            await reply(scope, receive, send_noting_status)
+            await failure_of(error, scope["path"]).reply(scope["path"])(scope, receive, send_noting_status)
         except asyncio.CancelledError:  # The time for draining has run out.
             if status == _UNANSWERED:
-                await error_reply(scope["path"], 503, "the server is stopping")(scope, receive, send_noting_status)
+                await Failure(503, "the server is stopping").reply(scope["path"])(scope, receive, send_noting_status)
         finally:
             _close(scope, status, time.monotonic() - start)
 
+    async def _run_while_wanted(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Runs the route, and cancels it wherever it is waiting if the client goes."""
+        unread, limit = [body], asyncio.timeout(None)
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await asyncio.Future()
+
+        async def await_departure() -> None:
+            await receive()  # The body has been read, so this can only say that the client has gone.
+            limit.reschedule(0)
+
+        watcher = asyncio.create_task(await_departure())
+
+        async def send_and_stop_watching(message: Message) -> None:
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                watcher.cancel()
+            await send(message)
+
+        try:
+            async with limit:
+                await self._app(scope, replay, send_and_stop_watching)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        finally:
+            watcher.cancel()
+
+    def _check_origin(self, scope: Scope) -> None:
+        if not origins.is_permitted(scope, self._allowed_origins, has_key=bool(self._api_key)):
+            raise HTTPException(403, "pages of this origin may not use the server; name it with --allow-origin")
+
     def _check_key(self, scope: Scope) -> None:
-        if self._api_key and (scope["method"], scope["path"]) not in _OPEN_ROUTES:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self._api_key):
-                raise HTTPException(
-                    401, "send the API key as `Authorization: Bearer KEY`", {"WWW-Authenticate": "Bearer"}
-                )
+        if not self._api_key or (scope["method"], scope["path"]) in _OPEN_ROUTES:
+            return
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        if not any(secrets.compare_digest(key.encode("latin-1"), self._api_key) for key in keys):
+            message = "send the API key as `Authorization: Bearer KEY` or as `x-api-key: KEY`"
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes:

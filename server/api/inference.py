@@ -1,11 +1,11 @@
 """The Open Inference Protocol over HTTP, with Triton's extensions for binary tensors and for sequences."""
 
-import asyncio
 import json
 import zlib
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import fastapi
 import numpy as np
@@ -19,9 +19,10 @@ from hlo.formats.program import Slot, by_key
 from hlo.ir.tensors import TensorType
 from model.errors import InputError, about
 from server.api import tensors
+from server.api.body import Body
 from server.api.gate import MAX_TENSOR_BYTES
-from server.api.preparing import prepare
-from server.api.service import Body, ready_service
+from server.api.preparing import TENSORS
+from server.api.service import ready_service
 from server.modules.served import ServedModel, Turn
 
 router = fastapi.APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
@@ -33,6 +34,8 @@ _MAX_JSON_BYTES = 64 << 20
 
 class InputParameters(Body):
     binary_data_size: NonNegativeInt | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"shared_memory_region": ()}
 
 
 class Input(Body):
@@ -46,6 +49,8 @@ class Input(Body):
 class OutputParameters(Body):
     binary_data: bool | None = None
 
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"classification": (0,), "shared_memory_region": ()}
+
 
 class Output(Body):
     name: str
@@ -53,8 +58,6 @@ class Output(Body):
 
 
 class Parameters(Body):
-    model_config = pydantic.ConfigDict(extra="ignore")  # The protocol leaves these open, as for a client's own tags.
-
     binary_data_output: bool | None = None
     sequence_id: int | str | None = None
     sequence_start: bool | None = None
@@ -118,7 +121,7 @@ async def model_metadata(name: str, http: fastapi.Request) -> dict[str, Any]:
 async def infer(http: fastapi.Request) -> fastapi.Response:
     model, data = _model(http), await http.body()
     if encoding := http.headers.get("content-encoding"):
-        data = await prepare(_decompress, data, encoding)
+        data = await TENSORS.run(_decompress, data, encoding)
     declared = http.headers.get(_JSON_LENGTH, str(len(data)))
     if not declared.isdecimal() or len(declared) > 18 or (length := int(declared)) > len(data):
         raise InputError(f"{_JSON_LENGTH} must be a number of bytes within the body's {len(data)}")
@@ -127,7 +130,7 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
             413, f"the JSON is past the limit of {_MAX_JSON_BYTES >> 20} MiB; send binary tensors"
         )
     read = partial(_read_request, model, data, length)
-    body, arrays = await prepare(read) if length > _LONG_JSON else read()
+    body, arrays = await TENSORS.run(read) if length > _LONG_JSON else read()
     parameters = body.parameters or Parameters()
     wanted = [
         (_find(model.outputs, each.name, "output"), each.name, each.parameters and each.parameters.binary_data)
@@ -146,7 +149,7 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     head = {"model_name": model.name, "model_version": "1"} | ({} if body.id is None else {"id": body.id})
     values = sum(array.size for name, array in outputs.items() if name not in binary)
     reply = partial(_reply, head, outputs, binary)
-    return await asyncio.to_thread(reply) if values > _LONG_JSON else reply()
+    return await TENSORS.run(reply) if values > _LONG_JSON else reply()
 
 
 # Plain routes, for the application to put first. That spares each call FastAPI's routing and its parameters.

@@ -2,9 +2,9 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import fastapi
 from fastapi.responses import JSONResponse
@@ -13,22 +13,12 @@ from pydantic import Field
 from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
 from model.sampling import Sampling
-from server.api.preparing import prepare
-from server.api.service import (
-    MAX_CHOICES,
-    MAX_LOGPROBS,
-    Body,
-    Call,
-    Penalty,
-    ReadyEngine,
-    RepetitionPenalty,
-    Strings,
-    TokenIds,
-    encode,
-    ready_service,
-)
+from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Body, Items, Penalty, Probability, RepetitionPenalty
+from server.api.call import Call
+from server.api.preparing import TEXTS, compile_output, encode
+from server.api.service import ReadyModels, TextModels, ready_service
+from server.chat.conversation import OutputFormat
 from server.engine.engine import DEFAULT_NEW_TOKENS, MAX_STOP_STRINGS, Engine
-from server.engine.grammar import Grammar
 from server.engine.request import Request, Token
 
 router = fastapi.APIRouter(tags=["text-generation-inference"])
@@ -38,49 +28,54 @@ class GrammarField(Body):
     type: Literal["json", "json_schema", "regex"]
     value: str | dict[str, Any]
 
-    def compile(self, engine: Engine) -> Grammar:
+    def output_format(self) -> OutputFormat:
         if self.type == "regex":
             if not isinstance(self.value, str):
                 raise InputError("a grammar of type regex takes a string as its value")
-            return engine.grammars.from_regex(self.value)
+            return OutputFormat(regex=self.value)
         try:
             schema = json.loads(self.value) if isinstance(self.value, str) else self.value
         except (ValueError, RecursionError) as error:
             raise InputError(f"the grammar's value is not JSON: {error}") from error
         is_wrapped = self.type == "json_schema" and isinstance(schema, dict) and "schema" in schema
-        return engine.grammars.from_schema(schema["schema"] if is_wrapped else schema)
+        return OutputFormat(schema["schema"] if is_wrapped else schema)
 
 
 class Parameters(Body):
+    adapter_id: str | None = None
     max_new_tokens: Annotated[int, Field(ge=1)] | None = None
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Annotated[int, Field(ge=1)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Probability | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     repetition_penalty: RepetitionPenalty | None = None
     frequency_penalty: Penalty | None = None
-    stop: Strings | None = None
+    stop: Items[str] | None = None
     truncate: Annotated[int, Field(ge=1)] | None = None
     grammar: GrammarField | None = None
     return_full_text: bool | None = None
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
-    # Not implemented, but clients send them with the values that change nothing.
-    best_of: Literal[1] | None = None
-    typical_p: Annotated[float, Field(ge=1, le=1)] | None = None
-    watermark: Literal[False] | None = None
+    stop_sequences: Items[str] | None = None  # An older name for stop.
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"best_of": (1,), "watermark": (False,)}
 
     def sampling(self) -> Sampling:
         temperature, top_p = 1.0 if self.temperature is None else self.temperature, self.top_p or 1.0
-        implied = temperature != 1 or top_p < 1 or self.top_k is not None
+        min_p, typical_p = self.min_p or 0.0, self.typical_p or 1.0
+        implied = temperature != 1 or top_p < 1 or self.top_k is not None or min_p > 0 or typical_p < 1
         samples = (implied if self.do_sample is None else self.do_sample) and temperature > 0
         seed = secrets.randbits(53) if self.seed is None else self.seed  # JavaScript holds 53 bits exactly.
         return Sampling(
             temperature=temperature if samples else 0,
             top_k=self.top_k,
             top_p=top_p,
+            min_p=min_p,
+            typical_p=typical_p,
             seed=seed if samples else None,
             repetition_penalty=self.repetition_penalty or 1,
             frequency_penalty=self.frequency_penalty or 0,
@@ -88,7 +83,7 @@ class Parameters(Body):
 
 
 class GenerateBody(Body):
-    inputs: str | TokenIds
+    inputs: str | Items[int]
     parameters: Parameters | None = None
     stream: bool | None = None  # Only the root route looks at it; the others have decided by their name.
 
@@ -157,8 +152,12 @@ class _Reply:
         ]
 
 
-async def _start(http: fastapi.Request, engine: Engine, body: GenerateBody, *, streaming: bool) -> _Reply:
+async def _start(http: fastapi.Request, models: TextModels, body: GenerateBody, *, streaming: bool) -> _Reply:
     parameters = body.parameters or Parameters()
+    if parameters.adapter_id and parameters.adapter_id not in models:
+        raise InputError(f"adapter_id must be one of: {', '.join(models)}")
+    model = models.choose(parameters.adapter_id)
+    engine = model.engine
     if streaming and parameters.decoder_input_details:
         raise InputError("decoder_input_details is not supported when streaming")
     inputs, kept = body.inputs, parameters.truncate or 0
@@ -170,31 +169,31 @@ async def _start(http: fastapi.Request, engine: Engine, body: GenerateBody, *, s
         prompt=prompt,
         max_new_tokens=parameters.max_new_tokens or engine.default_length(prompt, DEFAULT_NEW_TOKENS),
         sampling=parameters.sampling(),
-        stop=tuple(parameters.stop or ()),
+        stop=tuple(parameters.stop or parameters.stop_sequences or ()),
         keep_stop=True,
         logprobs=(parameters.top_n_tokens or 0) if is_detailed else None,
         score_prompt=bool(parameters.decoder_input_details),
-        grammar=await prepare(parameters.grammar.compile, engine) if parameters.grammar else None,
+        grammar=await compile_output(engine, parameters.grammar.output_format() if parameters.grammar else None),
     )
-    return _Reply(Call(http, engine, [request], streaming=streaming), engine.tokenizer, body)
+    return _Reply(Call(http, model, [request], streaming=streaming), engine.tokenizer, body)
 
 
 @router.post("/generate")
-async def generate(body: GenerateBody, engine: ReadyEngine, http: fastapi.Request) -> fastapi.Response:
-    return JSONResponse(await (await _start(http, engine, body, streaming=False)).whole())
+async def generate(body: GenerateBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
+    return JSONResponse(await (await _start(http, models, body, streaming=False)).whole())
 
 
 @router.post("/generate_stream")
-async def generate_stream(body: GenerateBody, engine: ReadyEngine, http: fastapi.Request) -> fastapi.Response:
-    reply = await _start(http, engine, body, streaming=True)
+async def generate_stream(body: GenerateBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
+    reply = await _start(http, models, body, streaming=True)
     return reply.call.event_stream(reply.events())
 
 
 @router.post("/")
-async def generate_either_way(body: GenerateBody, engine: ReadyEngine, http: fastapi.Request) -> fastapi.Response:
+async def generate_either_way(body: GenerateBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     if body.stream:
-        return await generate_stream(body, engine, http)
-    return JSONResponse([await (await _start(http, engine, body, streaming=False)).whole()])
+        return await generate_stream(body, models, http)
+    return JSONResponse([await (await _start(http, models, body, streaming=False)).whole()])
 
 
 class TokenizeBody(Body):
@@ -203,9 +202,9 @@ class TokenizeBody(Body):
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, engine: ReadyEngine) -> fastapi.Response:
+async def tokenize(body: TokenizeBody, models: ReadyModels) -> fastapi.Response:
     """`start` and `stop` count characters."""
-    return await prepare(_tokenize, body, engine)
+    return await TEXTS.run(_tokenize, body, models.base.engine)
 
 
 def _tokenize(body: TokenizeBody, engine: Engine) -> fastapi.Response:

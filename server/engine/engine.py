@@ -17,7 +17,7 @@ from server.engine.grammar import GrammarCompiler
 from server.engine.loop import Loop
 from server.engine.options import DEFAULT_SOURCE, Options
 from server.engine.peers import find_peers
-from server.engine.request import Completion, GenerationError, Request, Token
+from server.engine.request import Completion, ContextLengthError, GenerationError, Request, Token
 from server.engine.runner import Runner
 from server.engine.startup import start_runner
 
@@ -82,6 +82,8 @@ class Engine:
         ignore_eos: bool = False,
     ) -> Iterator[Token]:
         """Greedy unless the temperature is above 0. Leaving the iterator early cancels the request."""
+        if max_new_tokens is not None and _integer("max_new_tokens", max_new_tokens) < 1:
+            raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         ids = self.encode(prompt)
         request = Request(
             prompt=ids,
@@ -97,7 +99,10 @@ class Engine:
     def encode(self, prompt: str | Sequence[int], *, is_templated: bool = False) -> list[int]:
         if not isinstance(prompt, str):
             return [_integer("a token id", token) for token in prompt]
-        self.tokenizer.refuse_if_longer(prompt, self.limits.max_context)
+        try:
+            self.tokenizer.refuse_if_longer(prompt, self.limits.max_context)
+        except InputError as error:
+            raise ContextLengthError(str(error), self.limits.max_context) from error
         # A client that applies a chat template itself has written the first token already.
         first = self.tokenizer.template_tokens.get("bos_token")
         has_first = is_templated or bool(first and prompt.startswith(first))
@@ -134,21 +139,18 @@ class Engine:
         length, context, size = len(request.prompt), self.limits.max_context, self.limits.vocabulary
         if not length:
             raise InputError(f"the prompt is empty: it has 0 tokens, and must have 1 to {context - 1}")
-        if _integer("max_new_tokens", request.max_new_tokens) < 1:
-            raise InputError(f"max_new_tokens must be at least 1, not {request.max_new_tokens}")
         if length + request.max_new_tokens > context:
-            raise InputError(
-                f"the prompt has {length} tokens and {request.max_new_tokens} new ones are asked for, "
-                f"but the context holds {context}"
-            )
+            lengths = f"it has {length} tokens and {request.max_new_tokens} new ones are asked for"
+            raise ContextLengthError(lengths, context)
+        if request.min_new_tokens > request.max_new_tokens:
+            raise InputError(f"min_tokens is more than the {request.max_new_tokens} tokens that may be generated")
         for token in (min(request.prompt), max(request.prompt)):
             if not 0 <= token < size:
                 raise InputError(f"the prompt has token id {token}, but the vocabulary is 0 to {size - 1}")
         choices = min(self.tokenizer.size or size, size)
-        if outside := [token for token in request.sampling.logit_bias if not 0 <= token < choices]:
-            raise InputError(f"logit_bias has token id {outside[0]}, but the vocabulary is 0 to {choices - 1}")
-        if request.stop and request.grammar and not request.grammar.trigger:
-            raise InputError("stop cannot be combined with structured output, which it could cut short")
+        for name, ids in (("logit_bias", request.sampling.logit_bias), ("stop_token_ids", request.stop_ids)):
+            if outside := [token for token in ids if not 0 <= token < choices]:
+                raise InputError(f"{name} has token id {outside[0]}, but the vocabulary is 0 to {choices - 1}")
         if len(request.stop) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in request.stop):
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters each")
 

@@ -13,7 +13,7 @@ from model.sampling import NOT_FINITE, Sampler, log_normaliser, most_likely
 from server.engine.detokeniser import Detokeniser
 from server.engine.grammar import Constraint
 from server.engine.lookup import PromptLookup
-from server.engine.request import FinishReason, GenerationError, Request, Token
+from server.engine.request import NO_TOKEN, FinishReason, GenerationError, Request, Token
 from server.engine.runner import Launched
 from server.engine.scheduler import Chunk, Sequence
 
@@ -29,7 +29,8 @@ class Generation:
         self.request = request
         self.sequence = Sequence(list(request.prompt), needs_all_logits=request.score_prompt)
         self.sequence.max_length = len(request.prompt) + request.max_new_tokens
-        if on_device and not request.grammar and not request.sampling.adjusts_logits:
+        needs_host = request.grammar or request.steer or request.min_new_tokens or request.sampling.needs_host
+        if on_device and not needs_host:
             seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
             self.sequence.sampling = replace(request.sampling, seed=seed)
         self.prompt_scores = [Token(request.prompt[0], "")]  # Complete before the first token is delivered.
@@ -38,6 +39,8 @@ class Generation:
         self.first_token_at: float | None = None
         self.constraint = Constraint(request.grammar) if request.grammar else None
         self._tokenizer, self._deliver = tokenizer, deliver
+        heeds_eos = request.grammar or not request.ignore_eos
+        self._end_ids = request.stop_ids | tokenizer.end_ids if heeds_eos else request.stop_ids
         self._sampler = Sampler(request.sampling)
         self._detokeniser = Detokeniser(request.stop, request.keep_stop)
         # A guess needs the last token on the host, and a device is kept busier by not waiting for that.
@@ -46,6 +49,11 @@ class Generation:
     @property
     def generated(self) -> int:
         return len(self.sequence.tokens) - len(self.request.prompt)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the output, if any did."""
+        return self._detokeniser.stopped
 
     def cancel(self) -> None:
         """Safe from any thread. The engine frees the request's pages before its next step."""
@@ -71,6 +79,10 @@ class Generation:
         if not rows:
             return len(chunk.tokens)
         self.sequence.needs_all_logits = False
+        if not self.request.max_new_tokens:
+            self.outcome = NO_TOKEN.finish_reason
+            self._deliver(NO_TOKEN)
+            return len(chunk.tokens)
         self.first_token_at = self.first_token_at or time.monotonic()
 
         draft, accepted = chunk.tokens[newest + 1 :], 0
@@ -91,22 +103,35 @@ class Generation:
             if not math.isfinite(step.choices[row][1]):
                 raise FloatingPointError(NOT_FINITE)
             return step.choices[row]
+        prompt_length, steer = len(self.request.prompt), self.request.steer
+        if steer and (dictated := steer(self.sequence.tokens[prompt_length:])) is not None:
+            return dictated, None
         # Models pad their vocabulary to a round size; the ids past the tokenizer's mean nothing.
         logits = step.logits[row, : self._tokenizer.size]
-        logits = self._sampler.adjust(logits, self.sequence.tokens, len(self.request.prompt))
-        return self._sampler.choose(self.constraint.restrict(logits) if self.constraint else logits), None
+        logits = self._sampler.adjust(logits, self.sequence.tokens, prompt_length)
+        if self.constraint:
+            logits = self.constraint.restrict(logits)
+        if self.generated < self.request.min_new_tokens:
+            logits = self._without_ends(logits)
+        return self._sampler.choose(logits), None
+
+    def _without_ends(self, logits: np.ndarray) -> np.ndarray:
+        masked = logits.copy()
+        masked[[token for token in self._end_ids if 0 <= token < len(logits)]] = -np.inf
+        return masked if masked.max() > -np.inf else logits  # A grammar that is complete allows nothing else.
 
     def _emit(self, step: Launched, row: int) -> int:
         request, tokenizer, constraint = self.request, self._tokenizer, self.constraint
         token, logprob = self._choose(step, row)
         self.sequence.tokens.append(token)
         reason: FinishReason | None = None if self._remaining else "length"
-        if token in tokenizer.end_ids and (constraint or not request.ignore_eos):
+        if token in self._end_ids:
             reason = "eos_token"
-        piece = b"" if reason == "eos_token" or tokenizer.is_special(token) else tokenizer.token_bytes(token)
+        is_hidden = reason == "eos_token" or (tokenizer.is_special(token) and token not in request.shown_ids)
+        piece = b"" if is_hidden else tokenizer.token_bytes(token)
         if constraint and not reason:
             constraint.advance(token, piece)
-        text = self._detokeniser.add(piece, is_last=bool(reason))
+        text = self._detokeniser.add(piece, is_last=bool(reason), may_stop=self.generated > request.min_new_tokens)
         if self._detokeniser.stopped:
             reason = "stop_sequence"
         event = Token(token, text, logprob, reason)

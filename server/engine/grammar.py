@@ -1,9 +1,11 @@
-"""Structured output: llguidance says which tokens keep the text inside a schema or a pattern."""
+"""Structured output: llguidance says which tokens keep the text inside a grammar."""
 
+import codecs
+import contextlib
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,66 +14,99 @@ import numpy as np
 
 from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
+from server.engine.schemas import Schema, json_rule, simplified, without_fragile_keywords
 
 MAX_GRAMMAR_BYTES = 100_000
-# Given free whitespace, a small model may write nothing else.
-JSON_STYLE = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-}
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # The shape of a control token's name, such as <think> or [ARGS].
+
+# Is given the output piece by piece. Once a grammar should hold, it returns the text that the grammar starts with.
+Trigger = Callable[[str], str | None]
+
+
+class Vocabulary:
+    """The tokenizer as llguidance sees it. There a control token is not text, and a grammar must name it by its id."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        ends = sorted(id for id in tokenizer.end_ids if 0 <= id < (tokenizer.size or 0))
+        if not tokenizer.backend or not ends:
+            raise InputError("structured output needs a tokenizer with an end token, and this model has none")
+        self._backend = tokenizer.backend
+        self.tokenizer = llguidance.LLTokenizer(tokenizer.backend.to_str(), eos_token=ends)
+
+    def control_id(self, text: str) -> int | None:
+        id = self._backend.token_to_id(text)
+        return id if id is not None and self.tokenizer.is_special_token(id) else None
+
+    def encode(self, text: str) -> list[int]:
+        ids = []
+        for part in TAG.split(text):
+            id = self.control_id(part)
+            ids += self.tokenizer.tokenize_str(part) if id is None else [id]
+        return ids
+
+    def literal(self, text: str) -> str:
+        """The Lark expression for exactly this text."""
+        parts = [(part, self.control_id(part)) for part in TAG.split(text) if part]
+        return " ".join(json.dumps(part, ensure_ascii=False) if id is None else f"<[{id}]>" for part, id in parts)
 
 
 @dataclass(frozen=True)
 class Grammar:
     matcher: llguidance.LLMatcher
-    tokenizer: llguidance.LLTokenizer
-    trigger: re.Pattern[bytes] | None = None  # If set, the grammar holds only for what follows a match.
-
-
-def strict_schema(schema: Any) -> dict[str, Any]:
-    """With our style in place of any options of its own, some of which would switch checks off."""
-    if not isinstance(schema, dict):
-        raise InputError("a JSON schema must be an object")
-    return schema | {"x-guidance": JSON_STYLE}
+    vocabulary: Vocabulary
+    new_trigger: Callable[[], Trigger] | None = None  # If set, the output is free until a request's trigger fires.
 
 
 class GrammarCompiler:
-    """Compiling takes milliseconds, so call it off the event loop and off the engine's thread."""
+    """Compiling takes from milliseconds to seconds, so call it off the event loop and off the engine's thread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def from_schema(self, schema: Any) -> Grammar:
-        return self.from_lark(f"start: %json {json.dumps(strict_schema(schema))}")
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer)
 
-    def from_regex(self, pattern: str) -> Grammar:
-        return self._compile(pattern, llguidance.LLMatcher.grammar_from_regex)
+    def enforceable(self, schema: Any, *, is_strict: bool) -> Schema:
+        """As much of a client's schema as compiles. For a strict one, that must be all of it."""
+        schema = simplified(schema)
+        check_size(json.dumps(schema))
+        if not is_strict:
+            with contextlib.suppress(InputError):
+                self.from_lark(f"start: {json_rule(schema, is_strict=False)}")
+                return schema
+            schema = without_fragile_keywords(schema)
+        self.from_lark(f"start: {json_rule(schema, is_strict=is_strict)}")
+        return schema
 
-    def from_lark(self, text: str, trigger: re.Pattern[bytes] | None = None) -> Grammar:
-        return replace(self._compile(text, llguidance.LLMatcher.grammar_from_lark), trigger=trigger)
-
-    def _compile(self, text: str, translate: Callable[[str], str]) -> Grammar:
-        if len(text) > MAX_GRAMMAR_BYTES:
-            raise InputError(f"the schema or pattern is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes")
+    def from_lark(self, text: str, new_trigger: Callable[[], Trigger] | None = None) -> Grammar:
+        vocabulary = self.vocabulary
         limits = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
         try:
-            matcher = llguidance.LLMatcher(self._vocabulary, translate(text), log_level=0, limits=limits)
+            grammar = llguidance.LLMatcher.grammar_from_lark(text)
+            matcher = llguidance.LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
         except ValueError as error:
             raise InputError(f"the schema or pattern cannot be used: {str(error)[:300]}") from error
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # A grammar that nothing satisfies fails only here.
-        if problem := trial.get_error() or next(iter(matcher.get_grammar_warnings()), None):
-            raise InputError(f"the schema or pattern cannot be used: {problem[:300]}")
-        return Grammar(matcher, self._vocabulary)
+        if problem := trial.get_error():
+            reason = re.split(r"\n +\d+ \| ", problem)[0]  # The rest quotes our grammar, which the client never saw.
+            raise InputError(f"the schema or pattern cannot be used: {reason[:300]}")
+        return Grammar(matcher, vocabulary, new_trigger)
 
-    @cached_property
-    def _vocabulary(self) -> llguidance.LLTokenizer:
-        backend = self._tokenizer.backend
-        ends = sorted(id for id in self._tokenizer.end_ids if 0 <= id < (self._tokenizer.size or 0))
-        if not backend or not ends:
-            raise InputError("structured output needs a tokenizer with an end token, and this model has none")
-        return llguidance.LLTokenizer(backend.to_str(), eos_token=ends)
+
+def regex_rule(pattern: str) -> str:
+    """The pattern as the body of a Lark rule."""
+    check_size(pattern)
+    try:
+        return f"/{llguidance.regex_to_lark(pattern, '')}/" if pattern else '""'
+    except ValueError as error:
+        raise InputError(f"the schema or pattern cannot be used: {str(error)[:300]}") from error
+
+
+def check_size(source: str) -> None:
+    if len(source) > MAX_GRAMMAR_BYTES:
+        raise InputError(f"the schema or pattern is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes")
 
 
 class Constraint:
@@ -79,8 +114,9 @@ class Constraint:
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
-        self._matcher = None if grammar.trigger else grammar.matcher.deep_copy()
-        self._text = bytearray() if grammar.trigger else None  # Kept until the trigger appears.
+        self._trigger = grammar.new_trigger() if grammar.new_trigger else None
+        self._matcher = None if self._trigger else grammar.matcher.deep_copy()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
     def is_engaged(self) -> bool:
@@ -99,11 +135,10 @@ class Constraint:
     def advance(self, token: int, piece: bytes) -> None:
         if self._matcher:
             self._matcher.consume_token(token)
-        elif self._text is not None and self._grammar.trigger:
-            self._text += piece
-            if match := self._grammar.trigger.search(self._text):
-                matcher = self._grammar.matcher.deep_copy()
-                # If what came with the trigger is already outside the grammar, the output stays plain text.
-                if matcher.consume_tokens(self._grammar.tokenizer.tokenize_bytes(bytes(self._text[match.end() :]))):
-                    self._matcher = matcher
-                self._text = None
+        elif self._trigger and (start := self._trigger(self._decoder.decode(piece))):
+            matcher, vocabulary = self._grammar.matcher.deep_copy(), self._grammar.vocabulary
+            half_character = vocabulary.tokenizer.tokenize_bytes(self._decoder.getstate()[0])
+            # If what came with the trigger is already outside the grammar, the output stays plain text.
+            if matcher.consume_tokens(vocabulary.encode(start) + half_character):
+                self._matcher = matcher
+            self._trigger = None

@@ -1,125 +1,198 @@
 """/v1/chat/completions."""
 
-import contextlib
-import json
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import fastapi
 from pydantic import Field
 
-from checkpoints.chat_template import render_chat
 from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
-from server.api.openai.common import CommonBody, finish_reason, respond
-from server.api.openai.tools import CallReader, Tool, call_grammar, in_plain_words
-from server.api.preparing import prepare
-from server.api.service import MAX_LOGPROBS, Body, ReadyEngine
-from server.engine.engine import Engine
-from server.engine.generation import Generation
-from server.engine.request import Token
+from server.api.body import MAX_LOGPROBS, MAX_TOOLS, Body, Items, ToolName
+from server.api.call import Call, Json
+from server.api.errors import FieldError
+from server.api.openai.common import CommonBody, TokenLimit, finish_reason, respond, token_name
+from server.api.preparing import prepare_turn
+from server.api.service import ReadyModels
+from server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolMode, callable_tools, effort_variables
+from server.chat.reply import Event, Reply
+from server.engine.request import NO_TOKEN, Token
 
 router = fastapi.APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 class TextPart(Body):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
 
 
 class CalledFunction(Body):
     name: str
     arguments: str
-    parsed_arguments: Any = None
 
 
-class ToolCall(Body):
-    id: str
-    type: Literal["function"] = "function"
+class ChatToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] | None = None
     function: CalledFunction
-    index: int | None = None
 
 
-class Message(Body):
+class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: str | Items[TextPart] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # Its name in some clients.
     name: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_calls: Items[ChatToolCall] | None = None
     tool_call_id: str | None = None
-    # Clients send our own replies back with these.
-    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
-    parsed: Any = None
 
-    def for_template(self) -> dict[str, Any]:
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
-        message = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        message |= {"role": "system" if self.role == "developer" else self.role, "content": text}
-        for call in self.tool_calls or ():
-            function: dict[str, Any] = {"name": call.function.name, "arguments": call.function.arguments}
-            with contextlib.suppress(ValueError, RecursionError):  # Templates expect an object.
-                function["arguments"] = json.loads(call.function.arguments)
-            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-        return message
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"audio": (), "function_call": ()}
+
+    def message(self) -> Message:
+        content = self.content or ""
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content=content if isinstance(content, str) else "".join(part.text + part.refusal for part in content),
+            reasoning=self.reasoning_content or self.reasoning or "",
+            calls=tuple(
+                ToolCall(each.id or "", each.function.name, each.function.arguments) for each in self.tool_calls or ()
+            ),
+            call_id=self.tool_call_id,
+            name=self.name,
+        )
+
+
+class Function(Body):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
+
+
+class ChatTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[ChatTool]
+
+
+class ChatToolChoice(Body):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class ChatBody(CommonBody):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
-    tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
-    parallel_tool_calls: bool | None = None  # It allows several calls, and one is made at most.
-    store: Literal[False] | None = None
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: ToolMode | ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: Items[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
-    def callable_tools(self) -> list[Tool]:
-        choice, tools = self.tool_choice, self.tools or []
-        if isinstance(choice, Tool):
-            tools = [tool for tool in tools if tool.function.name == choice.function.name]
-        if self.requires_call and not tools:
-            raise InputError("tool_choice asks for a function that tools does not have")
-        return [] if choice == "none" else tools
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **CommonBody.unsupported,
+        "add_special_tokens": (False,),
+        "audio": (),
+        "best_of": (1,),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": (["text"], []),
+        "web_search_options": (),
+    }
 
-    @property
-    def requires_call(self) -> bool:
-        return self.tool_choice == "required" or isinstance(self.tool_choice, Tool)
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def prompt(self, engine: Engine) -> list[int]:
-        tokenizer = engine.tokenizer
-        messages = [message.for_template() for message in self.messages]
-        tools = [tool.model_dump(exclude_none=True) for tool in self.callable_tools()] or None
-        if "tool_call" not in (tokenizer.chat_template or ""):
-            messages, tools = in_plain_words(messages, tools), None
-        return engine.encode(render_chat(tokenizer, messages, tools), is_templated=True)
+    def conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise FieldError("continue_final_message", "continue_final_message excludes add_generation_prompt")
+        mode, names = self._tool_choice()
+        is_named = isinstance(self.tool_choice, ChatToolChoice) and bool(self.tool_choice.function)
+        documents = {"documents": self.documents} if self.documents else {}
+        return Conversation(
+            messages=[each.message() for each in self.messages],
+            tools=callable_tools([each.function.tool() for each in self.tools or ()], mode, names),
+            requires_call=mode == "required",
+            allows_several_calls=self.parallel_tool_calls is not False and not is_named,
+            output_format=self.output_format(),
+            variables=effort_variables(self.reasoning_effort) | documents | (self.chat_template_kwargs or {}),
+            opens_reply=self.add_generation_prompt is not False,
+            continues_last=bool(self.continue_final_message),
+        )
+
+    def _tool_choice(self) -> tuple[ToolMode, list[str] | None]:
+        choice = self.tool_choice or "auto"
+        if isinstance(choice, str):
+            return choice, None
+        if choice.function:
+            return "required", [choice.function.name]
+        if not choice.allowed_tools:
+            raise FieldError("tool_choice", "tool_choice needs a function or allowed_tools")
+        return choice.allowed_tools.mode, [each.function.name for each in choice.allowed_tools.tools]
 
 
 class _Choice:
-    def __init__(self, tokenizer: Tokenizer, tools: list[Tool], *, streaming: bool) -> None:
-        self._tokenizer, self._streaming, self._is_first = tokenizer, streaming, True
-        self._reader = CallReader(tools) if tools else None
+    def __init__(self, tokenizer: Tokenizer, reply: Reply, *, streaming: bool) -> None:
+        self._tokenizer, self._reply, self._streaming = tokenizer, reply, streaming
+        self._role = {"role": "assistant"}  # For the first chunk only.
+        self._calls_begun = 0
 
-    def describe(self, generation: Generation, tokens: Sequence[Token]) -> dict[str, Any]:
-        text, reason = "".join(token.text for token in tokens), finish_reason(tokens[-1])
-        message: dict[str, Any] = {"role": "assistant"} if self._is_first else {}
-        self._is_first = False
-        if self._reader:
-            text = self._reader.add(text)
-            was_checked = bool(generation.constraint and generation.constraint.is_engaged)
-            rest, call = self._reader.finish(was_checked) if reason else ("", None)
-            text += rest
-            if call:
-                message["tool_calls"], reason = [call | {"index": 0} if self._streaming else call], "tool_calls"
-        message["content"] = (text or None) if "tool_calls" in message else text
-        logprobs = None
-        if generation.request.logprobs is not None:
-            shown = [token for token in tokens if token.finish_reason != "eos_token"]
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reply.reasoning_tokens
+
+    def describe(self, call: Call, index: int, tokens: Sequence[Token]) -> Json:
+        events = [event for token in tokens for event in call.read(self._reply, token, index)]
+        message, self._role = self._role | self._message(events), {}
+        reason, logprobs = finish_reason(tokens[-1]), None
+        if self._reply.has_calls and tokens[-1].finish_reason == "eos_token":
+            reason = "tool_calls"
+        if call.generations[index].request.logprobs is not None:
+            shown = [token for token in tokens if token.finish_reason != "eos_token" and token is not NO_TOKEN]
             logprobs = {"content": [self._scored(token) for token in shown], "refusal": None}
         return {"delta" if self._streaming else "message": message, "logprobs": logprobs, "finish_reason": reason}
 
-    def _scored(self, token: Token) -> dict[str, Any]:
-        def entry(id: int, logprob: float | None) -> dict[str, Any]:
+    def _message(self, events: Sequence[Event]) -> Json:
+        """A chunk's delta. Given all the events, that is the whole message."""
+        texts = {"text": "", "reasoning": ""}
+        calls: dict[int, Json] = {}
+        for type, block, text in events:
+            if block.kind != "call":
+                texts[block.kind] += text
+            elif type == "start":
+                function = {"name": block.name, "arguments": ""}
+                calls[self._calls_begun] = {"id": f"call_{block.id}", "type": "function", "function": function}
+                self._calls_begun += 1
+            elif text:
+                calls.setdefault(self._calls_begun - 1, {"function": {"arguments": ""}})["function"]["arguments"] += (
+                    text
+                )
+        message: Json = {"content": texts["text"] or (None if calls or texts["reasoning"] else "")}
+        if texts["reasoning"]:
+            message["reasoning_content"] = texts["reasoning"]
+        if calls:
+            message["tool_calls"] = [{"index": at} | each if self._streaming else each for at, each in calls.items()]
+        return message
+
+    def _scored(self, token: Token) -> Json:
+        def entry(id: int, logprob: float | None) -> Json:
             return {
-                "token": self._tokenizer.token_text(id),
+                "token": token_name(self._tokenizer, id),
                 "bytes": list(self._tokenizer.token_bytes(id)),
                 "logprob": logprob,
             }
@@ -128,20 +201,13 @@ class _Choice:
 
 
 @router.post("/chat/completions")
-async def chat_completions(body: ChatBody, engine: ReadyEngine, http: fastapi.Request) -> fastapi.Response:
+async def chat_completions(body: ChatBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     if body.top_logprobs and not body.logprobs:
-        raise InputError("top_logprobs needs logprobs to be true")
-    tools, grammar = body.callable_tools(), await body.grammar(engine)
-    if tools and grammar:
-        raise InputError("response_format is not supported together with tools, unless tool_choice is none")
-    if tools:
-        grammar = await prepare(call_grammar, engine.grammars, tools, is_required=body.requires_call)
-    prompt = await prepare(body.prompt, engine)
-    requests = body.requests(
-        prompt,
-        max_new_tokens=body.max_completion_tokens or body.max_tokens or engine.default_length(prompt),
-        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        grammar=grammar,
-    )
-    choices = [_Choice(engine.tokenizer, tools, streaming=bool(body.stream)) for _ in requests]
-    return await respond(http, engine, body, requests, choices, "chat.completion")
+        raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
+    model, streaming = models.choose(body.model), bool(body.stream)
+    turn = await prepare_turn(model, body.conversation())
+    requests = body.requests(model.engine, turn.prompt, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
+    call = Call(http, model, [turn.complete(each) for each in requests], streaming=streaming)
+    choices = [_Choice(model.engine.tokenizer, turn.new_reply(), streaming=streaming) for _ in requests]
+    kind = "chat.completion.chunk" if streaming else "chat.completion"
+    return await respond(call, body, choices, id_prefix="chatcmpl", kind=kind)

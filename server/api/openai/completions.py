@@ -1,19 +1,21 @@
 """/v1/completions and /v1/models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar
 
 import fastapi
 from pydantic import Field
 
 from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
-from server.api.openai.common import CommonBody, finish_reason, respond
-from server.api.service import MAX_CHOICES, MAX_LOGPROBS, ReadyEngine, Strings, TokenIds, encode
+from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Items
+from server.api.call import Call, Json
+from server.api.errors import FieldError
+from server.api.openai.common import CommonBody, finish_reason, respond, token_name
+from server.api.preparing import compile_output, encode
+from server.api.service import ReadyModels
 from server.engine.detokeniser import Detokeniser
-from server.engine.generation import Generation
-from server.engine.request import Token
+from server.engine.request import NO_TOKEN, Token
 
 router = fastapi.APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -21,11 +23,16 @@ _DEFAULT_TOKENS = 16
 
 
 class CompletionBody(CommonBody):
-    prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     echo: bool | None = None
-    # Not implemented, but clients send it with the value that changes nothing.
-    best_of: Literal[1] | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **CommonBody.unsupported,
+        "add_special_tokens": (True,),
+        "best_of": (1,),
+        "suffix": ("",),
+    }
 
     def prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
@@ -33,11 +40,14 @@ class CompletionBody(CommonBody):
 
 
 class _Choice:
+    reasoning_tokens = 0
+
     def __init__(self, tokenizer: Tokenizer, echoed: str | list[int] | None) -> None:
         self._tokenizer, self._echoed, self._offset = tokenizer, echoed, 0
 
-    def describe(self, generation: Generation, tokens: Sequence[Token]) -> dict[str, Any]:
+    def describe(self, call: Call, index: int, tokens: Sequence[Token]) -> Json:
         text, reason = "".join(token.text for token in tokens), finish_reason(tokens[-1])
+        generation, tokens = call.generations[index], [token for token in tokens if token is not NO_TOKEN]
         if self._echoed is not None:
             echoed = self._echoed if isinstance(self._echoed, str) else self._tokenizer.decode(self._echoed)
             text, tokens, self._echoed = (
@@ -57,50 +67,54 @@ class _Choice:
             at += len(text)
             yield replace(token, text=text)
 
-    def _logprobs(self, tokens: Sequence[Token]) -> dict[str, Any]:
-        name, offsets = self._tokenizer.token_text, []
+    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+        offsets = []
         for token in tokens:
             offsets.append(self._offset)
             self._offset += len(token.text)
         return {
-            "tokens": [name(token.id) for token in tokens],
+            "tokens": [token_name(self._tokenizer, token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            # The chosen token is always among them.
-            "top_logprobs": [
-                None
-                if token.logprob is None
-                else {name(id): value for id, value in (*token.likeliest, (token.id, token.logprob))}
-                for token in tokens
-            ],
+            "top_logprobs": [None if token.logprob is None else self._alternatives(token) for token in tokens],
             "text_offset": offsets,
         }
 
+    def _alternatives(self, token: Token) -> dict[str, float | None]:
+        """The chosen token is always among them. Of two tokens with one text, the likelier is given."""
+        scores: dict[str, float | None] = {}
+        for id, logprob in (*token.likeliest, (token.id, token.logprob)):
+            scores.setdefault(token_name(self._tokenizer, id), logprob)
+        return scores
+
 
 @router.post("/completions")
-async def completions(body: CompletionBody, engine: ReadyEngine, http: fastapi.Request) -> fastapi.Response:
+async def completions(body: CompletionBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     if len(body.prompts()) * (body.n or 1) > MAX_CHOICES:
-        raise InputError(f"the number of prompts times n is more than the limit of {MAX_CHOICES}")
-    grammar, requests, choices = await body.grammar(engine), [], []
+        raise FieldError("prompt", f"the number of prompts times n is more than the limit of {MAX_CHOICES}")
+    model = models.choose(body.model)
+    engine, requests, choices = model.engine, [], []
+    grammar = await compile_output(engine, body.output_format())
     for given in body.prompts():
-        prompt = await encode(engine, given)
         requests += body.requests(
-            prompt,
-            max_new_tokens=body.max_tokens or engine.default_length(prompt, _DEFAULT_TOKENS),
+            engine,
+            await encode(engine, given),
+            _DEFAULT_TOKENS,
             logprobs=body.logprobs,
             score_prompt=bool(body.echo) and body.logprobs is not None,
             grammar=grammar,
         )
         choices += [_Choice(engine.tokenizer, given if body.echo else None) for _ in range(body.n or 1)]
-    return await respond(http, engine, body, requests, choices, "text_completion")
+    call = Call(http, model, requests, streaming=bool(body.stream))
+    return await respond(call, body, choices, id_prefix="cmpl", kind="text_completion")
 
 
 @router.get("/models")
-async def models(engine: ReadyEngine) -> dict[str, Any]:
-    return {"object": "list", "data": [await model(engine.name, engine)]}
+async def list_models(models: ReadyModels) -> Json:
+    return {"object": "list", "data": [await get_model(name, models) for name in models]}
 
 
 @router.get("/models/{name:path}")
-async def model(name: str, engine: ReadyEngine) -> dict[str, Any]:
-    if name != engine.name:
-        raise fastapi.HTTPException(404, f"the model here is {engine.name}")
+async def get_model(name: str, models: ReadyModels) -> Json:
+    if name not in models:
+        raise FieldError("model", f"the models here are: {', '.join(models)}", "model_not_found", 404)
     return {"id": name, "object": "model", "created": 0, "owned_by": "hloserve"}

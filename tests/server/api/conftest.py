@@ -6,17 +6,24 @@ import httpx
 import pytest
 import uvicorn
 
+from server import Engine
 from server.api.app import create_app
 from server.api.service import Service
 from server.serve import KEEP_ALIVE_SECONDS
+from tests import models
+from tests.server.scripted import Scripted, build_tokenizer
 
 
 @contextlib.contextmanager
-def _serving(engine, api_key=None):
+def _serving(engine, api_key=None, **options):
     service = engine if isinstance(engine, Service) else Service(is_loaded=bool(engine), engine=engine)
     listener = socket.create_server(("127.0.0.1", 0))
     config = uvicorn.Config(
-        create_app(service, api_key), log_config=None, lifespan="off", ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS
+        create_app(service, api_key, **options),
+        log_config=None,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -45,3 +52,21 @@ def tiny_http(tiny_engine):
 def smollm_http(smollm):
     with _serving(smollm) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def scriptable(tmp_path_factory):
+    tokenizer = build_tokenizer()
+    folder = models.save_tiny(
+        tmp_path_factory.mktemp("scripted"), vocab_size=len(tokenizer), max_position_embeddings=2048
+    ).folder
+    tokenizer.save_pretrained(folder)
+    with Engine(folder, max_batch=2, speculate=False) as engine:
+        service = Service(is_loaded=True, engine=engine)
+        with _serving(service) as http:
+            yield engine, http, service
+
+
+@pytest.fixture
+def scripted(scriptable, monkeypatch):
+    return Scripted(*scriptable, monkeypatch)

@@ -344,7 +344,7 @@ def test_the_real_bundles_generate_by_themselves(start, shared):
         assert [generated(http, case["input_0"][0, :n], 1)[0] for n in range(1, 12)] == case["output_0"][0, :11].argmax(
             1
         ).tolist()
-        assert "context holds 12" in http.post("/generate", json={"inputs": [1] * 12}).json()["error"]
+        assert "length is 12" in http.post("/generate", json={"inputs": [1] * 12}).json()["error"]
     texts = []
     for execute_module in (False, True):
         with start(shared / "exports/llama2_tiny", execute_module=execute_module) as http:

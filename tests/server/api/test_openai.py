@@ -11,8 +11,6 @@ import pytest
 import torch
 import transformers
 
-from model.sampling import Sampler
-from server.api.openai.tools import CallReader, Tool
 from tests import models
 
 PROMPT = list(range(20, 60))
@@ -98,6 +96,8 @@ def test_penalties_and_bias_follow_the_documented_formula(tiny, complete):
         ({"prompt": [PROMPT, [999]]}, "token id 999"),
         ({"prompt": ["a"] * 9, "n": 4}, "limit of 32"),
         ({"extra_body": {"mirostat": 1}}, "mirostat is not supported"),
+        ({"extra_body": {"stop_token_ids": [300]}}, "stop_token_ids has token id 300"),
+        ({"max_tokens": 2, "extra_body": {"min_tokens": 3}}, "min_tokens"),
     ],
 )
 def test_refusals_have_the_shape_that_the_client_knows(complete, fields, named):
@@ -172,43 +172,10 @@ def test_a_tool_call_and_its_result(chat):
 
     deltas = [chunk.choices[0].delta for chunk in chat(tools=TOOLS, tool_choice="required", stream=True)]
     assert not any(delta.content for delta in deltas)
-    assert deltas[-1].tool_calls[0].function.name in ("get_weather", "get_time")
-
-
-def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tools_name(smollm_http):
-    schemas = {"fine": {}, "odd": {"properties": {"a": {"not": {"type": "string"}}}}, "last": {}}
-    tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
-    reply = smollm_http.post(
-        "/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    assert next(delta for delta in deltas if delta.tool_calls).tool_calls[0].function.name in (
+        "get_weather",
+        "get_time",
     )
-    assert reply.status_code == 400
-    assert reply.json()["error"]["message"].startswith("the parameters of odd: ")
-
-
-def test_a_call_that_the_model_starts_by_itself_is_kept_valid(tiny_engine, tiny_http, monkeypatch):
-    opening = tiny_engine.tokenizer.encode("Hm.<tool_call>", add_special_tokens=False)
-    choose = Sampler.choose
-    monkeypatch.setattr(
-        "model.sampling.Sampler.choose", lambda self, row: opening.pop(0) if opening else choose(self, row)
-    )
-    monkeypatch.setattr("server.api.openai.tools._INSTRUCTIONS", "")
-    reply = client_of(tiny_http).chat.completions.create(model="any", messages=QUESTION, tools=TOOLS[:1], seed=0)
-    assert reply.choices[0].message.content == "Hm."
-    jsonschema.validate(json.loads(reply.choices[0].message.tool_calls[0].function.arguments), WEATHER)
-
-
-@pytest.mark.parametrize(
-    "text", ["a <tool b", '{"name": "unknown", "arguments": {}}', 'x<tool_call>{"name": "get_ti', " {"]
-)
-def test_text_that_only_looks_like_a_call_is_not_lost(text):
-    reader = CallReader([Tool(**tool) for tool in TOOLS])
-    released = "".join(reader.add(character) for character in text)
-    assert reader.finish(True) == (text[len(released) :], None)
-
-
-def test_a_call_that_left_the_grammar_is_only_text():
-    reader, text = CallReader([Tool(**tool) for tool in TOOLS]), '{"name":"get_weather","arguments":7}'
-    assert (reader.add(text), reader.finish(False)) == ("", (text, None))
 
 
 def test_echoed_offsets_count_characters(smollm_http):

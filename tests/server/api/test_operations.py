@@ -68,7 +68,7 @@ def test_requests_that_wait_to_be_tokenised_have_a_limit(smollm, smollm_http, mo
         may_end.wait(60)
         return encode(prompt)
 
-    monkeypatch.setattr(preparing, "_places", threading.Semaphore(1))
+    monkeypatch.setattr(preparing.TEXTS, "_places", threading.Semaphore(1))
     monkeypatch.setattr(smollm, "encode", slow_encode)
     post = partial(
         smollm_http.post, "/generate", json={"inputs": "different " * 201, "parameters": {"max_new_tokens": 1}}
@@ -142,7 +142,7 @@ def test_metrics_count_tokens_and_prefix_hits(tiny_http):
 def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
     schema = schemathesis.openapi.from_url(f"{tiny_http.base_url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations() if result.ok().method == "post"]
-    assert len(operations) == 6
+    assert len(operations) == 9
     for operation in operations:
         for mode in schemathesis.GenerationMode:
 

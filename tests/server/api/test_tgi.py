@@ -138,11 +138,11 @@ def test_tokenize_and_info(tiny_http):
         ({"inputs": "a", "parameters": {"seed": 2**64}}, "seed"),
         ({"inputs": "a", "parameters": {"stop": ["x"] * 17}}, "stop"),
         ({"inputs": "a", "parameters": {"best_of": 2}}, "best_of"),
-        ({"inputs": "a", "parameters": {"typical_p": 0.5}}, "typical_p"),
-        ({"inputs": "a", "parameters": {"temprature": 1}}, "temprature is not supported"),
+        ({"inputs": "a", "parameters": {"typical_p": 1.5}}, "typical_p"),
+        ({"inputs": "a", "parameters": {"adapter_id": "absent"}}, "adapter_id"),
         ({"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "("}}}, "cannot be used"),
-        ({"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"uniqueItems": True}}}}, "uniqueItems"),
-        ({"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"title": "x" * 10**5}}}}, "limit"),
+        ({"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"type": "word"}}}}, "Invalid type"),
+        ({"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"const": "x" * 10**5}}}}, "limit"),
     ],
 )
 def test_a_bad_request_is_told_its_cause(tiny_http, route, body, named):

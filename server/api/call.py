@@ -1,0 +1,105 @@
+"""The engine's tokens as seen from the event loop, and as a stream of server-sent events."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import fastapi
+from fastapi.responses import StreamingResponse
+
+from server.api.errors import failure_of
+from server.api.service import TextModel
+from server.chat.reply import Event, Reply
+from server.engine.request import Completion, GenerationError, Request, Token
+
+Json = dict[str, Any]
+
+
+class Usage(NamedTuple):
+    """Counts of tokens."""
+
+    prompt: int
+    cached: int  # Of the prompt's.
+    output: int
+
+
+class Call:
+    """The engine's requests for one HTTP request. Creating it submits them, so bad ones fail before a reply begins."""
+
+    def __init__(
+        self, http: fastapi.Request, model: TextModel, requests: Sequence[Request], *, streaming: bool
+    ) -> None:
+        self.model, self._path, self._streaming = model, http.scope["path"], streaming
+        self._batches: asyncio.Queue[list[tuple[int, Token | GenerationError]]] = asyncio.Queue()
+        self._held: list[tuple[int, Token | GenerationError]] = []
+        self._event_loop = asyncio.get_running_loop()
+        delivers = [partial(self._deliver, index) for index in range(len(requests))]
+        self.generations = model.engine.submit(requests, delivers)
+        self.completions = [Completion([]) for _ in requests]
+        http.state.generations = self.generations  # The gate cancels them however the reply ends, and logs them.
+
+    def _deliver(self, index: int, event: Token | GenerationError) -> None:
+        # Waking the event loop takes a core from the kernels, so it is done only when someone is waiting.
+        self._held.append((index, event))
+        if self._streaming or not isinstance(event, Token) or event.finish_reason:
+            batch, self._held = self._held, []
+            if not self._event_loop.is_closed():
+                self._event_loop.call_soon_threadsafe(self._batches.put_nowait, batch)
+
+    async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
+        """Each with the index of its request."""
+        unfinished = len(self.generations)
+        while unfinished:
+            for index, event in await self._batches.get():
+                if not isinstance(event, Token):
+                    raise event
+                unfinished -= bool(event.finish_reason)
+                if self.generations[index].request.max_new_tokens:
+                    self.completions[index].tokens.append(event)
+                yield index, event
+
+    async def finish(self) -> None:
+        async for _ in self.tokens():
+            pass
+
+    def read(self, reply: Reply, token: Token, index: int = 0) -> list[Event]:
+        """Adds a token to the reply of its request."""
+        constraint = self.generations[index].constraint
+        is_constrained = bool(constraint and constraint.is_engaged)
+        return list(reply.add(token.text, is_last=bool(token.finish_reason), is_constrained=is_constrained))
+
+    def usage(self, choices: int = 1) -> Usage:
+        """As far as tokens have been handed out. A prompt counts once, however many `choices` it has."""
+        firsts = self.generations[::choices]
+        return Usage(
+            prompt=sum(len(each.request.prompt) for each in firsts),
+            cached=sum(each.sequence.reused or 0 for each in firsts),
+            output=sum(len(each.tokens) for each in self.completions),
+        )
+
+    def event_stream(
+        self, events: AsyncIterator[Json | str], error_event: Callable[[Json], Json] = lambda body: body
+    ) -> StreamingResponse:
+        """An event that has a `type` is named by it. A failure is the last event: `error_event` of its usual body."""
+
+        def line(event: Json | str) -> str:
+            if isinstance(event, str):
+                return f"data: {event}\n\n"
+            return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+
+        async def lines() -> AsyncIterator[str]:
+            try:
+                async for event in events:
+                    yield line(event)
+            except GenerationError as error:
+                yield line(error_event(failure_of(error, self._path).body(self._path)))
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)
+
+
+def json_reply(content: Any) -> fastapi.Response:
+    """In ASCII, because a reply may repeat text of the request that cannot be encoded."""
+    return fastapi.Response(json.dumps(content, separators=(",", ":")), media_type="application/json")

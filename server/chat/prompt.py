@@ -1,0 +1,110 @@
+"""Renders a conversation with the model's chat template. What the template cannot write is put into plain words."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from checkpoints.chat_template import render_chat
+from checkpoints.tokenizer import Tokenizer
+from model.errors import InputError
+from server.chat.call_format import CALL_ID
+from server.chat.conversation import Conversation, Message, Tool, ToolCall, join_turns
+from server.chat.probing import Conventions
+
+_TOOL_INSTRUCTIONS = (
+    "You can call these functions:\n{tools}\nTo call one, reply with {example} and nothing else. "
+    "Otherwise answer as usual."
+)
+_CUT = "END_OF_THE_OPEN_MESSAGE"
+
+
+def render_prompt(tokenizer: Tokenizer, conventions: Conventions, conversation: Conversation) -> str:
+    messages, tools = list(conversation.messages), [_tool_fields(tool) for tool in conversation.tools]
+    if not messages:
+        raise InputError("the conversation has no messages")
+    if conversation.continues_last:
+        # A template closes every message, so the text is cut at a mark. The space shows whether the template trims.
+        messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{_CUT} ")
+    if tools and not conventions.writes_tools:
+        messages, tools = _with_tools_described(messages, tools, conventions), []
+    messages = _with_system_placed(_with_calls_as_text(messages, conventions), conventions)
+    prompt = render_chat(
+        tokenizer,
+        [_message_fields(message, conventions) for message in messages],
+        tools or None,
+        add_generation_prompt=conversation.opens_reply and not conversation.continues_last,
+        variables=conversation.variables,
+    )
+    if not conversation.continues_last:
+        return prompt
+    kept, mark, rest = prompt.rpartition(_CUT)
+    if not mark:
+        raise InputError("the model's chat template leaves out the last message, so that cannot be continued")
+    return kept if rest.startswith(" ") else kept.rstrip()
+
+
+def _with_tools_described(
+    messages: list[Message], tools: Sequence[dict[str, Any]], conventions: Conventions
+) -> list[Message]:
+    instructions = _TOOL_INSTRUCTIONS.format(
+        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        example=conventions.call_formats[0].write([("NAME", "ARGUMENTS")]),
+    )
+    place = int(messages[0].role == "system")
+    return join_turns([*messages[:place], Message("system", instructions), *messages[place:]], ["system"])
+
+
+def _with_calls_as_text(messages: list[Message], conventions: Conventions) -> list[Message]:
+    """Turns calls and results into ordinary text, where the template would drop or refuse them."""
+    own_format, rewritten = conventions.call_formats[0], []
+    for message in messages:
+        if message.calls and (not conventions.writes_calls or (len(message.calls) > 1 and own_format.between is None)):
+            calls = own_format.write([(call.name, _arguments(call)) for call in message.calls])
+            message = replace(message, content=message.content + calls, calls=())
+        if message.role == "tool" and not conventions.writes_results:
+            message = Message("user", f"<tool_response>{message.content}</tool_response>")
+        rewritten.append(message)
+    has_new_user_messages = not conventions.writes_results and any(each.role == "tool" for each in messages)
+    return join_turns(rewritten, ["user"]) if has_new_user_messages else rewritten  # Roles may have to alternate.
+
+
+def _with_system_placed(messages: list[Message], conventions: Conventions) -> list[Message]:
+    """Moves system messages to the start, or into the first user's message, where the template needs that."""
+    if not conventions.writes_later_system:
+        messages = join_turns(sorted(messages, key=lambda message: message.role != "system"), ["system"])
+    if messages[0].role == "system" and not conventions.writes_system:
+        return [*join_turns([replace(messages[0], role="user"), *messages[1:2]], ["user"]), *messages[2:]]
+    return messages
+
+
+def _tool_fields(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _message_fields(message: Message, conventions: Conventions) -> dict[str, Any]:
+    def id_of(given: str) -> str:
+        if not conventions.needs_short_ids:
+            return given
+        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[: len(CALL_ID)]
+
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_call_id": message.call_id and id_of(message.call_id),
+        "tool_calls": [
+            {"id": id_of(call.id), "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
+            for call in message.calls
+        ],
+    }
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+
+def _arguments(call: ToolCall) -> Any:
+    """Templates expect an object."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(call.arguments or "{}")
+    return call.arguments

@@ -1,0 +1,199 @@
+"""Reads a model's output into the blocks of a reply: thinking, text and tool calls. Each protocol writes those out."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallFormat, is_raw_text
+from server.chat.conversation import Message, ToolCall
+from server.chat.sections import Layout, Splitter
+from server.engine.detokeniser import open_end
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # A call's function.
+    text: str = ""  # So far. For a call, its arguments as JSON.
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+
+
+class Event(NamedTuple):
+    """A block starts, grows by some text, or ends. Only one block is open at a time."""
+
+    type: Literal["start", "text", "end"]
+    block: Block
+    text: str = ""
+
+
+class Reply:
+    """`parameters` has the schema of each tool that may be called."""
+
+    def __init__(self, layout: Layout, formats: Sequence[CallFormat], parameters: Mapping[str, dict[str, Any]]) -> None:
+        self.blocks: list[Block] = []
+        self.reasoning_tokens = 0
+        self._splitter, self._calls = Splitter(layout), _CallReader(formats, parameters)
+        self._before_call = ""  # What has been read of the calls while none has a name yet.
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self.blocks) and self.blocks[-1].kind == "call"
+
+    def add(self, text: str, *, is_last: bool, is_constrained: bool) -> Iterator[Event]:
+        """Takes one token's text. What looks like a call counts as one only if the grammar holds it to a schema."""
+        was_thinking = self._splitter.place == "reasoning"
+        for section, part in self._splitter.add(text, is_last=is_last):
+            if section == "calls" and is_constrained:
+                yield from self._add_to_calls(part)
+            else:
+                yield from self._extend("reasoning" if section == "reasoning" else "text", part)
+        self.reasoning_tokens += was_thinking or self._splitter.place == "reasoning"
+        if is_last and self._before_call:
+            yield from self._extend("text", self._before_call)
+        if is_last and self.blocks:
+            yield Event("end", self.blocks[-1])
+
+    def as_message(self) -> Message:
+        def text_of(kind: Kind) -> str:
+            return "".join(block.text for block in self.blocks if block.kind == kind)
+
+        calls = tuple(ToolCall(f"call_{each.id}", each.name, each.text) for each in self.blocks if each.kind == "call")
+        return Message("assistant", text_of("text"), text_of("reasoning"), calls)
+
+    def _add_to_calls(self, text: str) -> Iterator[Event]:
+        for name, arguments in self._calls.add(text):
+            if name:
+                yield from self._start("call", name)
+            if arguments:
+                yield from self._extend("call", arguments)
+        self._before_call = "" if self.has_calls else self._before_call + text
+
+    def _start(self, kind: Kind, name: str = "") -> Iterator[Event]:
+        if self.blocks:
+            yield Event("end", self.blocks[-1])
+        self.blocks.append(Block(kind, len(self.blocks), name))
+        yield Event("start", self.blocks[-1])
+
+    def _extend(self, kind: Kind, text: str) -> Iterator[Event]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._start(kind)
+        self.blocks[-1].text += text
+        yield Event("text", self.blocks[-1], text)
+
+
+class _CallReader:
+    """Finds the names and arguments in calls that the grammar keeps well formed."""
+
+    def __init__(self, formats: Sequence[CallFormat], parameters: Mapping[str, dict[str, Any]]) -> None:
+        self._formats, self._parameters = formats, parameters
+        self._text, self._is_first = "", True
+        self._arguments: _JsonArguments | _TaggedArguments | None = None
+
+    def add(self, text: str) -> Iterator[tuple[str, str]]:
+        """Gives the name of each call that starts, and more of the open call's arguments. Either may be empty."""
+        self._text += text
+        while self._text:
+            if not self._arguments:
+                if not (name := self._read_name()):
+                    return
+                yield name, ""
+            assert self._arguments
+            arguments, self._text = self._arguments.read(self._text)
+            yield "", arguments
+            if not self._arguments.is_complete:
+                return
+            self._arguments = None
+
+    def _read_name(self) -> str | None:
+        names = "|".join(map(re.escape, sorted(self._parameters, key=len, reverse=True)))
+        for format in self._formats:
+            lead = format.opening if self._is_first else format.between
+            # The next character shows that the name and the whitespace after it are complete.
+            following = r"(?=[^\w\s.:/-])" if format.tags else r"(?=\{)"
+            if lead is not None and (
+                head := re.match(rf"{_loosely(lead)}({names}){_loosely(format.middle)}{following}", self._text)
+            ):
+                self._text, self._is_first = self._text[head.end() :], False
+                schema = self._parameters[head[1]]
+                self._arguments = _TaggedArguments(format.tags, schema) if format.tags else _JsonArguments()
+                return head[1]
+        return None
+
+
+def _loosely(text: str) -> str:
+    """A pattern for this text with any whitespace, and with any id in place of the sample."""
+    parts = (r"\s*".join(map(re.escape, "".join(part.split()))) for part in text.split(CALL_ID))
+    return r"\s*" + rf"\s*{ANY_CALL_ID}\s*".join(parts) + r"\s*"
+
+
+class _JsonArguments:
+    """Passes on a JSON object, up to its closing brace."""
+
+    def __init__(self) -> None:
+        self.is_complete = self._is_in_string = self._is_escaped = False
+        self._depth = 0
+
+    def read(self, text: str) -> tuple[str, str]:
+        """More of the arguments, and the text that is left."""
+        for end, character in enumerate(text, 1):
+            if self._is_escaped:
+                self._is_escaped = False
+            elif self._is_in_string:
+                self._is_escaped, self._is_in_string = character == "\\", character != '"'
+            else:
+                self._is_in_string = character == '"'
+                self._depth += {"{": 1, "}": -1}.get(character, 0)
+                if not self._depth:
+                    self.is_complete = True
+                    return text[:end], text[end:]
+        return text, ""
+
+
+class _TaggedArguments:
+    """Turns arguments that stand between tags into a JSON object."""
+
+    def __init__(self, tags: ArgumentTags, schema: dict[str, Any]) -> None:
+        self.is_complete = False
+        self._tags, self._properties = tags, schema.get("properties", {})
+        self._value: Literal["text", "json"] | None = None
+        self._separator = "{"
+
+    def read(self, text: str) -> tuple[str, str]:
+        """More of the arguments, and the text that is left."""
+        written = ""
+        while not self.is_complete:
+            more, rest = self._read_value(text) if self._value else self._read_key(text)
+            written += more
+            if rest == text:
+                break
+            text = rest
+        return written, text
+
+    def _read_key(self, text: str) -> tuple[str, str]:
+        before_key, start = self._tags.before_key.lstrip(), text.lstrip()
+        if not start.startswith(before_key):
+            self.is_complete = not before_key.startswith(start)
+            return ("{}" if self._separator == "{" else "}") if self.is_complete else "", text
+        key, is_whole, rest = start.removeprefix(before_key).partition(self._tags.after_key)
+        if not is_whole:
+            return "", text
+        self._value = "text" if is_raw_text(self._properties.get(key)) else "json"
+        member, self._separator = f"{self._separator}{json.dumps(key, ensure_ascii=False)}: ", ", "
+        return member + ('"' if self._value == "text" else ""), rest
+
+    def _read_value(self, text: str) -> tuple[str, str]:
+        value, is_whole, rest = text.partition(self._tags.after_value)
+        if not is_whole:
+            rest = open_end(text, self._tags.after_value)
+            value = text[: len(text) - len(rest)]
+        if self._value == "text":
+            value = json.dumps(value, ensure_ascii=False)[1 : None if is_whole else -1]
+        if is_whole:
+            self._value = None
+        return value, rest

@@ -1,0 +1,91 @@
+"""Splits a model's output, as it arrives, into its thinking, its answer and its tool calls."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from server.chat.probing import ThinkingTags
+from server.engine.detokeniser import open_end
+from server.engine.grammar import Trigger
+
+Section = Literal["reasoning", "text", "calls"]
+Place = Literal["start", "reasoning", "after reasoning", "text", "calls"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How the sections of one reply can be told apart."""
+
+    start: Place = "start"  # The prompt may have opened the thinking, or the answer.
+    thinking: ThinkingTags | None = None
+    markers: tuple[str, ...] = ()  # Each starts the calls, wherever it stands in the answer.
+    heads: tuple[str, ...] = ()  # Each does so only at the answer's start. They are compared without whitespace.
+
+    def new_trigger(self) -> Trigger:
+        splitter = Splitter(self)
+        return lambda text: dict(splitter.add(text)).get("calls")
+
+
+class Splitter:
+    """Holds back only what may turn out to be a tag, or the whitespace beside one. The thinking's tags are dropped."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._held, self._has_thought = layout, "", False
+        self.place = layout.start
+
+    def add(self, text: str, *, is_last: bool = False) -> Iterator[tuple[Section, str]]:
+        self._held += text
+        if self.place == "start":
+            self._look_for_thinking(is_last)
+        if self.place == "reasoning" and (thought := self._read_thinking(is_last)):
+            yield "reasoning", thought
+        if self.place == "after reasoning":
+            self._held = self._held.lstrip()
+            self._look_for_calls(is_last)
+        if self.place == "text" and (answer := self._read_answer(is_last)):
+            yield "text", answer
+        if self.place == "calls" and self._held:
+            calls, self._held = self._held, ""
+            yield "calls", calls
+
+    def _look_for_thinking(self, is_last: bool) -> None:
+        thinking, text = self._layout.thinking, self._held.lstrip()
+        if thinking and text.startswith(thinking.opening):
+            self.place, self._held = "reasoning", text.removeprefix(thinking.opening)
+        elif is_last or not (thinking and thinking.opening.startswith(text)):
+            self._look_for_calls(is_last)
+
+    def _look_for_calls(self, is_last: bool) -> None:
+        heads, text = self._layout.heads, "".join(self._held.split())
+        if text.startswith(heads):
+            self.place, self._held = "calls", self._held.lstrip()
+        elif is_last or not (any(head.startswith(text) for head in heads) or not self._held):
+            self.place = "text"
+
+    def _read_thinking(self, is_last: bool) -> str:
+        assert self._layout.thinking
+        closing = self._layout.thinking.closing
+        thought, tag = self._read_until((closing,), is_last)
+        if tag:
+            self.place, self._held = "after reasoning", self._held.removeprefix(closing)
+        thought = thought if self._has_thought else thought.lstrip()
+        self._has_thought = self._has_thought or bool(thought)
+        return thought
+
+    def _read_answer(self, is_last: bool) -> str:
+        answer, tag = self._read_until(self._layout.markers, is_last)
+        if tag:
+            self.place = "calls"
+        return answer
+
+    def _read_until(self, tags: tuple[str, ...], is_last: bool) -> tuple[str, bool]:
+        """Takes the text that surely comes before any of the tags, and says whether one is next."""
+        text = self._held
+        if places := [text.find(tag) for tag in tags if tag in text]:
+            self._held = text[min(places) :]
+            return text[: min(places)].rstrip(), True
+        end = len(text)
+        if tags and not is_last:
+            end = len(text[: end - max(len(open_end(text, tag)) for tag in tags)].rstrip())
+        self._held = text[end:]
+        return text[:end], False

@@ -37,7 +37,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(${NATIVE}/isa_neon.cc PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
-add_library(hloserve_kernels MODULE ${NATIVE}/attention.cc ${NATIVE}/linear.cc ${NATIVE}/threads.cc)
+add_library(hloserve_kernels MODULE
+  ${NATIVE}/attention.cc ${NATIVE}/experts.cc ${NATIVE}/linear.cc ${NATIVE}/products.cc ${NATIVE}/threads.cc)
 set_target_properties(hloserve_kernels PROPERTIES SUFFIX .so)
 target_include_directories(hloserve_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(hloserve_kernels PRIVATE tiles Threads::Threads)

@@ -54,12 +54,12 @@ def main(
                 )
         peer = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to(place)
         peak = bandwidth * 1e9 if bandwidth else measured_bandwidth()
-        config = open_checkpoint(source).config
+        spec = open_checkpoint(source).spec
         engine = Engine(
             source, dtype="bfloat16", max_batch=max(counts), max_context=PROMPT + tokens + 1, speculate=False
         )
-    weights = sum(map(math.prod, config.weight_shapes().values()))
-    weights -= config.vocab_size * config.hidden_size * (not config.tied_embeddings)  # Of the embedding, a row is read.
+    weights = sum(math.prod(weight.shape) for weight in spec.weights.values())
+    weights -= spec.vocab_size * spec.hidden_size * (not spec.tied_embeddings)  # Of the embedding, a row is read.
 
     def ours(prompts: np.ndarray, count: int) -> None:
         with ThreadPoolExecutor(len(prompts)) as pool:

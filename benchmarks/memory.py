@@ -13,9 +13,8 @@ from safetensors.numpy import save_file
 
 from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, HUB_IDS
-from checkpoints.checkpoint import name_in_file
-from checkpoints.hf_config import HuggingFaceConfig
-from checkpoints.huggingface import STORED_NAMES
+from checkpoints.matching import name_in_file
+from model.families import read_config
 
 KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
 SHAPES = {
@@ -30,11 +29,13 @@ def random_checkpoint(name: str, cache: Path) -> Path:
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    shapes, weight_map = list(HuggingFaceConfig(**SHAPES[name]).to_llama().weight_shapes().items()), {}
+    family, weight_map = read_config(SHAPES[name]), {}
+    shapes = [(key, weight.shape) for key, weight in family.spec().weights.items()]
     numbers = (np.random.default_rng(0).standard_normal(1_000_003) * 0.02).astype(ml_dtypes.bfloat16)
     for first in range(0, len(shapes), 40):
         shard = {
-            name_in_file(key, STORED_NAMES): np.resize(numbers, shape) for key, shape in shapes[first : first + 40]
+            name_in_file(key, family.weight_names): np.resize(numbers, shape)
+            for key, shape in shapes[first : first + 40]
         }
         save_file(shard, folder / f"model-{first:05}.safetensors")
         weight_map |= dict.fromkeys(shard, f"model-{first:05}.safetensors")

@@ -7,19 +7,20 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from checkpoints.checkpoint import name_in_file
-from checkpoints.gguf_file import STORED_NAMES
+from checkpoints.formats.gguf_config import WEIGHT_NAMES
+from checkpoints.matching import name_in_file
 from checkpoints.sources import open_checkpoint
 from hlo.export.presets import PRESETS
-from model.config import LlamaConfig
-from model.formats import FORMATS
+from model.spec import ModelSpec
+from model.weights.formats import FORMATS
 
 DEFAULT_CACHE = Path.home() / ".cache" / "hloserve-benchmarks"
 HUB_IDS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
+HUB_IDS["granite"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
-    """`name` is a size and a format, such as 1.7B-q4_k_m. 7B is Llama-2-7B's shape with random weights."""
+    """`name` is a model and a format, such as 1.7B-q4_k_m. 7B is Llama-2-7B's shape with random weights."""
     size, _, format = name.partition("-")
     path = cache / f"{name}.gguf"
     if path.exists():
@@ -38,30 +39,36 @@ def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
     return partial.rename(path)
 
 
-def _writer(path: Path, config: LlamaConfig, tokenizer_source: str) -> gguf.GGUFWriter:
-    writer = gguf.GGUFWriter(path, "llama")
-    sizes = {
-        "block_count": config.layers,
-        "context_length": config.max_positions,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.ffn_size,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
-    }
-    for key, value in sizes.items():
-        writer.add_uint32(f"llama.{key}", value)
-    writer.add_float32("llama.rope.freq_base", config.rope_theta)
-    writer.add_float32("llama.attention.layer_norm_rms_epsilon", config.norm_eps)
+def _writer(path: Path, spec: ModelSpec, tokenizer_source: str) -> gguf.GGUFWriter:
+    """For the two kinds of model that are timed: Llamas, and Granite's mixture."""
+    layer = spec.layers[0]
+    assert layer.rope
+    writer = gguf.GGUFWriter(path, "granitemoe" if layer.routing else "llama")
+    writer.add_block_count(len(spec.layers))
+    writer.add_context_length(spec.max_positions)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(layer.ffn_size)
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_rope_freq_base(layer.rope.theta)
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+    if layer.routing:
+        writer.add_expert_count(layer.routing.experts)
+        writer.add_expert_used_count(layer.routing.chosen)
+        writer.add_attention_scale(layer.score_scale)
+        writer.add_embedding_scale(spec.embedding_scale)
+        writer.add_residual_scale(layer.residual_scale)
+        writer.add_logit_scale(1 / spec.logit_scale)
 
     tokenizer = open_checkpoint(tokenizer_source).tokenizer
     assert tokenizer.backend
-    pieces = [tokenizer.backend.id_to_token(id) for id in range(config.vocab_size)]
+    pieces = [tokenizer.backend.id_to_token(id) for id in range(spec.vocab_size)]
     known = set(pieces)
     merges = json.loads(tokenizer.backend.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(pieces)
-    writer.add_token_types([3 if tokenizer.is_special(id) else 1 for id in range(config.vocab_size)])
+    writer.add_token_types([3 if tokenizer.is_special(id) else 1 for id in range(spec.vocab_size)])
     writer.add_token_merges([" ".join(pair) for pair in merges if "".join(pair) in known])
     writer.add_eos_token_id(min(tokenizer.end_ids))
     writer.add_add_bos_token(False)
@@ -77,21 +84,22 @@ def _finish(writer: gguf.GGUFWriter) -> None:
 
 def _write_floats(path: Path, source: str, dtype: type) -> None:
     checkpoint = open_checkpoint(source)
-    writer = _writer(path, checkpoint.config, source)
+    writer = _writer(path, checkpoint.spec, source)
     for name, stored in checkpoint.tensors.items():
         writer.add_tensor(
-            name_in_file(name, STORED_NAMES), stored.floats().astype(dtype if len(stored.shape) == 2 else np.float32)
+            name_in_file(name, WEIGHT_NAMES),
+            stored.floats().astype(np.float32 if checkpoint.spec.weights[name].is_exact else dtype),
         )
     _finish(writer)
 
 
 def _write_random_7b(path: Path, format: str) -> None:
-    config, rng = PRESETS["llama2-7b"].config, np.random.default_rng(0)
-    writer, type = _writer(path, config, HUB_IDS["135M"]), FORMATS[format].ggml_type
-    for name, shape in config.weight_shapes().items():
+    spec, rng = PRESETS["llama2-7b"].config, np.random.default_rng(0)
+    writer, type = _writer(path, spec, HUB_IDS["135M"]), FORMATS[format].ggml_type
+    for name, (shape, *_) in spec.weights.items():
         if len(shape) == 1:
-            writer.add_tensor(name_in_file(name, STORED_NAMES), np.ones(shape, np.float32))
+            writer.add_tensor(name_in_file(name, WEIGHT_NAMES), np.ones(shape, np.float32))
             continue
         rows = gguf.quantize(rng.standard_normal((251, shape[1]), np.float32) * shape[1] ** -0.5, type)
-        writer.add_tensor(name_in_file(name, STORED_NAMES), rows[rng.integers(251, size=shape[0])], raw_dtype=type)
+        writer.add_tensor(name_in_file(name, WEIGHT_NAMES), rows[rng.integers(251, size=shape[0])], raw_dtype=type)
     _finish(writer)

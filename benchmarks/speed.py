@@ -53,12 +53,18 @@ def measure_peaks(program: Path, threads: int) -> dict[str, float]:
 
 def least_work(file: Path, workload: Workload) -> tuple[float, float]:
     """The bytes of weights that must be read, and the multiplications by weights that must be done."""
-    checkpoint = open_checkpoint(file)
-    sizes = {name: math.prod(stored.shape) for name, stored in checkpoint.tensors.items()}
-    layers = sum(size for name, size in sizes.items() if name.startswith("layers"))
-    read = file.stat().st_size * (layers + sizes["embedding"]) / sum(sizes.values())
+    spec = open_checkpoint(file).spec
+    sizes = {name: math.prod(weight.shape) for name, weight in spec.weights.items()}
+    experts = sum(size for name, size in sizes.items() if len(spec.weights[name].shape) == 3)
+    dense = sum(size for name, size in sizes.items() if name.startswith("layers")) - experts
+    routing = spec.layers[0].routing
+    share = routing.chosen / routing.experts if routing else 1
+    # Tokens are taken to choose their experts independently and evenly.
+    touched = 1 - (1 - share) ** (workload.clients * (workload.prompt if workload.output == 1 else 1))
+    read = file.stat().st_size * (dense + experts * touched + sizes["embedding"]) / sum(sizes.values())
     tokens = workload.prompt + workload.output - 1
-    return read * workload.output, workload.clients * (tokens * layers + workload.output * sizes["embedding"])
+    products = tokens * (dense + experts * share) + workload.output * sizes["embedding"]
+    return read * workload.output, workload.clients * products
 
 
 def compare(name: str, file: Path, llama_cpp: Path, workloads: list[str], rounds: int, peaks: Path) -> list[Row]:
@@ -110,7 +116,9 @@ def draw(rows: list[Row], path: Path) -> None:
 
 def main(
     llama_cpp: Annotated[Path, typer.Option(help="The folder of llama-server and llama-quantize.")],
-    models: Annotated[list[str] | None, typer.Argument(help="Such as 1.7B-q4_0, 135M-f16 or 7B-q4_0.")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(help="Such as 1.7B-q4_0, 135M-f16, granite-q8_0 or 7B-q4_0.")
+    ] = None,
     workloads: str = "prefill,decode-8,decode-1,mixed",
     rounds: int = 5,
     chart: Path | None = None,

@@ -29,8 +29,7 @@ def render_chat(
 
     `variables` are further values for the template, such as `enable_thinking`.
     """
-    source = (tools is not None and tokenizer.tool_template) or tokenizer.chat_template
-    if not source:
+    if not (source := tokenizer.chat_template):
         raise InputError("this model has no chat template; send a prompt to /v1/completions or /generate instead")
     conversation = {
         "messages": list(map(_as_templates_expect, messages)),

@@ -38,6 +38,8 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error.strerror or error}") from error
     except ValidationError as error:
         first = error.errors()[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), InputError):  # From a dataclass's own checks.
+            raise InputError(f"{path}: {cause}") from error
         found = f", not {first['input']!r:.60}" if first["loc"] and first["type"] != "missing" else ""
         raise InputError(": ".join([str(path), *map(str, first["loc"][:1]), first["msg"] + found])) from error
     except Exception as error:
@@ -46,6 +48,11 @@ def reading(path: Path) -> Iterator[None]:
 
 class _Versioned(BaseModel):
     format_version: int
+
+
+def format_version(path: Path) -> int:
+    """Of one of our own manifests."""
+    return read_json(path, _Versioned).format_version
 
 
 def read_json(path: Path, schema: type[Schema], version: int | None = None) -> Schema:

@@ -1,34 +1,42 @@
 """Recognises what a SOURCE is, and opens it."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from checkpoints import gguf_header, hf_tokenizer, hub, huggingface, meta, orbax_folder
+from checkpoints import hub
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.files import local_path, reading
-from checkpoints.gguf_file import gguf_tokenizer, open_gguf
+from checkpoints.formats import huggingface, meta, orbax_folder
+from checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
 from checkpoints.tokenizer import Tokenizer
+from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
+from checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
+from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
 from model.errors import InputError
 
 
-def open_checkpoint(source: str | Path, *, needs_weights: bool = True) -> Checkpoint:
+def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision: str | None = None) -> Checkpoint:
     """Without `needs_weights`, a Hugging Face model's config.json is enough."""
-    files = huggingface.SMALL_FILES + (huggingface.WEIGHT_FILES if needs_weights else [])
-    path, name = _locate(source, files), str(source)
-    if path.is_file() and any(map(path.match, ["config.json", *huggingface.WEIGHT_FILES, *meta.FILES[:2]])):
-        path = path.parent
-    elif path.suffix in (".safetensors", ".json", ".pth", ".bin") and path.is_file():
+    path, name = _existing(source), str(source)
+    if path and revision:
+        raise InputError(f"--revision goes with a model on the hub, and {source} is a path here")
+    is_config_only = not needs_weights and not (path and any(map(any, map(path.glob, huggingface.WEIGHT_FILES))))
+    path = path or hub.fetch_checkpoint(name, revision, needs_weights=needs_weights)
+    if path.is_file() and any(map(path.match, [huggingface.CONFIG, *huggingface.WEIGHT_FILES, *meta.FILES[:2]])):
+        return replace(open_checkpoint(path.parent, needs_weights=needs_weights), name=name)
+    if path.suffix in (".safetensors", ".json", ".pth", ".bin") and path.is_file():
         raise InputError(f"{source} is not read by itself; name the folder of a checkpoint")
     if path.is_file():
         return open_gguf(path, name)
     if (path / orbax_folder.MANIFEST).exists():
         return orbax_folder.open_orbax(path, name)
     is_meta = (path / "params.json").exists()
-    if (path / "config.json").exists() and (not is_meta or any(path.glob("model*.safetensors"))):
-        return huggingface.open_huggingface(path, name, needs_weights=needs_weights)
+    if (path / huggingface.CONFIG).exists() and (not is_meta or any(path.glob("model*.safetensors"))):
+        return (huggingface.open_config if is_config_only else huggingface.open_huggingface)(path, name)
     if is_meta:
         return meta.open_meta(path, name)
-    if len(ggufs := list(path.glob("*.gguf"))) == 1:
-        return open_gguf(ggufs[0], name)
+    if len(ggufs := {part_names(file.name)[0] for file in path.glob("*.gguf")}) == 1:
+        return open_gguf(path / ggufs.pop(), name)
     raise InputError(
         f"{source} is not a checkpoint: it has no config.json, params.json or {orbax_folder.MANIFEST}. "
         f"For GGUF, name the file, as in {source}/model.gguf"
@@ -37,27 +45,22 @@ def open_checkpoint(source: str | Path, *, needs_weights: bool = True) -> Checkp
 
 def open_tokenizer(source: str | Path) -> Tokenizer:
     """From a checkpoint, whose weights are not needed, or from a tokenizer's own file."""
-    path = _locate(source, hf_tokenizer.FILES)
+    path = _existing(source) or hub.fetch_tokenizer(str(source))
     if (path / orbax_folder.MANIFEST).exists():
         tokenizer = orbax_folder.open_orbax(path, str(source)).tokenizer
     elif path.suffix == ".model" and path.is_file():
-        tokenizer = meta.read_sentencepiece(path)
-    elif path.is_dir() or path.name == "tokenizer.json":
-        tokenizer = hf_tokenizer.read_tokenizer(path if path.is_dir() else path.parent)
+        tokenizer = read_sentencepiece(path)
+    elif path.is_dir() or path.name == VOCABULARY:
+        tokenizer = read_tokenizer(path if path.is_dir() else path.parent)
     else:
+        metadata = read_metadata(path)
         with reading(path):
-            tokenizer = gguf_tokenizer(gguf_header.read_header(path)[0])
+            tokenizer = gguf_tokenizer(metadata)
     if not tokenizer.backend:
         raise InputError(f"{source} has no tokenizer")
     return tokenizer
 
 
-def _locate(source: str | Path, hub_files: list[str]) -> Path:
-    path, parts = local_path(source), str(source).split("/")
-    if path.exists() and source != "":
-        return path
-    if len(parts) < 2 or parts[0] in ("", ".", "..", "~") or (len(parts) == 2 and path.suffix == ".gguf"):
-        raise InputError(f"{source}: no such file or folder, and it is not a hub id of the form owner/name")
-    if path.suffix == ".gguf":  # owner/name/file.gguf
-        return hub.fetch_file("/".join(parts[:2]), "/".join(parts[2:]))
-    return hub.fetch(str(source), hub_files)
+def _existing(source: str | Path) -> Path | None:
+    path = local_path(source)
+    return path if path.exists() and source != "" else None

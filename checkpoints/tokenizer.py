@@ -14,6 +14,16 @@ _CHARACTER_OF_SPACE = bytes_to_unicode()[ord(" ")]
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
+def one_template(default: str | None, tool_use: str | None) -> str | None:
+    """Joins a model's named chat templates into one, which chooses between them as transformers does."""
+    if not tool_use:
+        return default
+    # Jinja drops the newline at a template's end and the one after a tag. A plus keeps the spaces before a tag.
+    otherwise = default or "{{ raise_exception('the model has a template only for requests with tools') }}"
+    tool_use, otherwise = tool_use.removesuffix("\n"), otherwise.removesuffix("\n")
+    return f"{{% if tools is not none %}}\n{tool_use}{{%+ else %}}\n{otherwise}{{%+ endif %}}"
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     """Without a `backend`, only token ids go in, and the text that comes out is empty."""
@@ -22,7 +32,6 @@ class Tokenizer:
     end_ids: frozenset[int] = frozenset()
     chat_template: str | None = None
     template_tokens: dict[str, str] = field(default_factory=dict)  # Such as bos_token.
-    tool_template: str | None = None  # If set, it takes the chat template's place when a request has tools.
 
     def __post_init__(self) -> None:
         if self.backend:  # A saved tokenizer may carry its training's settings, which would cut prompts silently.

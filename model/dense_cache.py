@@ -1,13 +1,14 @@
 """Attention as exported modules write it: a rectangular batch, a dense cache and an additive mask."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from model.kernels.xla import soft_cap
 from model.rope import rotate
+from model.spec import LayerSpec
 
 
 class DenseCache(NamedTuple):
@@ -17,9 +18,10 @@ class DenseCache(NamedTuple):
 
 @dataclass(frozen=True)
 class DenseAttention:
+    layer: LayerSpec
     positions: jax.Array  # [length]
-    rotations: jax.Array  # [length, head_dim / 2], the rows of the RoPE table at those positions
-    mask: jax.Array  # [length, slots], likewise
+    rotations: jax.Array | None  # [length, pairs], the rows of the RoPE table at those positions
+    mask: jax.Array  # [length, slots], likewise, with the layer's window in it
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, cache: DenseCache) -> tuple[jax.Array, DenseCache]:
         batch, length, kv_heads, head_dim = k.shape
@@ -29,7 +31,8 @@ class DenseAttention:
             cache = DenseCache(cache.keys.at[:, self.positions].set(k), cache.values.at[:, self.positions].set(v))
         with jax.named_scope("scores"):
             grouped = q.reshape(batch, length, kv_heads, -1, head_dim)
-            scores = jnp.einsum("btkgd,bskd->bkgts", grouped, cache.keys) / math.sqrt(head_dim) + self.mask
+            scores = jnp.einsum("btkgd,bskd->bkgts", grouped, cache.keys) * self.layer.score_scale
+            scores = soft_cap(scores, self.layer.score_cap) + self.mask
         with jax.named_scope("softmax"):
             weights = jax.nn.softmax(scores)
         return jnp.einsum("bkgts,bskd->btkgd", weights, cache.values).reshape(q.shape), cache

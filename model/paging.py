@@ -13,6 +13,16 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def pages_behind(position: int, window: int) -> int:
+    """How many whole pages lie before the window of the token at this position."""
+    return max(0, position + 1 - window) // PAGE
+
+
+def window_span(window: int, step_tokens: int) -> int:
+    """The most pages that one sequence's window touches in a step, and in the decode that is queued behind it."""
+    return pages_for(window + step_tokens) + 1
+
+
 class Limits(NamedTuple):
     """What an engine may ask of the program that runs its steps."""
 
@@ -22,6 +32,9 @@ class Limits(NamedTuple):
     pages: int
     step_tokens: int
     step_logits: int
+    window: int | None = None  # If set, the sliding-window layers have pages of their own, and see this far back.
+    window_pages: int = 0
+    long_after: int | None = None  # A text that grows past this length has other RoPE frequencies from its start.
 
 
 class StepShape(NamedTuple):
@@ -40,7 +53,10 @@ def whole_table_shapes(limits: Limits, sizes: Iterable[int]) -> list[StepShape]:
 
 
 class Step(NamedTuple):
-    """A flat list of tokens, padded to a compiled size. A sequence's tokens are adjacent and in order."""
+    """A flat list of tokens, padded to a compiled size. A sequence's tokens are adjacent and in order.
+
+    A position counts from the first page in the table, which for a sliding window is not the text's first.
+    """
 
     live: jax.Array  # [], the tokens before the padding
     positions: jax.Array  # [tokens]

@@ -1,32 +1,36 @@
-"""Rotary position embedding: a complex multiply on adjacent pairs."""
+"""Rotary position embedding: a complex multiply on adjacent pairs, and the ways to stretch its frequencies."""
 
+import math
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.config import LlamaConfig
+from model.spec import Rope
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 
 
-def frequencies(config: LlamaConfig) -> np.ndarray:
-    """Radians per position for each pair of a head."""
-    unscaled = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    return (unscaled / (config.rope_stretch or 1.0)).astype(np.float32)
+def frequencies(rope: Rope, length: int = 0) -> np.ndarray:
+    """Radians per position for each pair, in a text of this many tokens."""
+    stretch = rope.long_stretch if rope.long_after and length > rope.long_after else rope.stretch
+    return (rope.theta ** -(np.arange(0, rope.dims, 2) / rope.dims) / (stretch or 1.0)).astype(np.float32)
 
 
-def rope_table(config: LlamaConfig, positions: int) -> np.ndarray:
-    """Unit complex numbers, [positions, head_dim / 2]. The angles are float32, as they were in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies(config))
-    return np.cos(angles) + np.complex64(1j) * np.sin(angles)
+def rope_table(rope: Rope, length: int) -> np.ndarray:
+    """Complex numbers for a text of this many tokens, [length, dims / 2]. The angles are float32, as in training."""
+    angles = np.outer(np.arange(length, dtype=np.float32), frequencies(rope, length))
+    return (np.cos(angles) + np.complex64(1j) * np.sin(angles)) * np.float32(rope.scale)
 
 
-def rotate(x: jax.Array, rotations: jax.Array) -> jax.Array:
-    """Turn `x`, [..., tokens, heads, head_dim], by `rotations`, [..., tokens, head_dim / 2]."""
-    pairs = x.reshape(*x.shape[:-1], -1, 2)
-    real, imaginary = jnp.unstack(pairs, axis=-1)
+def rotate(x: jax.Array, rotations: jax.Array | None) -> jax.Array:
+    """Turn the leading pairs of `x`, [..., tokens, heads, head_dim], by `rotations`, [..., tokens, pairs]."""
+    if rotations is None:
+        return x
+    if (dims := 2 * rotations.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :dims], rotations), x[..., dims:]], axis=-1)
+    real, imaginary = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
     turned = jax.lax.complex(real, imaginary) * jnp.expand_dims(rotations, -2)
     return jnp.stack([turned.real, turned.imag], axis=-1).reshape(x.shape)
 
@@ -46,9 +50,26 @@ def _swap_within_heads(x: AnyArray, head: tuple[int, int], axis: int) -> AnyArra
 
 
 def llama3_stretch(
-    config: LlamaConfig, factor: float, low_turns: float, high_turns: float, trained_positions: int
+    rope: Rope, factor: float, low_turns: float, high_turns: float, trained_positions: int
 ) -> tuple[float, ...]:
     """Pairs that turn few times in the trained context are slowed by `factor`, fast ones kept, the rest blended."""
-    turns = frequencies(config).astype(float) * trained_positions / (2 * np.pi)
-    kept = np.interp(turns, [low_turns, high_turns], [0, 1])
+    turns = frequencies(rope).astype(float) * trained_positions / (2 * np.pi)
+    return _blended(np.interp(turns, [low_turns, high_turns], [0, 1]), factor)
+
+
+def yarn_stretch(
+    rope: Rope, factor: float, low_turns: float, high_turns: float, trained_positions: int, *, truncate: bool = True
+) -> tuple[float, ...]:
+    """Like `llama3_stretch`, but the blend is linear in a pair's index and not in its turns."""
+    first, last = (
+        rope.dims * math.log(trained_positions / (turns * 2 * math.pi)) / (2 * math.log(rope.theta))
+        for turns in (high_turns, low_turns)
+    )
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dims - 1)
+    return _blended(1 - np.clip((np.arange(rope.dims // 2) - first) / (last - first or 0.001), 0, 1), factor)
+
+
+def _blended(kept: np.ndarray, factor: float) -> tuple[float, ...]:
     return tuple((1 / (kept + (1 - kept) / factor)).tolist())

@@ -1,4 +1,4 @@
-"""Tensor parallelism. Each device runs a narrower Llama with its share of the heads, the feed-forward and the
+"""Tensor parallelism. Each device runs a narrower model with its share of the heads, the feed-forward and the
 vocabulary, on any kernels, and the devices add up what each block writes to the residual stream.
 """
 
@@ -11,48 +11,45 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from model.config import LlamaConfig, Shape, split_name
+from model.decoder import Decoder
 from model.errors import InputError
-from model.formats import FORMATS, Format, Tensor
-from model.kernels.interface import Linear, Norm
-from model.llama import Llama
-from model.packed import Matrix
+from model.kernels.interface import Experts, Linear, Norm, Projection, Residual
+from model.kernels.xla import add_residual
+from model.spec import Activation, ModelSpec, Routing, WeightSpec
+from model.weights.formats import FORMATS, Format, Tensor
 
 AXIS = "shards"
-_BY_COLUMNS = ("wo", "w_down")  # Norms are on every device, and the rest is split by rows.
 
 
-def shard_config(config: LlamaConfig, shards: int) -> LlamaConfig:
-    """A feed-forward or a vocabulary that does not divide is padded with zeros."""
-    if config.kv_heads % shards:
-        valid = ", ".join(str(count) for count in range(1, config.kv_heads + 1) if not config.kv_heads % count)
+def shard_spec(spec: ModelSpec, shards: int) -> ModelSpec:
+    """What one device runs. A feed-forward or a vocabulary that does not divide is padded with zeros."""
+    if spec.kv_heads % shards:
+        valid = ", ".join(str(count) for count in range(1, spec.kv_heads + 1) if not spec.kv_heads % count)
         raise InputError(
-            f"tensor_parallel is {shards}, which does not divide the model's {config.heads} heads and "
-            f"{config.kv_heads} KV heads; it can be {valid}"
+            f"tensor_parallel is {shards}, which does not divide the model's {spec.heads} heads and "
+            f"{spec.kv_heads} KV heads; it can be {valid}"
         )
     return replace(
-        config,
-        heads=config.heads // shards,
-        kv_heads=config.kv_heads // shards,
-        ffn_size=-(-config.ffn_size // shards),
-        vocab_size=-(-config.vocab_size // shards),
+        spec,
+        heads=spec.heads // shards,
+        kv_heads=spec.kv_heads // shards,
+        vocab_size=-(-spec.vocab_size // shards),
+        layers=tuple(replace(layer, ffn_size=-(-layer.ffn_size // shards)) for layer in spec.layers),
     )
 
 
-def shard_format(name: str, stored: Format, shape: Shape) -> Format:
+def shard_format(stored: Format, shard: WeightSpec) -> Format:
     """A cut through a quantised block means quantising again, and q8_0 then loses next to nothing."""
-    is_cut = split_name(name)[0] in _BY_COLUMNS and shape[1] % stored.columns
+    is_cut = shard.sharded_axis == len(shard.shape) - 1 and shard.shape[-1] % stored.columns
     return FORMATS["q8_0"] if stored.is_quantised and is_cut else stored
 
 
-def shard_tensor(name: str, tensor: Tensor, shape: Shape, index: int) -> Tensor:
-    """`shape` is that of one shard."""
-    role = split_name(name)[0]
-    if role.endswith("norm"):
+def shard_tensor(tensor: Tensor, shard: WeightSpec, index: int) -> Tensor:
+    """One device's part of a whole weight."""
+    if (axis := shard.sharded_axis) is None:
         return tensor
-    axis = int(role in _BY_COLUMNS)
-    size = shape[axis]
-    if axis and tensor.format.is_quantised:
+    size = shard.shape[axis]
+    if axis == len(shard.shape) - 1 and tensor.format.is_quantised:
         if size % tensor.format.columns:
             tensor = tensor.convert(FORMATS["float32"])
         else:
@@ -75,7 +72,7 @@ def join(devices: Sequence[jax.Device], *parts: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh_of(devices), PartitionSpec(AXIS)), parts)
 
 
-def embed(model: Llama, tokens: jax.Array, rows: int) -> jax.Array:
+def embed(model: Decoder, tokens: jax.Array, rows: int) -> jax.Array:
     """Each shard has `rows` of the table."""
     own = tokens - jax.lax.axis_index(AXIS) * rows
     is_own = (own >= 0) & (own < rows)
@@ -88,13 +85,46 @@ def whole_logits(logits: jax.Array, vocabulary: int) -> jax.Array:
 
 @dataclass(frozen=True)
 class ShardedLinear:
+    """One device's linear layers, with the collectives that join them to the others'."""
+
     own: Linear
 
-    def project(self, x: jax.Array, norm: Norm, matrices: Sequence[Matrix]) -> list[jax.Array]:
-        return self.own.project(x, norm, matrices)
+    def project(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        projections: Sequence[Projection],
+        scale: float = 1.0,
+        cap: float | None = None,
+    ) -> list[jax.Array]:
+        return self.own.project(x, norm, projections, scale, cap)
 
-    def gated(self, x: jax.Array, norm: Norm, gate: Matrix, up: Matrix) -> jax.Array:
-        return self.own.gated(x, norm, gate, up)
+    def gated(
+        self, x: jax.Array, norm: Norm | None, gate: Projection, up: Projection, activation: Activation
+    ) -> jax.Array:
+        return self.own.gated(x, norm, gate, up, activation)
 
-    def accumulate(self, residual: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
-        return residual + jax.lax.psum(self.own.accumulate(jnp.zeros_like(residual), x, matrix), AXIS)
+    def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
+        total = jax.lax.psum(self.own.accumulate(x, projection._replace(bias=None), None), AXIS)
+        return add_residual(total if projection.bias is None else total + projection.bias, residual)
+
+    def routed(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        scores: jax.Array,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        residual: Residual | None,
+    ) -> jax.Array:
+        """Each device has a slice of every expert, so all do the same amount of work whichever are chosen."""
+        part = self.own.routed(x, norm, scores, experts, routing, activation, None)
+        return add_residual(jax.lax.psum(part, AXIS), residual)
+
+    def normalise(self, x: jax.Array, norm: Norm, residual: Residual | None = None) -> jax.Array:
+        if not norm.is_sharded:
+            return self.own.normalise(x, norm, residual)
+        row, weight = (jax.lax.all_gather(part, AXIS, axis=part.ndim - 1, tiled=True) for part in (x, norm.weight))
+        whole, width = self.own.normalise(row, Norm(weight, norm.eps)), x.shape[-1]
+        return add_residual(jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index(AXIS) * width, width, -1), residual)

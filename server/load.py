@@ -32,7 +32,7 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
         if service.engine:
             loader.add_beside_engine(program)
             continue
-        examined = examine(program, settings.weights)
+        examined = examine(program, settings.weights, settings.options.revision)
         if problem := try_to_generate(examined):
             reasons.append(f"{problem.rstrip('.')}.")
         if service.engine or not service.module:
@@ -65,14 +65,14 @@ class _Loader:
 
     def add_beside_engine(self, program: Program) -> None:
         if self.settings.weights:
-            examined = examine(program, self.settings.weights)
+            examined = examine(program, self.settings.weights, self.settings.options.revision)
             self.add_models(_with_weights(examined), is_spare=not examined.problem())
         else:
             self.add_models(program)
 
     def start_tuned(self, source: str | VerifiedModule) -> None:
         settings = self.settings
-        checkpoint = open_source(source, tokenizer=settings.tokenizer)
+        checkpoint = open_source(source, tokenizer=settings.tokenizer, revision=settings.options.revision)
         runner = start_runner(checkpoint, settings.options, self.peers)
         self.service.engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, settings.options)
         self.peers.on_loss = self.service.engine.loop.abandon
@@ -112,7 +112,9 @@ def _check_outcome(service: Service, settings: Settings, reasons: str) -> None:
     options = settings.options
     tunes = options.quant or options.dtype or options.tensor_parallel > 1
     if tunes and (settings.execute_module or not service.engine):
-        raise InputError(f"--quant, --dtype and --tensor-parallel are for a Llama on the tuned path. {reasons}".strip())
+        raise InputError(
+            f"--quant, --dtype and --tensor-parallel are for a decoder on the tuned path. {reasons}".strip()
+        )
     if not service.engine and settings.execute_module:
         raise InputError(reasons)
     if not service.engine:

@@ -10,9 +10,9 @@ import tokenizers
 import torch
 import transformers
 
+from model.decoder import Decoder
 from model.dense_cache import DenseAttention, DenseCache
 from model.kernels.xla import XlaLinear
-from model.llama import Llama
 from model.rope import rope_table
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,10 +62,12 @@ def save_tiny(folder, kind="llama", shard="1GB", dtype=torch.float32, **settings
         kind, **sizes | heads | {"bos_token_id": 0, "eos_token_id": 1} | settings
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
     with torch.no_grad():  # The usual start, with unit norms and zero biases, would hide mistakes.
         for name, weight in model.named_parameters():
-            weight.normal_(float("norm" in name), 0.3 if weight.ndim == 1 else 1.5 * weight.shape[1] ** -0.5)
+            weight.normal_(float("norm" in name), 0.3 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
             weight.copy_(weight.to(dtype))
     model.save_pretrained(
         folder,
@@ -78,15 +80,23 @@ def save_tiny(folder, kind="llama", shard="1GB", dtype=torch.float32, **settings
 
 def dense_logits(checkpoint, tokens):
     """From the model as it is verified: float32, plain XLA and a dense cache."""
-    config, length = checkpoint.config, len(tokens)
-    model = Llama(config, {name: jnp.asarray(stored.floats()) for name, stored in checkpoint.tensors.items()})
-    empty = jnp.zeros((1, length, config.kv_heads, config.head_dim))
-    mask = np.triu(np.full((length, length), -np.inf, np.float32), 1)
-    attention = DenseAttention(jnp.arange(length), jnp.asarray(rope_table(config, length)), mask)
+    spec, length = checkpoint.spec, len(tokens)
+    model = Decoder(spec, {name: jnp.asarray(stored.floats()) for name, stored in checkpoint.tensors.items()})
+    empty = jnp.zeros((1, length, spec.kv_heads, spec.head_dim))
+    distance = np.subtract.outer(np.arange(length), np.arange(length))
+    attends = [
+        DenseAttention(
+            layer,
+            jnp.arange(length),
+            layer.rope and jnp.asarray(rope_table(layer.rope, length)),
+            np.where((distance >= 0) & (distance < (layer.window or length)), 0, -np.inf).astype(np.float32),
+        )
+        for layer in spec.layers
+    ]
 
     @jax.jit
     def forward(model, tokens):
-        hidden, _ = model(tokens, [DenseCache(empty, empty)] * config.layers, XlaLinear(), attention)
+        hidden, _ = model(tokens, [DenseCache(empty, empty)] * len(spec.layers), XlaLinear(), attends)
         return model.head(hidden, XlaLinear())
 
     return np.asarray(forward(model, jnp.array([tokens]))[0])

@@ -16,6 +16,7 @@ def export(
     dtype: Annotated[Dtype | None, typer.Option(help="Of the matrices.", show_default="the checkpoint's")] = None,
     weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")] = None,
     preset: Annotated[
         Literal["llama2-7b"] | None,
         typer.Option(help="In place of SOURCE: write an 8 x 100 prefill as one .mlir file."),
@@ -26,15 +27,19 @@ def export(
     from hlo.export.presets import PRESETS
     from hlo.verify.flax_model import lower
     from hlo.verify.source import open_source
-    from model.formats import FORMATS
+    from model.spec import beyond_plain
+    from model.weights.formats import FORMATS
 
     if len(paths) != (1 if preset else 2):
         raise InputError("export takes SOURCE OUT, or --preset NAME OUT")
     out = Path(paths[-1])
     if not preset:
-        checkpoint = open_source(paths[0], weights, tokenizer)
+        checkpoint = open_source(paths[0], weights, tokenizer, revision)
         write_bundle(checkpoint, out, format=FORMATS.get(dtype or ""), batch=batch, length=length, slots=max_context)
-    elif batch != 1 or any((length, max_context, dtype, weights, tokenizer)):
+        if beyond_plain(checkpoint.spec, checkpoint.spec.max_positions):  # The verifier knows only plain decoders.
+            typer.echo(f"Wrote {out}. See its functions with: hloserve inspect {out}")
+            return
+    elif batch != 1 or any((length, max_context, dtype, weights, tokenizer, revision)):
         raise InputError("a preset has its own sizes, and takes no other option")
     elif local_path(out).is_file():
         raise InputError(f"{out} already exists; remove it or choose another name")

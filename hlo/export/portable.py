@@ -8,8 +8,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.hf_tokenizer import store_tokenizer
 from checkpoints.progress import with_progress
+from checkpoints.tokenizers.huggingface import store_tokenizer
 from checkpoints.writing import new_folder
 from hlo.export.presets import cache_ports
 from hlo.formats import bundle
@@ -18,7 +18,8 @@ from hlo.verify import flax_model
 from hlo.verify.signature import Port, Signature
 from model import rope
 from model.errors import InputError
-from model.formats import FORMATS, Format
+from model.spec import ModelSpec, WeightSpec
+from model.weights.formats import FORMATS, Format
 
 _STABLEHLO_VERSION = "1.1.0"  # The oldest whose scatter can write each row of a batch at its own position.
 _LENGTH, _SLOTS = 128, 1024
@@ -27,15 +28,19 @@ _LENGTH, _SLOTS = 128, 1024
 def write_bundle(
     checkpoint: Checkpoint, out: Path, *, format: Format | None, batch: int, length: int | None, slots: int | None
 ) -> None:
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    config, tokenizer = checkpoint.spec, checkpoint.tokenizer
     slots = slots or min(_SLOTS, config.max_positions)
     length = length or min(_LENGTH, slots // 2)
     if not length <= slots <= config.max_positions:
         raise InputError(
             f"the context ({slots}) must be between the length ({length}) and the model's ({config.max_positions})"
         )
-    weights = [Port.named(name, each.shape, _dtype(each, format)) for name, each in checkpoint.tensors.items()]
-    weights.append(Port.named("rope_frequencies", (config.head_dim // 2,)))
+    weights = [
+        Port.named(name, each.shape, _dtype(each, config.weights[name], format))
+        for name, each in checkpoint.tensors.items()
+    ]
+    if len(config.ropes) == 1:  # Otherwise each layer has its own as a constant.
+        weights.append(Port.named("rope_frequencies", (config.ropes[0].dims // 2,)))
     caches = cache_ports(config, batch, slots)
     with new_folder(out) as folder:
         for part in ("functions", "data"):
@@ -48,18 +53,23 @@ def write_bundle(
             )
             _write_function(folder / "functions", name, signature, len(inputs))
         for port in with_progress(weights, "Writing weights"):
-            value = (
-                checkpoint.tensors[port.name].floats() if port.name in checkpoint.tensors else rope.frequencies(config)
-            )
+            stored = checkpoint.tensors.get(port.name)
+            value = stored.floats() if stored else rope.frequencies(config.ropes[0], slots)
             with (folder / "data" / port.name).open("wb") as file:
                 np.save(file, value.astype(port.type.dtype))
-        manifest = bundle.Manifest(max_positions=config.max_positions, **store_tokenizer(folder, tokenizer))
+        manifest = bundle.Manifest(max_positions=_positions(config, slots), **store_tokenizer(folder, tokenizer))
         (folder / bundle.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 
 
-def _dtype(stored: StoredTensor, asked: Format | None) -> np.dtype:
+def _positions(spec: ModelSpec, slots: int) -> int:
+    """How far the functions hold for the model. They show nothing of a window or a change of RoPE past their slots."""
+    unseen = [each for each in (spec.long_after, *(layer.window for layer in spec.layers)) if each and each >= slots]
+    return min([spec.max_positions, *unseen])
+
+
+def _dtype(stored: StoredTensor, weight: WeightSpec, asked: Format | None) -> np.dtype:
     """No other runtime knows GGML's blocks."""
-    if len(stored.shape) == 1:
+    if weight.is_exact:
         return np.dtype(np.float32)
     return (asked or (FORMATS["float16"] if stored.format.is_quantised else stored.format)).dtype
 

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 
 from checkpoints.files import read_json, reading
-from checkpoints.stored_tokenizer import StoredTokenizer
+from checkpoints.tokenizers.stored import StoredTokenizer
 from hlo.formats.names import make_slots, output_slots, tensor_types
 from hlo.formats.program import Function, Lowered, Program, Weight
 from hlo.formats.read import read_module

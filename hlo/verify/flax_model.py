@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.verify.signature import Port, Signature
-from model import llama, rope
+from model import decoder, rope
 from model.dense_cache import DenseAttention, DenseCache
-from model.kernels.xla import XlaLinear
+from model.kernels.xla import XlaLinear, is_visible
+from model.spec import LayerSpec, Rope
 
 Arrays = Mapping[Port, jax.Array]
 _ROTATED = ("wq", "wk", "bq", "bk")
@@ -17,10 +18,14 @@ _ROTATED = ("wq", "wk", "bq", "bk")
 
 def weight_shape(signature: Signature, port: Port) -> tuple[int, ...] | None:
     """The model's shape for this argument, if it is a weight."""
-    config = signature.config
-    table = (config.vocab_size, config.hidden_size)
-    shapes = config.layer_shapes() | {"embedding": table, "head": table, "final_norm": table[1:]}
-    return shapes.get(str(port.role))
+    weights, role = signature.config.weights, "embedding" if port.role == "head" else port.role
+    weight = weights.get(str(role)) or weights.get(f"layers.{_layer_index(signature, port.layer)}.{role}")
+    return weight.shape if weight else None
+
+
+def _layer_index(signature: Signature, layer: int | None) -> int:
+    """A faulty module's blocks may be numbered past its layers, which are then all alike."""
+    return min(layer or 0, len(signature.config.layers) - 1)
 
 
 def to_model_order(signature: Signature, port: Port, stored: rope.AnyArray) -> rope.AnyArray:
@@ -57,16 +62,18 @@ class FlaxModel:
         """One block, on the residual stream `x`, which the embedding ignores."""
         signature, weights = self._signature, self._weights[layer]
         if kind == "embedding":
-            return llama.Embedding(weights)(self._required("tokens").reshape(signature.batch, signature.length))
+            return decoder.Embedding(self._config, weights)(
+                self._required("tokens").reshape(signature.batch, signature.length)
+            )
         if kind == "attention":
             return self._attention(layer, x)
         if kind == "feed-forward":
-            return llama.FeedForward(self._config, weights)(x, XlaLinear())
-        return llama.Head(self._config, weights)(self._rows_with_logits(x), XlaLinear())
+            return decoder.feed_forward(self._config, self._layer(layer), weights)(x, XlaLinear())
+        return decoder.Head(self._config, weights)(self._rows_with_logits(x), XlaLinear())
 
     def forward(self) -> list[jax.Array]:
         x = self.run("embedding", None, jnp.zeros(()))
-        for layer in range(self._config.layers):
+        for layer in range(len(self._config.layers)):
             x = self.run("feed-forward", layer, self.run("attention", layer, x))
         logits = self.run("head", None, x)
         results = self._signature.results
@@ -78,6 +85,9 @@ class FlaxModel:
         if self._signature.halves and port.role == "keys":
             cached = rope.pairs_to_halves(cached, self._config.head_dim, axis=3)
         return (cached.swapaxes(1, 2) if self._signature.heads_first else cached).reshape(port.type.shape)
+
+    def _layer(self, layer: int | None) -> LayerSpec:
+        return self._config.layers[_layer_index(self._signature, layer)]
 
     def _find(self, role: str, layer: int | None = None) -> jax.Array | None:
         arrays = [array for port, array in self._arrays.items() if (port.role, port.layer) == (role, layer)]
@@ -102,10 +112,12 @@ class FlaxModel:
         return rows if signature.has_positions_per_row else rows[0] if len(rows) > 1 else rows.reshape(-1)
 
     def _attention(self, layer: int | None, x: jax.Array) -> jax.Array:
-        block = llama.Attention(self._config, self._weights[layer])
+        spec = self._layer(layer)
+        block = decoder.Attention(self._config, spec, self._weights[layer])
 
         def run(x: jax.Array, cache: DenseCache, positions: jax.Array) -> tuple[jax.Array, DenseCache]:
-            attention = DenseAttention(positions, self._rotations(positions), self._mask(positions))
+            rotations = self._rotations(spec.rope, positions) if spec.rope else None
+            attention = DenseAttention(spec, positions, rotations, self._mask(positions, spec.window))
             return block(x, cache, XlaLinear(), attention)
 
         cache, positions = DenseCache(self._cache("keys", layer), self._cache("values", layer)), self._positions()
@@ -130,7 +142,7 @@ class FlaxModel:
     def _rows(self, table: jax.Array, positions: jax.Array) -> jax.Array:
         return table if self._signature.is_gathered(len(table)) else table[positions]
 
-    def _rotations(self, positions: jax.Array) -> jax.Array:
+    def _rotations(self, spec: Rope, positions: jax.Array) -> jax.Array:
         pairs = self._config.head_dim // 2
         if (table := self._find("rope_table")) is not None:
             return self._rows(table.reshape(-1, pairs), positions).astype(jnp.complex64)
@@ -140,9 +152,12 @@ class FlaxModel:
             cos, sin = (self._real_table(self._required(role), positions) for role in ("rope_cos", "rope_sin"))
         else:
             given = self._find("rope_frequencies")
-            frequencies = rope.frequencies(self._config) if given is None else given.reshape(-1).astype(jnp.float32)
+            own = rope.frequencies(spec, self._signature.slots)
+            frequencies = own if given is None else given.reshape(-1).astype(jnp.float32)
             angles = positions.astype(jnp.float32)[:, None] * frequencies
             cos, sin = jnp.cos(angles), jnp.sin(angles)
+            if spec.scale != 1:
+                cos, sin = cos * spec.scale, sin * spec.scale
         return jax.lax.complex(cos.astype(jnp.float32), sin.astype(jnp.float32))
 
     def _real_table(self, table: jax.Array, positions: jax.Array) -> jax.Array:
@@ -150,10 +165,10 @@ class FlaxModel:
         rows, pairs = self._rows(table.reshape(-1, table.shape[-1]), positions), self._config.head_dim // 2
         return rows[:, :pairs] if self._signature.halves or rows.shape[1] == pairs else rows[:, ::2]
 
-    def _mask(self, positions: jax.Array) -> jax.Array:
+    def _mask(self, positions: jax.Array, window: int | None) -> jax.Array:
         slots = self._signature.slots
         if (table := self._find("mask")) is None:
-            rows = jnp.arange(slots, dtype=jnp.int32) <= positions[:, None]
+            rows = is_visible(jnp.arange(slots, dtype=jnp.int32), positions[:, None], window)
         else:
             rows = self._rows(table.reshape(-1, *table.shape[-2:])[0, :, :slots], positions)
         return rows.astype(jnp.float32) if rows.dtype != bool else jnp.where(rows, np.float32(0), np.float32(-np.inf))

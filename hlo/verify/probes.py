@@ -112,10 +112,10 @@ def _tokens(vocabulary: int, count: int, trial: Trial) -> np.ndarray:
 def _rope(signature: Signature, port: Port, at: np.ndarray) -> np.ndarray:
     config = signature.config
     if port.role == "rope_frequencies":
-        return rope.frequencies(config)
+        return rope.frequencies(config.ropes[0])
     width = config.head_dim if port.role == "rope_cos_sin" else port.type.shape[-1]
     rows = port.type.size // width
-    table = rope.rope_table(config, max(rows, signature.slots))
+    table = rope.rope_table(config.ropes[0], max(rows, signature.slots))
     table = table[at] if signature.is_gathered(rows) else table[:rows]
     if port.role in ("rope_table", "rope_cos_sin"):
         return table if port.role == "rope_table" else table.view(np.float32)

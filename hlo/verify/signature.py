@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hlo.ir.tensors import TensorType
-from model.config import LlamaConfig, split_name
+from model.spec import ModelSpec, split_name
 
 # Roles that every layer may use. The others are the model's weights, and each layer's "keys" and "values".
 ROPE_ROLES = ("rope_table", "rope_cos", "rope_sin", "rope_cos_sin", "rope_frequencies")
@@ -30,13 +30,13 @@ class Port:
 
     @property
     def name(self) -> str:
-        """For a weight, its name in `LlamaConfig.weight_shapes`."""
+        """For a weight, its name in `ModelSpec.weights`."""
         return str(self.role) if self.layer is None else f"layers.{self.layer}.{self.role}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    config: LlamaConfig
+    config: ModelSpec
     batch: int
     length: int
     slots: int

@@ -51,8 +51,8 @@ class VerifiedModule:
         return {key: verdict[key] for key in ("file", "sha256", "verdict", "assumed", "settled")}
 
 
-def examine(program: Program, weights: str | Path | None) -> VerifiedModule:
-    checkpoint = open_checkpoint(weights) if weights else None
+def examine(program: Program, weights: str | Path | None, revision: str | None = None) -> VerifiedModule:
+    checkpoint = open_checkpoint(weights, revision=revision) if weights else None
     logger.info("Verifying %s", program.path)
     report = verify_file(program, weights=checkpoint)
     if report.verdict == "match":
@@ -61,16 +61,20 @@ def examine(program: Program, weights: str | Path | None) -> VerifiedModule:
 
 
 def open_source(
-    source: str | Path | VerifiedModule, weights: str | Path | None = None, tokenizer: str | Path | None = None
+    source: str | Path | VerifiedModule,
+    weights: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    revision: str | None = None,
 ) -> Checkpoint:
+    """`revision` is that of the checkpoint on the hub, whether SOURCE or `weights` names it."""
     if not isinstance(source, VerifiedModule) and is_program(path := local_path(source)):
-        source = examine(open_program(path), weights)
+        source = examine(open_program(path), weights, revision)
     if isinstance(source, VerifiedModule):
         checkpoint = source.checkpoint
     elif weights:
         raise InputError(f"--weights goes with a StableHLO module (.mlir), and {source} is not one")
     else:
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(source, revision=revision)
     return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer))
 
 

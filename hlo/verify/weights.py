@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.hf_tokenizer import read_tokenizer, restore_tokenizer
 from checkpoints.tokenizer import Tokenizer
+from checkpoints.tokenizers.huggingface import read_tokenizer, restore_tokenizer
 from hlo.formats.bundle import read_manifest
 from hlo.formats.program import Function, Weight
 from hlo.verify import probes
@@ -15,7 +15,7 @@ from hlo.verify.flax_model import in_model_rows, to_model_order, weight_shape
 from hlo.verify.report.record import Report
 from hlo.verify.signature import ROPE_ROLES, SCALAR_ROLES, Port, Signature
 from model.errors import InputError
-from model.formats import FORMATS, Tensor
+from model.weights.formats import FORMATS, Tensor
 
 _POSITIONS = 4096  # A module does not say what context it was trained for.
 

@@ -7,19 +7,24 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib import resources
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from model.config import LlamaConfig
-from model.kernels.interface import Attend, Kernels, Linear, Norm
-from model.packed import Matrix, PackedMatrix
+from model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
 from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
+from model.spec import Activation, LayerSpec, ModelSpec, Routing
+from model.weights.packed import Matrix, PackedMatrix
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
 _VECTOR = 16  # A head is cached in whole vectors.
-_HANDLERS = ("project", "gated", "accumulate", "attend", "reserve")
+_HANDLERS = ("project", "gated", "routed", "normalise", "attend", "reserve")
+# A custom call has no optional arguments, so an empty array stands for none.
+_NO_VECTOR, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
+_NO_ROTATIONS = np.zeros((0, 0), np.complex64)
+_NO_RESIDUAL = _NO_ROWS, 1.0
 
 
 @cache
@@ -60,22 +65,31 @@ class CpuKernels(Kernels):
     def linear(self, live: jax.Array) -> Linear:
         return _CpuLinear(self, live)
 
-    def attention(self, step: Step, rope_table: jax.Array) -> Attend[jax.Array]:
+    def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
             rows = [part.reshape(len(part), -1) for part in (q, k, v)]
             results = [_floats(*rows[0].shape), jax.ShapeDtypeStruct(cache.shape, cache.dtype)]
             mixed, cache = self.call("attend", results, aliases={4: 1})(
-                step.live, *rows, cache, rope_table, step.positions, step.sequences, step.page_table
+                step.live,
+                *rows,
+                cache,
+                _NO_ROTATIONS if rotations is None else rotations,
+                step.positions,
+                step.sequences,
+                step.page_table,
+                window=np.int32(layer.window or 0),
+                scale=np.float32(layer.score_scale),
+                cap=np.float32(layer.score_cap or 0),
             )
             return mixed.reshape(q.shape), cache
 
         return attend
 
-    def cache_shape(self, config: LlamaConfig, pages: int) -> tuple[int, ...]:
-        return pages, config.kv_heads, 2, PAGE * (config.head_dim + -config.head_dim % _VECTOR)
+    def cache_shape(self, spec: ModelSpec, pages: int) -> tuple[int, ...]:
+        return pages, spec.kv_heads, 2, PAGE * (spec.head_dim + -spec.head_dim % _VECTOR)
 
-    def empty_cache(self, config: LlamaConfig, pages: int, dtype: np.dtype) -> jax.Array:
-        shape = jax.ShapeDtypeStruct(self.cache_shape(config, pages), dtype)
+    def empty_cache(self, spec: ModelSpec, pages: int, dtype: np.dtype) -> jax.Array:
+        shape = jax.ShapeDtypeStruct(self.cache_shape(spec, pages), dtype)
         return cast(jax.Array, jax.ffi.ffi_call("hloserve_reserve", shape)())
 
 
@@ -84,28 +98,100 @@ class _CpuLinear:
     kernels: CpuKernels
     live: jax.Array
 
-    def project(self, x: jax.Array, norm: Norm, matrices: Sequence[Matrix]) -> list[jax.Array]:
-        outputs: list[jax.Array] = []
-        for _, run in itertools.groupby(cast(Sequence[PackedMatrix], matrices), lambda matrix: matrix.format):
-            alike = list(run)
-            outputs += self._normed("project", [_floats(len(x), matrix.rows) for matrix in alike], x, norm, alike)
-        return outputs
-
-    def gated(self, x: jax.Array, norm: Norm, gate: Matrix, up: Matrix) -> jax.Array:
-        gate, up = cast(PackedMatrix, gate), cast(PackedMatrix, up)
-        if gate.format != up.format:
-            gates, ups = self.project(x, norm, [gate, up])
-            return jax.nn.silu(gates) * ups
-        return self._normed("gated", [_floats(len(x), gate.rows)], x, norm, [gate, up])[0]
-
-    def accumulate(self, residual: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
-        matrix = cast(PackedMatrix, matrix)
-        call = self.kernels.call("accumulate", _floats(*residual.shape))
-        return cast(jax.Array, call(self.live, x, residual, matrix.tiles, format=np.int32(matrix.format.code)))
-
-    def _normed(
-        self, handler: str, results: list[jax.ShapeDtypeStruct], x: jax.Array, norm: Norm, matrices: list[PackedMatrix]
+    def project(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        projections: Sequence[Projection],
+        scale: float = 1.0,
+        cap: float | None = None,
     ) -> list[jax.Array]:
-        tiles = [matrix.tiles for matrix in matrices]
-        attributes = {"format": np.int32(matrices[0].format.code), "epsilon": np.float32(norm.eps)}
-        return list(self.kernels.call(handler, results)(self.live, x, norm.weight, *tiles, **attributes))
+        runs = itertools.groupby(projections, lambda projection: _packed(projection.matrix).format)
+        return [out for _, alike in runs for out in self._project(x, norm, list(alike), _NO_ROWS, scale, cap)]
+
+    def gated(
+        self, x: jax.Array, norm: Norm | None, gate: Projection, up: Projection, activation: Activation
+    ) -> jax.Array:
+        weight, epsilon = _norm_arguments(norm)
+        call = self.kernels.call("gated", _floats(len(x), _packed(gate.matrix).rows))
+        attributes = _format_codes(gate=gate.matrix, up=up.matrix) | {"activation": _activation_code(activation)}
+        return call(self.live, x, weight, *_arrays(gate), *_arrays(up), epsilon=epsilon, **attributes)
+
+    def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
+        stream, scale = residual or _NO_RESIDUAL
+        return self._project(x, None, [projection], stream, scale, None)[0]
+
+    def routed(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        scores: jax.Array,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        residual: Residual | None,
+    ) -> jax.Array:
+        (weight, epsilon), (stream, scale) = _norm_arguments(norm), residual or _NO_RESIDUAL
+        return self.kernels.call("routed", _floats(*x.shape))(
+            self.live,
+            x,
+            weight,
+            stream,
+            scores,
+            *(_packed(matrix).tiles for matrix in experts),
+            **_format_codes(**experts._asdict()),
+            activation=_activation_code(activation),
+            width=np.int32(_packed(experts.gate).rows),
+            chosen=np.int32(routing.chosen),
+            renormalise=routing.renormalise,
+            epsilon=epsilon,
+            scale=np.float32(scale),
+        )
+
+    def normalise(self, x: jax.Array, norm: Norm, residual: Residual | None = None) -> jax.Array:
+        stream, scale = residual or _NO_RESIDUAL
+        call = self.kernels.call("normalise", _floats(*x.shape))
+        return call(self.live, x, norm.weight, stream, epsilon=np.float32(norm.eps), scale=np.float32(scale))
+
+    def _project(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        projections: Sequence[Projection],
+        stream: ArrayLike,
+        scale: float,
+        cap: float | None,
+    ) -> list[jax.Array]:
+        """For projections of one format."""
+        weight, epsilon = _norm_arguments(norm)
+        return self.kernels.call("project", [_floats(len(x), _packed(each.matrix).rows) for each in projections])(
+            self.live,
+            x,
+            weight,
+            stream,
+            *(array for each in projections for array in _arrays(each)),
+            format=np.int32(_packed(projections[0].matrix).format.code),
+            epsilon=epsilon,
+            scale=np.float32(scale),
+            cap=np.float32(cap or 0),
+        )
+
+
+def _packed(matrix: Matrix) -> PackedMatrix:
+    return cast(PackedMatrix, matrix)
+
+
+def _arrays(projection: Projection) -> tuple[ArrayLike, ArrayLike]:
+    return _packed(projection.matrix).tiles, _NO_VECTOR if projection.bias is None else projection.bias
+
+
+def _norm_arguments(norm: Norm | None) -> tuple[ArrayLike, np.float32]:
+    return (norm.weight, np.float32(norm.eps)) if norm else (_NO_VECTOR, np.float32(0))
+
+
+def _format_codes(**matrices: Matrix) -> dict[str, np.int32]:
+    return {f"{name}_format": np.int32(_packed(matrix).format.code) for name, matrix in matrices.items()}
+
+
+def _activation_code(activation: Activation) -> np.int32:
+    return np.int32(get_args(Activation).index(activation))

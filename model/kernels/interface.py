@@ -9,27 +9,78 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.config import LlamaConfig
-from model.packed import Matrix
 from model.paging import Limits, Step, StepShape
+from model.spec import Activation, LayerSpec, ModelSpec, Routing
+from model.weights.packed import Matrix
 
 Cache = TypeVar("Cache")
 
 
 class Norm(NamedTuple):
+    """An RMS norm."""
+
     weight: jax.Array
     eps: float
+    is_sharded: bool = False  # Under tensor parallelism, whether each device has only a part of the row.
+
+
+class Projection(NamedTuple):
+    """What a linear layer is made of. Whatever else adds to its product belongs here, beside the bias."""
+
+    matrix: Matrix
+    bias: jax.Array | None = None
+
+
+class Experts(NamedTuple):
+    """A layer's feed-forwards, each matrix stacked over the experts."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class Residual(NamedTuple):
+    """Given one, a kernel returns stream + scale * its result."""
+
+    stream: jax.Array
+    scale: float = 1.0
 
 
 class Linear(Protocol):
-    def project(self, x: jax.Array, norm: Norm, matrices: Sequence[Matrix]) -> list[jax.Array]:
-        """rms_norm(x) times each matrix."""
+    """Matrix products, with the norm before and the bias, activation or residual after them."""
 
-    def gated(self, x: jax.Array, norm: Norm, gate: Matrix, up: Matrix) -> jax.Array:
-        """SwiGLU of rms_norm(x)."""
+    def project(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        projections: Sequence[Projection],
+        scale: float = 1.0,
+        cap: float | None = None,
+    ) -> list[jax.Array]:
+        """Each projection of norm(x), times `scale`, under a soft `cap`."""
 
-    def accumulate(self, residual: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
-        """residual + x times the matrix."""
+    def gated(
+        self, x: jax.Array, norm: Norm | None, gate: Projection, up: Projection, activation: Activation
+    ) -> jax.Array:
+        """activation(gate(norm(x))) * up(norm(x))"""
+
+    def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
+        """The projection that ends a block. Under tensor parallelism, the devices add up their parts of it."""
+
+    def routed(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        scores: jax.Array,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        residual: Residual | None,
+    ) -> jax.Array:
+        """For each row of norm(x), the weighted sum of the experts that its router's `scores` choose."""
+
+    def normalise(self, x: jax.Array, norm: Norm, residual: Residual | None = None) -> jax.Array:
+        """A norm that no product follows. If its weight is narrower than a row, each part is normalised alone."""
 
 
 class Attend(Protocol[Cache]):
@@ -53,15 +104,16 @@ class Kernels(ABC):
         """Linear layers for inputs whose first `live` rows matter. The other output rows are undefined."""
 
     @abstractmethod
-    def attention(self, step: Step, rope_table: jax.Array) -> Attend[jax.Array]: ...
+    def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
+        """`rotations` has each token's row of the layer's RoPE table."""
 
     @abstractmethod
-    def cache_shape(self, config: LlamaConfig, pages: int) -> tuple[int, ...]:
+    def cache_shape(self, spec: ModelSpec, pages: int) -> tuple[int, ...]:
         """One layer's pages, in a layout that is private to these kernels."""
 
-    def empty_cache(self, config: LlamaConfig, pages: int, dtype: np.dtype) -> jax.Array:
-        return jnp.zeros(self.cache_shape(config, pages), dtype)
+    def empty_cache(self, spec: ModelSpec, pages: int, dtype: np.dtype) -> jax.Array:
+        return jnp.zeros(self.cache_shape(spec, pages), dtype)
 
-    def attention_bytes(self, config: LlamaConfig, limits: Limits) -> int:
+    def attention_bytes(self, spec: ModelSpec, limits: Limits) -> int:
         """Of temporaries that grow with the context."""
         return 0

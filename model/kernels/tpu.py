@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
-from model.config import LlamaConfig
 from model.kernels.interface import Attend
 from model.kernels.xla import XlaKernels, write_slots
 from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 from model.rope import rotate
+from model.spec import LayerSpec, ModelSpec
 
 _LANES = 128
 _BLOCK = 32  # Pages, and queries, at a time: JAX's own choice where memory is tightest.
@@ -23,13 +23,13 @@ class TpuKernels(XlaKernels):
     def step_shapes(self, limits: Limits) -> list[StepShape]:
         return whole_table_shapes(limits, (8, 128))
 
-    def cache_shape(self, config: LlamaConfig, pages: int) -> tuple[int, ...]:
+    def cache_shape(self, spec: ModelSpec, pages: int) -> tuple[int, ...]:
         """Each head's keys and then its values. The kernel needs whole tiles, so heads may be padded with zeros."""
-        heads = next((count for count in (1, 2, 4) if count >= config.kv_heads), config.kv_heads + -config.kv_heads % 8)
-        return pages * PAGE, 2 * heads, config.head_dim + -config.head_dim % _LANES
+        heads = next((count for count in (1, 2, 4) if count >= spec.kv_heads), spec.kv_heads + -spec.kv_heads % 8)
+        return pages * PAGE, 2 * heads, spec.head_dim + -spec.head_dim % _LANES
 
-    def attention(self, step: Step, rope_table: jax.Array) -> Attend[jax.Array]:
-        counts, rotations = step.token_counts(), rope_table[step.positions]
+    def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
+        counts = step.token_counts()
         starts, sequences = jnp.cumulative_sum(counts, include_initial=True), jnp.count_nonzero(counts)[None]
         lengths = step.lengths()
 
@@ -48,7 +48,9 @@ class TpuKernels(XlaKernels):
                 step.page_table,
                 starts,
                 sequences,
-                sm_scale=head_dim**-0.5,
+                sm_scale=layer.score_scale,
+                sliding_window=layer.window,
+                soft_cap=layer.score_cap,
                 num_kv_pages_per_block=min(_BLOCK, step.page_table.shape[1]),
                 num_queries_per_block=min(_BLOCK, tokens),
             )

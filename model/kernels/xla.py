@@ -1,7 +1,6 @@
 """The kernels in plain XLA: the reference for the tuned ones, and what runs where there are none."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,38 +9,93 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from model.config import LlamaConfig
-from model.kernels.interface import Attend, Kernels, Linear, Norm
-from model.packed import Matrix, PackedMatrix
+from model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
+from model.kernels.routing import mix_experts
 from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 from model.rope import rotate
+from model.spec import Activation, LayerSpec, ModelSpec, Routing
+from model.weights.packed import PackedMatrix
 
 _CHUNK_PAGES = 8
+_ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "silu": lambda x: x * jax.lax.logistic(x),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
 
 
 @jax.named_scope("norm")
-def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.eps) * norm.weight
+def rms_norm(x: jax.Array, norm: Norm | None) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.eps) * norm.weight if norm else x
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def add_residual(result: jax.Array, residual: Residual | None) -> jax.Array:
+    return residual.stream + _scaled(result, residual.scale) if residual else result
+
+
+def _scaled(x: jax.Array, scale: float) -> jax.Array:
+    return x if scale == 1 else x * scale
 
 
 @dataclass(frozen=True)
 class XlaLinear:
     unpacked: DTypeLike = np.float32  # What a quantised matrix becomes on its way into a product.
 
-    def project(self, x: jax.Array, norm: Norm, matrices: Sequence[Matrix]) -> list[jax.Array]:
+    def project(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        projections: Sequence[Projection],
+        scale: float = 1.0,
+        cap: float | None = None,
+    ) -> list[jax.Array]:
         normed = rms_norm(x, norm)
-        return [self._multiply(normed, matrix) for matrix in matrices]
+        return [soft_cap(_scaled(self._apply(normed, each), scale), cap) for each in projections]
 
-    def gated(self, x: jax.Array, norm: Norm, gate: Matrix, up: Matrix) -> jax.Array:
+    def gated(
+        self, x: jax.Array, norm: Norm | None, gate: Projection, up: Projection, activation: Activation
+    ) -> jax.Array:
         gates, ups = self.project(x, norm, [gate, up])
-        return gates * jax.lax.logistic(gates) * ups
+        return _ACTIVATIONS[activation](gates) * ups
 
-    def accumulate(self, residual: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
-        return residual + self._multiply(x, matrix)
+    def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
+        return add_residual(self._apply(x, projection), residual)
 
-    def _multiply(self, x: jax.Array, matrix: Matrix) -> jax.Array:
+    def routed(
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        scores: jax.Array,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        residual: Residual | None,
+    ) -> jax.Array:
+        def run_expert(expert: jax.Array, rows: jax.Array) -> jax.Array:
+            own = jax.tree.map(lambda stack: jax.lax.dynamic_index_in_dim(stack, expert, keepdims=False), experts)
+            gate, up, down = map(Projection, own)
+            return self._apply(self.gated(rows, None, gate, up, activation), down)
+
+        tokens = rms_norm(x, norm).reshape(-1, x.shape[-1])
+        mixed = mix_experts(tokens, scores.reshape(-1, routing.experts), routing, run_expert)
+        return add_residual(mixed.reshape(x.shape), residual)
+
+    def normalise(self, x: jax.Array, norm: Norm, residual: Residual | None = None) -> jax.Array:
+        return add_residual(rms_norm(x.reshape(*x.shape[:-1], -1, len(norm.weight)), norm).reshape(x.shape), residual)
+
+    def _apply(self, x: jax.Array, projection: Projection) -> jax.Array:
+        matrix, bias = projection
         weight = matrix.unpack().astype(self.unpacked) if isinstance(matrix, PackedMatrix) else matrix
-        return jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+        product = jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+        return product if bias is None else product + bias
+
+
+def is_visible(slots: jax.Array, positions: jax.Array, window: int | None) -> jax.Array:
+    """Whether the tokens at `positions` attend to `slots`. The two are broadcast together."""
+    return (slots <= positions) & (slots > positions - window) if window else slots <= positions
 
 
 def write_slots(step: Step, cache: jax.Array, entries: jax.Array) -> jax.Array:
@@ -51,14 +105,19 @@ def write_slots(step: Step, cache: jax.Array, entries: jax.Array) -> jax.Array:
     return cache.at[slots].set(jnp.clip(entries, -limit, limit).astype(cache.dtype), mode="drop")
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=1)
 def _paged_attention(
-    step: Step, rope_table: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array
+    step: Step,
+    layer: LayerSpec,
+    rotations: jax.Array | None,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Walks each sequence's context a chunk at a time with a running softmax, so cost follows the true lengths."""
     tokens, kv_heads, head_dim = k.shape
-    rotations = rope_table[step.positions]
-    queries = rotate(q, rotations).reshape(tokens, kv_heads, -1, head_dim) / math.sqrt(head_dim)
+    queries = rotate(q, rotations).reshape(tokens, kv_heads, -1, head_dim) * layer.score_scale
     cache = write_slots(step, cache, jnp.stack([rotate(k, rotations), v], axis=1))
 
     chunk, lengths = _CHUNK_PAGES * PAGE, step.lengths()
@@ -74,8 +133,10 @@ def _paged_attention(
         # Past the end, read the sequence's own last slot again: any other may hold a stranger's NaN.
         written = jnp.minimum(positions, lengths[sequence] - 1)
         cached = cache[step.slots(sequence, written)].astype(jnp.float32)
-        scores = jnp.einsum("tkgd,skd->tkgs", queries, cached[:, 0])
-        scores = jnp.where((positions <= step.positions[:, None])[:, None, None], scores, -jnp.inf)
+        scores = soft_cap(jnp.einsum("tkgd,skd->tkgs", queries, cached[:, 0]), layer.score_cap)
+        scores = jnp.where(
+            is_visible(positions, step.positions[:, None], layer.window)[:, None, None], scores, -jnp.inf
+        )
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         is_own = (step.sequences == sequence)[:, None, None, None]
@@ -86,7 +147,9 @@ def _paged_attention(
         )
 
     per_row = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    _, total, mixed = jax.lax.fori_loop(0, ends[-1], add_chunk, (per_row - jnp.inf, per_row, jnp.zeros_like(queries)))
+    # Finite, because a whole chunk may lie before a token's window.
+    lowest = per_row + jnp.finfo(jnp.float32).min
+    _, total, mixed = jax.lax.fori_loop(0, ends[-1], add_chunk, (lowest, per_row, jnp.zeros_like(queries)))
     return (mixed / total).reshape(q.shape), cache
 
 
@@ -102,8 +165,8 @@ class XlaKernels(Kernels):
     def linear(self, live: jax.Array) -> Linear:
         return XlaLinear(jnp.bfloat16 if self.is_accelerated else np.float32)
 
-    def attention(self, step: Step, rope_table: jax.Array) -> Attend[jax.Array]:
-        return partial(_paged_attention, step, rope_table)
+    def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
+        return partial(_paged_attention, step, layer, rotations)
 
-    def cache_shape(self, config: LlamaConfig, pages: int) -> tuple[int, ...]:
-        return pages * PAGE, 2, config.kv_heads, config.head_dim
+    def cache_shape(self, spec: ModelSpec, pages: int) -> tuple[int, ...]:
+        return pages * PAGE, 2, spec.kv_heads, spec.head_dim

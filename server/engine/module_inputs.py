@@ -51,6 +51,8 @@ def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, s
 def _told_role(slot: Slot, port: Port | None) -> str | None:
     if port and port.role in (*_PER_TOKEN, *_ZEROS, "mask"):
         return port.role
+    if (cache := slot.name.rpartition(".")[2]) in ("keys", "values") and slot.type.is_float:  # As in our own bundles.
+        return cache
     named = next((role for word, role in _BY_NAME.items() if word in slot.name.lower()), None)
     if named == "padding_mask":
         return "mask" if len(slot.type.shape) > 2 else named

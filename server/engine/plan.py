@@ -1,22 +1,24 @@
 """Decides, from a checkpoint's headers alone, how memory will be spent."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from rich.filesize import decimal
 
 from checkpoints.checkpoint import Checkpoint
-from model.config import LlamaConfig
 from model.errors import InputError
-from model.formats import FORMATS, Format
 from model.kernels.interface import Kernels
-from model.paging import PAGE, Limits, pages_for
-from model.placement import placed_bytes
-from model.sharding import shard_config, shard_format
+from model.paging import PAGE, Limits, pages_for, window_span
+from model.sharding import shard_format, shard_spec
+from model.spec import LayerSpec, ModelSpec
+from model.weights.formats import FORMATS, Format
+from model.weights.placement import placed_bytes
 from server.engine.lookup import MAX_DRAFT
 from server.engine.options import DEFAULT_BATCH, Options
 
@@ -25,6 +27,7 @@ _DEFAULT_CACHE_TOKENS = 32768
 # This many are already bound by arithmetic, so more would only hold up the decodes beside them.
 _PREFILL_TOKENS, _ACCELERATED_PREFILL_TOKENS = 64, 512
 _SHORT_CONTEXT = 1024
+_MOST_PAGES = 2**31 // PAGE - 1  # A slot's index is an int32.
 _PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator, compiled code and workspaces.
 
 
@@ -32,49 +35,93 @@ _PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator
 class Plan:
     """Sizes in bytes are those of one device."""
 
-    config: LlamaConfig
+    spec: ModelSpec
     kernels: Kernels
     shards: int
     formats: Mapping[str, Format]
     cache_dtype: np.dtype
     max_batch: int
     max_context: int
-    pages: int
     memory: int
+    pages: int = 0  # In each layer that attends to the whole text.
+    window_pages: int = 0  # In each that attends to a sliding window.
 
     @property
-    def shard(self) -> LlamaConfig:
-        return shard_config(self.config, self.shards)
+    def shard(self) -> ModelSpec:
+        return shard_spec(self.spec, self.shards)
 
     @property
     def limits(self) -> Limits:
-        logits = self.max_batch + MAX_DRAFT + 1
-        tokens = _ACCELERATED_PREFILL_TOKENS if self.kernels.is_accelerated else _PREFILL_TOKENS
-        return Limits(self.config.vocab_size, self.max_batch, self.max_context, self.pages, logits + tokens, logits)
+        long_after = self.spec.long_after
+        return Limits(
+            vocabulary=self.spec.vocab_size,
+            max_batch=self.max_batch,
+            max_context=self.max_context,
+            pages=self.pages,
+            step_tokens=self.step_tokens,
+            step_logits=self.step_logits,
+            window=self.window,
+            window_pages=self.window_pages,
+            long_after=long_after if long_after and long_after < self.max_context else None,
+        )
+
+    @property
+    def step_logits(self) -> int:
+        return self.max_batch + MAX_DRAFT + 1
+
+    @property
+    def step_tokens(self) -> int:
+        if self.kernels.is_accelerated:
+            return self.step_logits + _ACCELERATED_PREFILL_TOKENS
+        # An expert sees only its share of a step, so a mixture takes more tokens to be bound by arithmetic.
+        sparsity = max(each.routing.experts // each.routing.chosen if each.routing else 1 for each in self.spec.layers)
+        return self.step_logits + min(_PREFILL_TOKENS * sparsity, _ACCELERATED_PREFILL_TOKENS)
+
+    @cached_property
+    def window(self) -> int | None:
+        """The widest of the sliding windows that need fewer pages than a whole context."""
+        windows = {layer.window for layer in self.spec.layers if layer.window}
+        narrow = [each for each in windows if window_span(each, self.step_tokens) < pages_for(self.max_context)]
+        return max(narrow, default=None)
+
+    def has_window_pages(self, layer: LayerSpec) -> bool:
+        return bool(layer.window and self.window and layer.window <= self.window)
+
+    @property
+    def layer_pages(self) -> list[int]:
+        return [self.window_pages if self.has_window_pages(layer) else self.pages for layer in self.spec.layers]
+
+    def with_pages(self, pages: int, contexts: int = 0) -> "Plan":
+        """A cache of `pages`, or of `contexts` if that is more. The window layers take only what they can use."""
+        least = contexts * pages_for(self.max_context)
+        span = window_span(self.window, self.step_tokens) if self.window else 0
+        window_pages = min(max(pages, contexts * span), self.max_batch * span)
+        return replace(self, pages=max(pages, least), window_pages=window_pages)
 
     @property
     def weight_bytes(self) -> Counter[str]:
         """By the name of the format."""
         sizes: Counter[str] = Counter()
-        for name, shape in self.shard.weight_shapes().items():
-            sizes[self.formats[name].name] += placed_bytes(self.formats[name], shape)
+        for name, weight in self.shard.weights.items():
+            sizes[self.formats[name].name] += placed_bytes(self.formats[name], weight.shape)
         return sizes
 
     @property
-    def page_bytes(self) -> int:
-        return self.config.layers * math.prod(self.kernels.cache_shape(self.shard, 1)) * self.cache_dtype.itemsize
-
-    @property
     def cache_bytes(self) -> int:
-        return self.pages * self.page_bytes
+        return sum(self.layer_pages) * math.prod(self.kernels.cache_shape(self.shard, 1)) * self.cache_dtype.itemsize
 
     @property
     def scratch_bytes(self) -> int:
         shard, limits = self.shard, self.limits
-        activations = limits.step_tokens * (2 * shard.ffn_size + 8 * shard.hidden_size)
-        floats = activations + 2 * limits.step_logits * limits.vocabulary + self.max_context * shard.head_dim
+        feed_forward = max(
+            (2 * each.ffn_size + shard.hidden_size) * each.routing.chosen if each.routing else 2 * each.ffn_size
+            for each in shard.layers
+        )
+        activations = limits.step_tokens * (feed_forward + 8 * shard.hidden_size)
+        rope = self.max_context * sum(each.dims for each in shard.ropes)
+        floats = activations + 2 * limits.step_logits * limits.vocabulary + rope
         quantised = [
-            math.prod(shape) for name, shape in shard.weight_shapes().items() if self.formats[name].is_quantised
+            math.prod(each.shape[-2:]) for name, each in shard.weights.items() if self.formats[name].is_quantised
         ]
         unpacked = 0 if self.kernels.packs_floats else max(quantised, default=0)  # XLA expands one at a time.
         return 4 * (floats + unpacked) + self.kernels.attention_bytes(shard, limits)
@@ -103,6 +150,8 @@ class Plan:
 
     def describe(self) -> str:
         cache = f"{self.pages * PAGE:,} tokens of {self.cache_dtype.name}"
+        if self.window:
+            cache += f" ({self.window_pages * PAGE:,} in the window layers)"
         rows = [
             *((f"Weights, {name}", size, "") for name, size in self.weight_bytes.most_common()),
             ("Cache", self.cache_bytes, f"{cache}, for up to {self.max_batch} requests of {self.max_context:,}"),
@@ -122,8 +171,7 @@ class Plan:
         """What does not fit, and what to change."""
         if self.spare_bytes >= 0:
             return None
-        if self.spare_bytes + self.cache_bytes > self.page_bytes:
-            room = (self.spare_bytes + self.cache_bytes) // self.page_bytes * PAGE
+        if room := _pages_within(self, self.spare_bytes + self.cache_bytes, self.pages) * PAGE:
             cure = f"there is room to cache {room:,} tokens in all, so lower --max-context or --max-batch"
         else:
             is_smallest = max(self.weight_bytes, key=self.weight_bytes.__getitem__) == "q4_0"
@@ -136,31 +184,32 @@ class Plan:
 
 
 def make_plan(checkpoint: Checkpoint, options: Options, memory: int, kernels: Kernels) -> Plan:
-    config, float32 = checkpoint.config, FORMATS["float32"]
-    if (options.max_context or 0) > config.max_positions:
-        raise InputError(f"max_context is {options.max_context}, but the model has {config.max_positions} positions")
+    spec, float32 = checkpoint.spec, FORMATS["float32"]
+    if (options.max_context or 0) > spec.max_positions:
+        raise InputError(f"max_context is {options.max_context}, but the model has {spec.max_positions} positions")
     asked = FORMATS.get(options.quant or options.dtype or "")
-    shapes = shard_config(config, options.tensor_parallel).weight_shapes()
+    weights = shard_spec(spec, options.tensor_parallel).weights
 
     def format_of(name: str, stored: Format) -> Format:
-        if len(shapes[name]) == 1 or asked:
-            return asked if asked and len(shapes[name]) == 2 else float32
+        if weights[name].is_exact:
+            return float32
+        if asked:
+            return asked
         if not stored.is_quantised:
             return FORMATS["bfloat16"] if kernels.is_accelerated else stored
-        return shard_format(name, stored, shapes[name]) if options.tensor_parallel > 1 else stored
+        return shard_format(stored, weights[name]) if options.tensor_parallel > 1 else stored
 
     formats = {name: format_of(name, stored.format) for name, stored in checkpoint.tensors.items()}
     is_exact = options.dtype == "float32" or (not options.dtype and set(formats.values()) == {float32})
     narrow = (options.dtype or "bfloat16") if kernels.is_accelerated else "float16"
     plan = Plan(
-        config=config,
+        spec=spec,
         kernels=kernels,
         shards=options.tensor_parallel,
         formats=formats,
         cache_dtype=FORMATS["float32" if is_exact else narrow].dtype,
         max_batch=options.max_batch or DEFAULT_BATCH,
-        max_context=options.max_context or config.max_positions,
-        pages=0,
+        max_context=options.max_context or spec.max_positions,
         memory=memory,
     )
     wide = replace(plan, formats=dict.fromkeys(formats, float32))
@@ -180,15 +229,22 @@ def _size_cache(plan: Plan, options: Options) -> Plan:
     ):
         plan = replace(plan, max_context=plan.max_context // 2)
     one_context = pages_for(plan.max_context)
-    pages = plan.max_batch * one_context
+    wanted = plan.max_batch * one_context
     if options.max_batch and options.max_context:
-        return replace(plan, pages=pages)
-    affordable = plan.spare_bytes * 3 // 4 // plan.page_bytes
+        return plan.with_pages(wanted)
+    budget = plan.spare_bytes * 3 // 4
     if plan.kernels.is_accelerated:  # Nothing else wants its memory, and pages beyond the batch's keep prefixes.
-        pages = affordable
-    elif not options.max_batch:
-        pages = min(pages, max(one_context, pages_for(_DEFAULT_CACHE_TOKENS)), plan.memory // 4 // plan.page_bytes)
+        wanted = _MOST_PAGES
     else:
-        pages = min(pages, plan.memory // 4 // plan.page_bytes)
-    pages = max(min(pages, affordable), one_context if options.max_context else 1)
-    return replace(plan, pages=pages, max_context=min(plan.max_context, pages * PAGE))
+        budget = min(budget, plan.memory // 4)
+        wanted = wanted if options.max_batch else min(wanted, max(one_context, pages_for(_DEFAULT_CACHE_TOKENS)))
+    contexts = int(bool(options.max_context) or plan.with_pages(0, contexts=1).cache_bytes <= budget)
+    plan = plan.with_pages(max(1, _pages_within(plan, budget, wanted, contexts)), contexts)
+    return replace(plan, max_context=min(plan.max_context, plan.pages * PAGE))
+
+
+def _pages_within(plan: Plan, budget: int, most: int, contexts: int = 0) -> int:
+    """The most pages whose cache takes no more than `budget` bytes."""
+    if all(map(plan.has_window_pages, plan.spec.layers)):  # More would take no memory, and be of no use.
+        most = min(most, plan.max_batch * pages_for(plan.max_context))
+    return bisect_right(range(1, most + 1), budget, key=lambda pages: plan.with_pages(pages, contexts).cache_bytes)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from model.paging import PAGE, Limits, pages_for
 from model.sampling import Sampling
 from server.engine.pages import PagePool, page_key
+from server.engine.windows import Window, WindowPool
 
 
 @dataclass(eq=False)
@@ -19,6 +20,8 @@ class Sequence:
     preemptions: int = 0
     needs_all_logits: bool = False  # While its prompt is being scored.
     pages: list[int] = field(default_factory=list)
+    window: Window = field(default_factory=Window)  # Its pages in the sliding-window layers, if those have their own.
+    is_long: bool = False  # Whether its cache is computed with LongRoPE's long factors.
     keys: list[bytes] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, for one step to check.
     sampling: Sampling | None = None  # If its tokens are chosen on the device.
@@ -30,7 +33,8 @@ class Sequence:
 
     def key(self, page: int) -> bytes:
         for index in range(len(self.keys), page + 1):
-            self.keys.append(page_key(self.keys[-1] if index else b"", self.tokens[index * PAGE : (index + 1) * PAGE]))
+            parent = self.keys[-1] if index else bytes([self.is_long])
+            self.keys.append(page_key(parent, self.tokens[index * PAGE : (index + 1) * PAGE]))
         return self.keys[page]
 
 
@@ -50,28 +54,40 @@ class Chunk(NamedTuple):
 class Scheduler:
     """Any one sequence fits in the pool, and the oldest is never preempted, so it always makes progress."""
 
-    def __init__(self, pages: int, max_batch: int, step_tokens: int, step_logits: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self,
+        pages: int,
+        max_batch: int,
+        step_tokens: int,
+        step_logits: int,
+        windows: WindowPool | None = None,
+        long_after: int | None = None,
+    ) -> None:
+        self.pool, self.windows = PagePool(pages), windows
+        self._long_after = long_after or math.inf
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._max_batch, self._step_tokens, self._step_logits = max_batch, step_tokens, step_logits
 
     @classmethod
     def within(cls, limits: Limits) -> Self:
-        return cls(limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits)
+        windows = WindowPool(limits.window, limits.window_pages, limits.step_tokens) if limits.window else None
+        return cls(limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits, windows, limits.long_after)
 
     def add(self, sequence: Sequence) -> None:
         """Whatever the sequence held in another scheduler's cache is forgotten."""
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.window, sequence.computed = [], Window(), 0
+        self._switch_if_long(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
         """Decodes first, then chunks of prompts up to the step's budget."""
+        for sequence in self.running:
+            self._switch_if_long(sequence)
         self._reserve_pages()
         chunks = []
         spare_logits = self._step_logits - self._max_batch
@@ -96,7 +112,7 @@ class Scheduler:
             logits = len(tokens) if next_up.needs_all_logits else int(start + len(tokens) == len(next_up.tokens))
             chunks.append(Chunk(next_up, start, tokens, logits))
             budget, rows = budget - len(tokens), rows - logits
-        return chunks
+        return self._with_windows(chunks)
 
     def follow(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         """The step after one that is still running, if all it would do is decode the tokens that this one chooses."""
@@ -107,26 +123,53 @@ class Scheduler:
             sequence, rows = chunk.sequence, rows + chunk.logits
             if sequence in left and sequence.sampling and chunk.logits and chunk.end == len(sequence.tokens):
                 left.remove(sequence)
+                if chunk.end == self._long_after:  # Its next step starts again from the first token.
+                    return []
                 if chunk.end + 1 < sequence.max_length:
                     following.append(Chunk(sequence, chunk.end, [~(rows - 1)], 1))
         growing = [each.sequence for each in following if len(each.sequence.pages) < pages_for(each.end)]
-        if left or len(growing) > self.pool.free:
+        if left or not self._can_grow(growing):
             return []
         for sequence in growing:
             sequence.pages.append(self.pool.take())
-        return following
+        return self._with_windows(following)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that `count` more of the sequence's tokens are in the cache."""
         before, sequence.computed = sequence.computed, sequence.computed + count
         for page in range(before // PAGE, sequence.computed // PAGE):
             self.pool.remember(sequence.pages[page], sequence.key(page))
+        if self.windows:
+            self.windows.slide(sequence.window, sequence.key, before, sequence.computed)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        if self.windows:
+            self.windows.pool.release(sequence.window.pages)
+        sequence.pages, sequence.window, sequence.computed = [], Window(), 0
+
+    def _switch_if_long(self, sequence: Sequence) -> None:
+        """Past a certain length, LongRoPE turns even the first tokens otherwise, so they are computed again."""
+        if len(sequence.tokens) > self._long_after and not sequence.is_long:
+            self._release(sequence)
+            sequence.is_long, sequence.keys = True, []
+
+    def _with_windows(self, chunks: list[Chunk]) -> list[Chunk]:
+        if self.windows:
+            for chunk in chunks:
+                self.windows.extend(chunk.sequence.window, chunk.end)
+        return chunks
+
+    def _can_grow(self, growing: list[Sequence]) -> bool:
+        """Whether each of these running sequences can have one more page."""
+        lengths = (len(sequence.pages) + (sequence in growing) for sequence in self.running)
+        return len(growing) <= self.pool.free and (not self.windows or self.windows.can_hold(lengths))
 
     def _reserve_pages(self) -> None:
         """Gives every running sequence room for its newest token. The youngest make way, and are recomputed later."""
         for sequence in self.running:
             while len(sequence.pages) * PAGE < len(sequence.tokens):
-                if self.pool.free:
+                if self._can_grow([sequence]):
                     sequence.pages.append(self.pool.take())
                     continue
                 youngest = self.running[-1]
@@ -137,8 +180,9 @@ class Scheduler:
                     return
 
     def _fit_draft(self, sequence: Sequence, limit: int) -> list[int]:
-        draft = sequence.draft[:limit]
-        while len(sequence.pages) * PAGE < len(sequence.tokens) + len(draft) and self.pool.free:
+        room = math.inf if sequence.is_long else self._long_after - len(sequence.tokens)
+        draft = sequence.draft[: int(min(limit, room))]
+        while len(sequence.pages) * PAGE < len(sequence.tokens) + len(draft) and self._can_grow([sequence]):
             sequence.pages.append(self.pool.take())
         return draft[: len(sequence.pages) * PAGE - len(sequence.tokens)]
 
@@ -165,6 +209,10 @@ class Scheduler:
         # A spare page for each running sequence, or the newcomer would be the next to be preempted.
         if needed + self.pool.count_unused(shared) + len(self.running) > self.pool.free:
             return False
+        if self.windows:
+            if not self.windows.can_hold([len(shared) + needed, *(len(each.pages) + 1 for each in self.running)]):
+                return False
+            sequence.window = self.windows.share_prefix(sequence.key, len(shared))
         for page in shared:
             self.pool.share(page)
         sequence.pages = shared + [self.pool.take() for _ in range(needed)]
@@ -182,4 +230,4 @@ class Scheduler:
             if (page := self.pool.find(sequence.key(len(pages)))) is None:
                 break
             pages.append(page)
-        return pages
+        return pages[: self.windows.usable_prefix(sequence.key, len(pages))] if self.windows else pages

@@ -15,8 +15,8 @@ from model.kernels.gpu import GpuKernels
 from model.kernels.interface import Kernels
 from model.kernels.selfcheck import kernels_agree
 from model.kernels.xla import XlaKernels
-from model.placement import place_weights
-from server.engine.llama_runner import LlamaRunner
+from model.weights.placement import place_weights
+from server.engine.decoder_runner import DecoderRunner
 from server.engine.options import Options
 from server.engine.peers import Peers
 from server.engine.plan import Plan, make_plan
@@ -54,7 +54,7 @@ def plan_ahead(checkpoint: Checkpoint, options: Options, memory: int | None) -> 
     )
 
 
-def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> LlamaRunner:
+def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> DecoderRunner:
     kernels, memory = choose_kernels(platform_of(peers.devices[0]), options), free_memory(peers)
     if not kernels.is_accelerated and not kernels.packs_floats:
         logger.warning(
@@ -71,11 +71,11 @@ def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> Llam
     return runner
 
 
-def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> LlamaRunner | None:
+def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> DecoderRunner | None:
     """None if tuned kernels fail on any process."""
     if plan.shortfall:
         raise InputError(plan.shortfall)
-    if len(set(peers.gather(zlib.crc32(repr((plan.config, plan.formats, plan.limits)).encode())))) > 1:
+    if len(set(peers.gather(zlib.crc32(repr((plan.spec, plan.formats, plan.limits)).encode())))) > 1:
         raise InputError("the processes were not given the same model and options")
     kernels, threads = plan.kernels, options.threads or machine.usable_threads()
     shards = place_weights(
@@ -86,7 +86,7 @@ def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -
         pack_floats=kernels.packs_floats,
         threads=threads,
     )
-    runner = LlamaRunner(plan, shards, peers, choices=checkpoint.tokenizer.size or plan.config.vocab_size)
+    runner = DecoderRunner(plan, shards, peers, choices=checkpoint.tokenizer.size or plan.spec.vocab_size)
     if type(kernels) is XlaKernels:
         runner.compile()
         return runner

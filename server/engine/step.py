@@ -1,9 +1,9 @@
-"""One step of a Llama as a JAX program, and the array of integers that describes it."""
+"""One step of a decoder as a JAX program, and the array of integers that describes it."""
 
 from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate
-from typing import Any
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,57 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from model import sharding
-from model.paging import Step, StepShape, pages_for
+from model.kernels.interface import Attend
+from model.paging import PAGE, Step, StepShape, pages_for, window_span
+from model.rope import rope_table
+from model.spec import LayerSpec
 from server.engine.plan import Plan
 from server.engine.scheduler import Chunk
 
+Part = TypeVar("Part")
+
+
+class _Fields(NamedTuple, Generic[Part]):
+    """The parts of a step's description. Those that a model has no use for are empty."""
+
+    counts: Part  # Of the tokens, and of the rows that need logits.
+    tokens: Part
+    positions: Part
+    sequences: Part
+    logit_rows: Part
+    page_table: Part
+    window_positions: Part  # Counted from the first page that the window still holds.
+    window_table: Part
+    rope_rows: Part  # In the tables of `rope_tables`.
+
+
+def rope_tables(plan: Plan) -> list[np.ndarray]:
+    """One for each of the model's RoPEs. With LongRoPE, the rows for long texts follow those for short ones."""
+    lengths = [*filter(None, [plan.limits.long_after]), plan.max_context]
+    return [np.concatenate([rope_table(rope, length) for length in lengths]) for rope in plan.spec.ropes]
+
 
 class StepProgram:
-    """`function` takes the flattened model, the RoPE table, the caches, the last choices and a description."""
+    """`function` takes the flattened model, the RoPE tables, the caches, the last choices and a description."""
 
     def __init__(self, plan: Plan, shape: StepShape, structure: Any, devices: Sequence[jax.Device]) -> None:
         self.shape, self._plan, self._structure = shape, plan, structure
-        self.logit_rows = min(shape.tokens, plan.limits.step_logits)
-        # Two counts, tokens, positions, sequences, logit rows, and the page table.
-        self._lengths = [2, *[shape.tokens] * 3, self.logit_rows, shape.sequences * shape.pages]
-        *self._starts, self.length = accumulate(self._lengths)
+        self._limits = limits = plan.limits
+        self.logit_rows = min(shape.tokens, limits.step_logits)
+        window_pages = min(shape.pages, window_span(limits.window, limits.step_tokens)) if limits.window else 0
+        self._lengths = _Fields(
+            counts=2,
+            tokens=shape.tokens,
+            positions=shape.tokens,
+            sequences=shape.tokens,
+            logit_rows=self.logit_rows,
+            page_table=shape.sequences * shape.pages,
+            window_positions=shape.tokens if limits.window else 0,
+            window_table=shape.sequences * window_pages,
+            rope_rows=shape.tokens if limits.long_after else 0,
+        )
+        self._slices = [slice(*ends) for ends in pairwise([0, *accumulate(self._lengths)])]
+        self.length = sum(self._lengths)
         self.function = jax.jit(self._run, donate_argnums=2)
         if len(devices) > 1:
             mesh, own, shared = sharding.mesh_of(devices), PartitionSpec(sharding.AXIS), PartitionSpec()
@@ -34,43 +71,66 @@ class StepProgram:
 
     def describe(self, chunks: Sequence[Chunk], description: np.ndarray) -> None:
         """Fills in zeros. It is one array because each transfer has a fixed cost."""
-        table = description[self._starts[-1] :].reshape(self.shape.sequences, self.shape.pages)
-        tokens: list[int] = []
-        positions: list[int] = []
-        sequences: list[int] = []
-        logit_rows: list[int] = []
-        for index, (sequence, start, chunk_tokens, logits) in enumerate(chunks):
-            pages = sequence.pages[: (needed := pages_for(start + len(chunk_tokens)))]
-            # JAX clamps a bad index silently, which would corrupt another request's cache.
-            if len(pages) < needed or max(pages) >= self._plan.pages:
-                raise IndexError("a step was scheduled outside its pages")
-            tokens += chunk_tokens
-            positions += range(start, start + len(chunk_tokens))
-            sequences += [index] * len(chunk_tokens)
-            logit_rows += range(len(tokens) - logits, len(tokens))
-            table[index, :needed] = pages
-        description[:2] = len(tokens), len(logit_rows)
-        for start, part in zip(self._starts, (tokens, positions, sequences, logit_rows), strict=False):
-            description[start : start + len(part)] = part
+        fields, limits = _Fields(*(description[part] for part in self._slices)), self._limits
+        table, window_table = (
+            each.reshape(self.shape.sequences, -1) for each in (fields.page_table, fields.window_table)
+        )
+        row = logit_row = 0
+        for index, (sequence, start, tokens, logits) in enumerate(chunks):
+            end, rows = start + len(tokens), slice(row, row + len(tokens))
+            positions, window = np.arange(start, end), sequence.window
+            fields.tokens[rows], fields.positions[rows], fields.sequences[rows] = tokens, positions, index
+            fields.logit_rows[logit_row : logit_row + logits] = range(rows.stop - logits, rows.stop)
+            _write_pages(table[index], sequence.pages, pages_for(end), limits.pages)
+            if limits.window:
+                fields.window_positions[rows] = positions - window.dropped * PAGE
+                _write_pages(window_table[index], window.pages, pages_for(end) - window.dropped, limits.window_pages)
+            if limits.long_after:
+                fields.rope_rows[rows] = positions + (limits.long_after if sequence.is_long else 0)
+            row, logit_row = rows.stop, logit_row + logits
+        fields.counts[:] = row, logit_row
 
     def _run(
         self,
         weights: list[jax.Array],
-        table: jax.Array,
+        tables: list[jax.Array],
         caches: list[jax.Array],
         chosen: jax.Array | None,
         description: jax.Array,
     ) -> tuple[jax.Array, list[jax.Array]]:
         plan, model = self._plan, jax.tree.unflatten(self._structure, weights)
-        counts, tokens, positions, sequences, logit_rows, pages = jax.lax.split(description, self._lengths)
+        fields = _Fields(*jax.lax.split(description, self._lengths))
+        tokens = fields.tokens
         if chosen is not None:
             tokens = jnp.where(tokens < 0, chosen[jnp.maximum(~tokens, 0)], tokens)
-        step = Step(counts[0], positions, sequences, pages.reshape(self.shape.sequences, self.shape.pages))
-        linear, attend = plan.kernels.linear(step.live), plan.kernels.attention(step, table)
+        linear, attends = plan.kernels.linear(fields.counts[0]), self._attends(fields, tables)
         if plan.shards == 1:
-            hidden, caches = model(tokens, caches, linear, attend)
+            hidden, caches = model(tokens, caches, linear, attends)
         else:
             x = sharding.embed(model, tokens, plan.shard.vocab_size)
-            hidden, caches = model.layers(x, caches, sharding.ShardedLinear(linear), attend)
-        logits = model.head(hidden[logit_rows], plan.kernels.linear(counts[1]))
-        return logits if plan.shards == 1 else sharding.whole_logits(logits, plan.config.vocab_size), caches
+            hidden, caches = model.layers(x, caches, sharding.ShardedLinear(linear), attends)
+        logits = model.head(hidden[fields.logit_rows], plan.kernels.linear(fields.counts[1]))
+        return logits if plan.shards == 1 else sharding.whole_logits(logits, plan.spec.vocab_size), caches
+
+    def _attends(self, fields: _Fields[jax.Array], tables: list[jax.Array]) -> list[Attend[jax.Array]]:
+        """For each layer. Layers that are alike share what their attention works out from the step."""
+        plan, live = self._plan, fields.counts[0]
+        rows = fields.rope_rows if self._limits.long_after else fields.positions
+        rotations = {rope: table[rows] for rope, table in zip(plan.spec.ropes, tables, strict=True)}
+
+        @cache
+        def attend(layer: LayerSpec) -> Attend[jax.Array]:
+            positions, table = fields.positions, fields.page_table
+            if plan.has_window_pages(layer):
+                positions, table = fields.window_positions, fields.window_table
+            step = Step(live, positions, fields.sequences, table.reshape(self.shape.sequences, -1))
+            return plan.kernels.attention(step, layer, rotations[layer.rope] if layer.rope else None)
+
+        return list(map(attend, plan.spec.layers))
+
+
+def _write_pages(row: np.ndarray, pages: list[int], needed: int, existing: int) -> None:
+    # JAX clamps a bad index silently, which would corrupt another request's cache.
+    if len(pages) < needed or max(pages) >= existing:
+        raise IndexError("a step was scheduled outside its pages")
+    row[:needed] = pages[:needed]

@@ -9,10 +9,10 @@ import pytest
 import torch
 import transformers
 
-from checkpoints.gguf_file import gguf_tokenizer
 from checkpoints.sources import open_checkpoint, open_tokenizer
+from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
 from model.errors import InputError
-from model.formats import FORMATS
+from model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 from tests.model.quantised import random_tensor
@@ -107,7 +107,7 @@ def test_a_real_vocabulary_tokenises_as_its_own_tokenizer():
         assert tokenizer.encode(text) == open_tokenizer(models.SMOLLM).encode(text)
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder", "phi-3"])
 def test_token_ids_equal_those_of_llama_cpp(name):
     if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
         pytest.skip("LLAMA_CPP_SOURCE does not name a checkout of llama.cpp, whose test vocabularies this reads")
@@ -121,14 +121,17 @@ def test_token_ids_equal_those_of_llama_cpp(name):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"keys": {"llama.rope.scaling.type": "yarn"}}, "llama.rope.scaling.type is 'yarn'"),
-        ({"keys": {"llama.expert_count": 8}}, "llama.expert_count"),
-        ({"keys": {"llama.attention.sliding_window": 8}}, "sliding_window"),
+        ({"keys": {"general.architecture": "mamba"}}, "'mamba'; the ones that hloserve runs are gemma, "),
+        ({"keys": {"llama.rope.scaling.type": "dynamic"}}, "llama.rope.scaling.type is 'dynamic'"),
+        ({"keys": {"llama.expert_count": 8}}, "ffn_gate_inp.weight is missing"),
+        ({"keys": {"llama.expert_gating_func": 2}}, "llama.expert_gating_func"),
+        ({"keys": {"llama.final_logit_softcapping": 8.0}}, "llama.final_logit_softcapping"),
         ({"keys": {"llama.rope.dimension_count": 8}}, "dimension_count"),
-        ({"keys": {"tokenizer.ggml.pre": "tekken"}}, "tekken"),
-        ({"keys": {"split.count": 2}}, "split model"),
+        ({"keys": {"llama.block_count": 10**9}}, "1000000000 layers"),
+        ({"keys": {"tokenizer.ggml.pre": "jais"}}, "jais"),
+        ({"keys": {"split.count": 2}}, "split in 2"),
         ({"tensors": {"extra.weight": (np.ones(4, np.float32), None)}}, "no place.*extra.weight"),
-        ({"tensors": {"x": (np.zeros((1, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K)}}, "x has type Q2_K"),
+        ({"tensors": {"x": (np.zeros(4, np.int32), None)}}, "x has type I32"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tiny, tmp_path, change, named):

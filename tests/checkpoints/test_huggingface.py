@@ -41,7 +41,7 @@ def test_files_saved_on_windows(tiny, folder):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     checkpoint, clean = open_checkpoint(folder), open_checkpoint(tiny.folder)
-    assert checkpoint.config == clean.config
+    assert checkpoint.spec == clean.spec
     assert checkpoint.tokenizer.chat_template == models.TEMPLATE
     assert checkpoint.tokenizer.encode(models.CORPUS[1]) == clean.tokenizer.encode(models.CORPUS[1])
 
@@ -54,16 +54,21 @@ def test_every_end_token_counts(folder):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma"}, "model_type.*gemma"),
+        ({"model_type": "mamba"}, "model_type is 'mamba'.*gemma2, .*qwen3_moe"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
         ({"sliding_window": 16}, "sliding_window"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.*yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.*dynamic"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"factor": 4}}, "factor and a type"),
         ({"rope_scaling": {"type": "default", "mrope_section": [1]}}, "mrope_section"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"layer_types": ["sliding_attention"]}, "layer_types"),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"num_local_experts": 4}, "num_local_experts"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "4 heads cannot share 3"),
         ({"intermediate_size": 97}, r"gate_proj.weight has shape \[96, 64\].*\[97, 64\]"),

@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoints.meta import read_sentencepiece
 from checkpoints.sources import open_checkpoint
+from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
 from model.errors import InputError
 from tests import models
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoints.orbax_folder import write_orbax
+from checkpoints.formats.orbax_folder import write_orbax
 from checkpoints.sources import open_checkpoint
 from model.errors import InputError
-from model.formats import FORMATS
+from model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 
@@ -28,7 +28,7 @@ def test_everything_survives(tiny, converted):
     tokens = checkpoint.tokenizer.encode(models.CORPUS[0])
     assert tokens == models.train_tokenizer()(models.CORPUS[0]).input_ids
     np.testing.assert_allclose(models.dense_logits(checkpoint, tokens), tiny.logits(tokens), atol=1e-4)
-    assert checkpoint.config == source.config
+    assert checkpoint.spec == source.spec
     assert (checkpoint.tokenizer.end_ids, checkpoint.tokenizer.chat_template) == ({1}, models.TEMPLATE)
 
 
@@ -42,11 +42,8 @@ def test_converting_first_equals_converting_at_load(tmp_path, options):
 
 def test_format_version_1_still_opens():
     checkpoint = open_checkpoint(Path(__file__).parent / "stored/version_1")
-    assert (checkpoint.config.hidden_size, checkpoint.config.rope_stretch[0], checkpoint.config.qkv_bias) == (
-        32,
-        2,
-        True,
-    )
+    (layer,) = checkpoint.spec.layers
+    assert (checkpoint.spec.hidden_size, layer.rope.stretch[0], layer.qkv_bias) == (32, 2, True)
     assert {stored.format.name for stored in checkpoint.tensors.values()} == {"q8_0", "bfloat16"}
     # Every block of 32 in the fixture holds these values, which both formats keep exactly.
     for stored in checkpoint.tensors.values():
@@ -88,7 +85,7 @@ def test_a_full_disk_leaves_nothing(tiny, tmp_path):
 
 FAIL_REPEATEDLY = """
 import contextlib, gc, pathlib, resource, sys, time, numpy
-from checkpoints.orbax_arrays import save_arrays
+from checkpoints.formats.orbax_arrays import save_arrays
 from checkpoints.writing import new_folder
 from model.errors import InputError
 
@@ -111,7 +108,7 @@ def test_no_write_outlasts_a_failed_one(tmp_path):
 
 
 def test_a_kill_leaves_nothing_that_loads(tiny, tmp_path):
-    kill = "import os, checkpoints.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 9)"
+    kill = "import os, checkpoints.formats.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 9)"
     result = subprocess.run([sys.executable, "-c", CONVERT.format(kill), tiny.folder, tmp_path / "out"], timeout=200)
     assert result.returncode == -signal.SIGKILL
     assert not (tmp_path / "out").exists()

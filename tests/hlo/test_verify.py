@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from dataclasses import replace
 
 import jax
 import pytest
@@ -15,6 +14,7 @@ from hlo.verify.flax_model import lower
 from hlo.verify.report.html import render_html
 from hlo.verify.report.text import render
 from hlo.verify.verifier import verify_file
+from model.spec import plain_decoder
 from tests.hlo.exporters import jax_llama
 from tests.hlo.mutations import dump_text, judge, verify_text
 
@@ -194,9 +194,7 @@ def test_a_windows_file_with_locations_keeps_its_own_lines():
 def test_the_export_verifies_and_the_preset_is_llama2_7b():
     preset = PRESETS["llama2-7b"]
     assert (len(preset.arguments), preset.results[0].type.shape) == (359, (8, 100, 32000))
-    small = replace(
-        preset.config, layers=2, hidden_size=32, heads=2, kv_heads=2, head_dim=16, ffn_size=40, vocab_size=50
-    )
+    small = plain_decoder(layers=2, hidden_size=32, heads=2, kv_heads=2, head_dim=16, ffn_size=40, vocab_size=50)
     signature = prefill_signature(small, 2, 5, 16)
     report = verify_text(lower(signature))
     assert (report.verdict, report.signature.arguments) == ("match", signature.arguments)

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from model.formats import FORMATS, Tensor
-from model.packed import PackedMatrix, pack_tiles, packed_shape
+from model.weights.formats import FORMATS, Tensor
+from model.weights.packed import PackedMatrix, pack_tiles, packed_shape
 from tests.model.quantised import random_matrix
 
 

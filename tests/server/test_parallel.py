@@ -15,9 +15,10 @@ import numpy as np
 import psutil
 import pytest
 
-from model.formats import FORMATS, Tensor
 from model.kernels.gpu import GpuKernels
 from model.sharding import shard_format, shard_tensor
+from model.spec import WeightSpec
+from model.weights.formats import FORMATS, Tensor
 from server import Engine
 from server.engine.peers import SILENCE_SECONDS
 from tests import models
@@ -57,10 +58,11 @@ def test_sizes_that_do_not_divide_on_the_accelerated_path(tmp_path):
 def test_a_quantised_matrix_is_cut_between_its_blocks_or_quantised_again(columns, format):
     type = FORMATS["q4_0"].ggml_type
     blocks = gguf.quantize(np.random.default_rng(0).standard_normal((4, 96), np.float32), type)
-    parts = [shard_tensor("layers.0.wo", Tensor(FORMATS["q4_0"], blocks), (4, columns), index) for index in range(2)]
+    shard = WeightSpec((4, columns), sharded_axis=1)
+    parts = [shard_tensor(Tensor(FORMATS["q4_0"], blocks), shard, index) for index in range(2)]
     expected = np.pad(gguf.dequantize(blocks, type), ((0, 0), (0, 2 * columns - 96)))
     np.testing.assert_array_equal(np.hstack([part.floats() for part in parts]), expected)
-    assert shard_format("layers.0.wo", FORMATS["q4_0"], (4, columns)).name == format
+    assert shard_format(FORMATS["q4_0"], shard).name == format
 
 
 def unused_port():

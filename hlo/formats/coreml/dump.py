@@ -17,7 +17,7 @@ from hlo.formats.coreml.values import tensor_type
 from hlo.formats.program import Carried, Dump, Weight, ZeroWeight
 from hlo.ir.tensors import ANY, TensorType
 from model.errors import InputError
-from model.formats import BLOCK, FORMATS, Tensor
+from model.weights.formats import BLOCK, FORMATS, Tensor
 
 # Odd sizes, which no constant in a program is likely to equal.
 _TOKENS, _SPARE_SLOTS, _MOST_SLOTS = 7, 5, 4091

@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from checkpoints.huggingface import STORED_NAMES
 from hlo.formats.program import Carried, Weight
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.sizes import majority
+from model.families.family import Family
 
 # Hugging Face's names for a layer's weights, however an exporter has spelled their dots.
 _PATTERNS = {
-    role: re.compile(name.removeprefix("model.").replace(".", "[._]").format(r"(\d+)"))
-    for role, name in STORED_NAMES.items()
-    if "{}" in name
+    role: re.compile(name.removeprefix("model.").replace(".", "[._]").format(layer=r"(\d+)"))
+    for role, (name, *_) in Family.weight_names.items()
+    if "{layer}" in name and "{expert}" not in name
 }
 
 

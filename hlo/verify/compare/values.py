@@ -17,7 +17,7 @@ from hlo.verify.report.assumptions import Assumption
 from hlo.verify.report.record import Report
 from hlo.verify.signature import ROPE_ROLES, SCALAR_ROLES, Port, Signature
 from model import rope
-from model.config import LlamaConfig
+from model.spec import ModelSpec, Rope, beyond_plain, plain_arguments
 
 _HIDES = -1e4  # A score this much lower gets no weight at all.
 
@@ -45,7 +45,7 @@ def check_values(signature: Signature, checkpoint: Checkpoint | None, report: Re
     known = {signature.arguments[index].role for index in values}
     if checkpoint:
         _check_fit(signature, checkpoint)
-        config = _constants_in_checkpoint(signature, config, checkpoint.config, known)
+        config = _constants_in_checkpoint(signature, config, checkpoint.spec, known)
         _check_weights(signature, values, checkpoint)
         report.settled.append(f"the sizes, epsilon and every weight's shape are those of {checkpoint.name}")
     arguments = tuple(
@@ -62,7 +62,7 @@ def check_values(signature: Signature, checkpoint: Checkpoint | None, report: Re
             part = "RoPE" if port.role in ROPE_ROLES else "scores"
             raise MismatchError(Finding(message=f"its own argument {index} breaks this: {sentence}", part=part))
 
-    rotary = f"RoPE has base {config.rope_theta:g}" + ", with scaled frequencies" * bool(config.rope_stretch)
+    rotary = f"RoPE has base {config.ropes[0].theta:g}" + ", with scaled frequencies" * bool(config.ropes[0].stretch)
     for assumption in list(report.assumed):
         fact = (
             rotary
@@ -87,7 +87,7 @@ def checkpoint_value(signature: Signature, checkpoint: Checkpoint, port: Port) -
 
 
 def _stored(checkpoint: Checkpoint, port: Port) -> StoredTensor:
-    return checkpoint.tensors["embedding" if port.role == "head" and checkpoint.config.tied_embeddings else port.name]
+    return checkpoint.tensors["embedding" if port.role == "head" and checkpoint.spec.tied_embeddings else port.name]
 
 
 def _mismatch(message: str, layer: int | None = None) -> MismatchError:
@@ -95,16 +95,16 @@ def _mismatch(message: str, layer: int | None = None) -> MismatchError:
 
 
 def _check_fit(signature: Signature, checkpoint: Checkpoint) -> None:
-    own, theirs = signature.config, checkpoint.config
-    for name, shape in own.weight_shapes().items():
+    if unlike := beyond_plain(checkpoint.spec, signature.slots):
+        raise _mismatch(f"the module is a Llama, but {checkpoint.name} differs from one in {', '.join(unlike)}")
+    own, theirs = plain_arguments(signature.config), plain_arguments(checkpoint.spec)
+    for name, (shape, *_) in signature.config.weights.items():
         stored = checkpoint.tensors.get(name)
         if stored and stored.shape != shape:
             raise _mismatch(f"{stored.stored_name} has shape {list(stored.shape)}, but the module needs {list(shape)}")
-    for key in ("layers", "heads", "kv_heads", "qkv_bias", *["tied_embeddings"] * own.tied_embeddings):
-        if getattr(own, key) != getattr(theirs, key):
-            raise _mismatch(
-                f"{key} is {getattr(own, key)} in the module, but {getattr(theirs, key)} in {checkpoint.name}"
-            )
+    for key in ("layers", "heads", "kv_heads", "qkv_bias", *["tied_embeddings"] * own["tied_embeddings"]):
+        if own[key] != theirs[key]:
+            raise _mismatch(f"{key} is {own[key]} in the module, but {theirs[key]} in {checkpoint.name}")
 
 
 def _check_weights(signature: Signature, values: Mapping[int, Weight], checkpoint: Checkpoint) -> None:
@@ -119,22 +119,22 @@ def _check_weights(signature: Signature, values: Mapping[int, Weight], checkpoin
                 raise _mismatch(f"its own {port.name} (argument {index}) is not {stored.stored_name}", port.layer)
 
 
-def _constants_in_checkpoint(signature: Signature, own: LlamaConfig, theirs: LlamaConfig, known: set) -> LlamaConfig:
+def _constants_in_checkpoint(signature: Signature, own: ModelSpec, theirs: ModelSpec, known: set) -> ModelSpec:
     # A module that is stored in 16 bits has rounded it.
     rounded = np.array(theirs.norm_eps, signature.find("embedding")[0].type.dtype)
     is_same = np.isclose(own.norm_eps, [theirs.norm_eps, float(rounded)], 1e-4, 0).any()
     if (not signature.find("epsilon") or "epsilon" in known) and not is_same:
         raise _mismatch(f"epsilon is {own.norm_eps:g} in the module, but {theirs.norm_eps:g} in the checkpoint")
     has_rope = not signature.find(*ROPE_ROLES) or not known.isdisjoint(ROPE_ROLES)
-    if has_rope and not np.allclose(rope.frequencies(own), rope.frequencies(theirs), 1e-4, 0):
+    if has_rope and not np.allclose(rope.frequencies(own.ropes[0]), rope.frequencies(theirs.ropes[0]), 1e-4, 0):
         raise _mismatch(
-            f"the RoPE frequencies differ: their base is {own.rope_theta:g} in the module "
-            f"and {theirs.rope_theta:g} in the checkpoint"
+            f"the RoPE frequencies differ: their base is {own.ropes[0].theta:g} in the module "
+            f"and {theirs.ropes[0].theta:g} in the checkpoint"
         )
-    return replace(own, norm_eps=theirs.norm_eps, rope_theta=theirs.rope_theta, rope_stretch=theirs.rope_stretch)
+    return replace(own, norm_eps=theirs.norm_eps).with_layers(rope=theirs.ropes[0])
 
 
-def _own_constants(signature: Signature, values: Mapping[int, Weight]) -> LlamaConfig:
+def _own_constants(signature: Signature, values: Mapping[int, Weight]) -> ModelSpec:
     config, pairs = signature.config, signature.config.head_dim // 2
     by_role = {signature.arguments[index].role: value for index, value in values.items()}
     if "epsilon" in by_role:
@@ -153,13 +153,10 @@ def _own_constants(signature: Signature, values: Mapping[int, Weight]) -> LlamaC
         return config
     precision = 4 * float(jnp.finfo(table.dtype).eps)
     theta = shortest(float(frequencies[0] / frequencies[1]) ** pairs, max(1e-4, pairs * precision))
-    config = replace(config, rope_theta=theta, rope_stretch=())
-    stretch = rope.frequencies(config) / frequencies.astype(float)
-    return (
-        config
-        if np.allclose(stretch, 1, max(1e-5, precision), 0)
-        else replace(config, rope_stretch=tuple(stretch.tolist()))
-    )
+    plain = Rope(dims=config.head_dim, theta=theta)
+    stretch = rope.frequencies(plain) / frequencies.astype(float)
+    is_plain = np.allclose(stretch, 1, max(1e-5, precision), 0)
+    return config.with_layers(rope=plain if is_plain else replace(plain, stretch=tuple(stretch.tolist())))
 
 
 def _is_as_assumed(signature: Signature, port: Port, value: np.ndarray) -> bool:

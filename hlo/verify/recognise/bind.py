@@ -46,9 +46,9 @@ def bind(flow: Flow, sizes: Sizes) -> Binding:
     finder = RoleFinder(flow, sizes, places)
     uses = finder.uses()
     arguments = _name_arguments(flow, sizes, uses)
-    has_biases = 2 * sum(port.role in _BIASES for port in arguments) >= 3 * sizes.config.layers
+    has_biases = 2 * sum(port.role in _BIASES for port in arguments) >= 3 * len(sizes.config.layers)
     signature = Signature(
-        config=replace(sizes.config, qkv_bias=has_biases),
+        config=sizes.config.with_layers(qkv_bias=has_biases),
         batch=sizes.batch,
         length=sizes.length,
         slots=sizes.slots,
@@ -107,7 +107,7 @@ def _check_uses(binding: Binding, uses: list[Use]) -> None:
     for argument, node, (block, part, _), role in uses:
         port, name = binding.port(argument), f"argument {argument.index} ({argument.type})"
         own = (role, block.layer) == (port.role, port.layer) or (role, port.role) == ("head", "embedding")
-        if port.role in SHARED_ROLES or (own and port.role and (config.qkv_bias or role not in _BIASES)):
+        if port.role in SHARED_ROLES or (own and port.role and (config.layers[0].qkv_bias or role not in _BIASES)):
             continue
         if port.role and not own:
             second = "used again" if role in (None, EXTRA) else Port(port.type, role, block.layer).name
@@ -130,7 +130,7 @@ def _check_blocks(binding: Binding) -> None:
     needs = {
         "embedding": ["embedding"],
         "attention": ["attention_norm", "wq", "wk", "wv", "wo"]
-        + [*_BIASES] * signature.config.qkv_bias
+        + [*_BIASES] * signature.config.layers[0].qkv_bias
         + ["keys", "values"] * cached,
         "feed-forward": ["ffn_norm", "w_gate", "w_up", "w_down"],
         "head": ["final_norm"] + ["head"] * (not signature.config.tied_embeddings),

@@ -15,7 +15,7 @@ from hlo.verify.recognise.bind import ODD_EPSILON, ODD_THETA, Binding
 from hlo.verify.recognise.stages import Stage
 from hlo.verify.signature import ROPE_ROLES
 from model import rope
-from model.config import LlamaConfig
+from model.spec import ModelSpec, Rope
 
 _SMALL = (2.0**-13, 2.0**-23)  # Rows whose squares are below epsilon. The first serves all usual values.
 _LARGE = 16.0
@@ -28,7 +28,7 @@ def shortest(value: float, tolerance: float) -> float:
     return next(each for each in rounded if abs(each - value) <= tolerance * abs(value))
 
 
-def measure_constants(binding: Binding, groups: list[list[Stage]]) -> LlamaConfig:
+def measure_constants(binding: Binding, groups: list[list[Stage]]) -> ModelSpec:
     config = binding.signature.config
     votes: Counter[float] = Counter()
     if binding.signature.find("epsilon"):
@@ -40,7 +40,7 @@ def measure_constants(binding: Binding, groups: list[list[Stage]]) -> LlamaConfi
     if votes:
         config = replace(config, norm_eps=votes.most_common(1)[0][0])
     if binding.signature.find(*ROPE_ROLES):
-        return replace(config, rope_theta=ODD_THETA)
+        return config.with_layers(rope=Rope(dims=config.head_dim, theta=ODD_THETA))
     attention = [group for group in groups if group[0].blocks[0].kind == "attention"]
     if attention:
         return _rotary(binding, max(attention, key=len)[0], config)
@@ -80,7 +80,7 @@ def _epsilon(binding: Binding, stage: Stage) -> float | None:
     return None
 
 
-def _rotary(binding: Binding, stage: Stage, config: LlamaConfig) -> LlamaConfig:
+def _rotary(binding: Binding, stage: Stage, config: ModelSpec) -> ModelSpec:
     """At position 1 the sines are those of the frequencies, and the smallest of them gives the base."""
     signature, flow = binding.signature, binding.flow
     path = flow.paths[stage.blocks[0].products["wq"]][1:]
@@ -103,7 +103,7 @@ def _rotary(binding: Binding, stage: Stage, config: LlamaConfig) -> LlamaConfig:
         float(jnp.finfo(each.type.dtype).eps) for each in factors if jnp.issubdtype(each.type.dtype, jnp.inexact)
     )
 
-    def misfit(candidate: LlamaConfig) -> float:
+    def misfit(candidate: Rope) -> float:
         sines = np.sin(rope.frequencies(candidate))
         return float(np.abs(seen[:, None] / sines - 1).min(axis=0).max())
 
@@ -111,8 +111,8 @@ def _rotary(binding: Binding, stage: Stage, config: LlamaConfig) -> LlamaConfig:
     for sine in seen[:32].tolist():
         for factor in (1.0, *_LLAMA3_FACTORS):
             theta = (math.asin(sine) * factor) ** (-config.head_dim / (config.head_dim - 2))
-            plain = replace(config, rope_theta=shortest(theta, max(1e-5, 2 * precision)))
+            plain = Rope(dims=config.head_dim, theta=shortest(theta, max(1e-5, 2 * precision)))
             stretch = rope.llama3_stretch(plain, factor, 1, 4, 8192) if factor > 1 else ()
-            candidates.append(replace(plain, rope_stretch=stretch))
+            candidates.append(replace(plain, stretch=stretch))
     fitting = (each for each in candidates if misfit(each) <= max(1e-5, 2 * precision))
-    return next(fitting, min(candidates, key=misfit, default=config))
+    return config.with_layers(rope=next(fitting, min(candidates, key=misfit, default=config.ropes[0])))

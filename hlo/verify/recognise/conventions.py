@@ -17,7 +17,7 @@ def candidate_conventions(binding: Binding) -> Iterator[Signature]:
     """Every valid set of conventions that the structure allows, the likeliest first. One holds for all layers."""
     signature, flow, config = binding.signature, binding.flow, binding.signature.config
     gate = majority(weight_type(block, "w_gate").shape for block in flow.blocks if block.kind == "feed-forward")
-    square = config.hidden_size == config.ffn_size
+    square = config.hidden_size == config.layers[0].ffn_size
     orientations = [False, True] if square else [gate[0] == config.hidden_size]
 
     rope = [node for node, place in binding.places.items() if place.part == "RoPE"]

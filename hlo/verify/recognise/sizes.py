@@ -10,8 +10,8 @@ import numpy as np
 from hlo.ir.tensors import TensorType
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.flow import Block, Flow, contracted_size
-from model.config import LlamaConfig
 from model.errors import InputError
+from model.spec import ModelSpec, plain_decoder
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -22,7 +22,7 @@ def majority(items: Iterable[Item]) -> Item:
 
 @dataclass(frozen=True)
 class Sizes:
-    config: LlamaConfig
+    config: ModelSpec
     batch: int
     length: int
     slots: int
@@ -58,7 +58,7 @@ def infer_sizes(flow: Flow) -> Sizes:
     queries, keys = (majority(weight_type(block, role).size for block in attention) for role in ("wq", "wk"))
     head = flow.blocks[-1].products.get("head")
     try:
-        config = LlamaConfig(
+        config = plain_decoder(
             layers=max(len(attention), len(feed_forward)),
             hidden_size=hidden,
             heads=queries // max(1, hidden * head_dim),

@@ -9,6 +9,7 @@ from hlo.formats.read import Module
 from hlo.verify.finding import Finding
 from hlo.verify.report.assumptions import Assumption
 from hlo.verify.signature import ROPE_ROLES, Signature
+from model.spec import plain_arguments
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Report:
         """A value that the module takes as an argument is not known, and so is None."""
         if not (signature := self.signature):
             return None
-        config = asdict(signature.config)
+        config = plain_arguments(signature.config)
         del config["max_positions"]
         config["rope_stretch"] = list(config["rope_stretch"]) or None
         config["rope_layout"] = "halves" if signature.halves else "pairs"

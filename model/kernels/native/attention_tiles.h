@@ -70,8 +70,9 @@ INLINE void score(const HeadPages& pages, const QueryGroup& group) {
   }
 }
 
-// Turns scores into unnormalised weights, zero from `length` up to `padded`, and returns their sum.
-INLINE float exponentiate(float* scores, int length, int padded) {
+// Turns scores into unnormalised weights, zero outside the slots from `start` to `length`, and returns their sum.
+INLINE float exponentiate(float* scores, int start, int length, int padded) {
+  for (int slot = 0; slot < start; ++slot) scores[slot] = -__builtin_inff();
   // Overwritten, not added to: a slot past the end may hold anything, NaN included.
   for (int slot = length; slot < padded; ++slot) scores[slot] = -__builtin_inff();
   Floats peak = splat(-__builtin_inff()), total{};
@@ -111,7 +112,11 @@ OWN_FUNCTION void attend_group(const HeadPages& pages, const QueryGroup& group) 
   score<T, Rows>(pages, group);
   const int padded = (group.lengths[Rows - 1] + kLanes - 1) / kLanes * kLanes;
   float totals[Rows];
-  for (int r = 0; r < Rows; ++r) totals[r] = exponentiate(group.scores + r * group.score_stride, group.lengths[r], padded);
+  for (int r = 0; r < Rows; ++r) {
+    float* scores = group.scores + r * group.score_stride;
+    if (group.cap) soft_cap(scores, padded, group.cap);
+    totals[r] = exponentiate(scores, group.window ? group.lengths[r] - group.window : 0, group.lengths[r], padded);
+  }
   constexpr int kVectors = Rows * 4 <= kQueryGroup * kValueVectors ? 4 : kValueVectors;
   int d = 0;
   for (; d + kVectors * kLanes <= pages.width; d += kVectors * kLanes) mix_values<T, Rows, kVectors>(pages, group, totals, d);

@@ -1,4 +1,4 @@
-// The layout of packed weights. model/packed.py writes it, and describes it in full.
+// The layout of packed weights. model/weights/packed.py writes it, and describes it in full.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@ namespace hloserve {
 constexpr int kPanel = 32;  // Output rows that are stored interleaved.
 constexpr int kBlock = 32;  // Columns whose activations share a scale.
 
-// In the order of FORMATS in model/formats.py.
+// In the order of FORMATS in model/weights/formats.py.
 enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K, kQ4_1, kQ5_1, kCount };
 
 struct Layout {

@@ -22,6 +22,9 @@ using Count = ffi::Buffer<ffi::S32, 0>;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Every kernel is told its instruction set and its threads.
+inline auto bind_kernel() { return ffi::Ffi::Bind().Attr<int32_t>("isa").Attr<int32_t>("threads"); }
+
 // Memory that is kept from call to call, aligned to a cache line.
 class Scratch {
  public:

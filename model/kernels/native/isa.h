@@ -11,6 +11,8 @@ constexpr int kPage = 16;  // Cache slots in a page.
 constexpr int kLine = 64;
 constexpr int kMaxGroup = 12;
 
+enum class Activation : int32_t { kSilu, kGeluTanh };  // In the order of Activation in model/spec.py.
+
 // One token's activations in one block, rounded to 8 bits.
 struct QuantisedBlock {
   int8_t codes[kBlock];
@@ -44,11 +46,13 @@ struct HeadPages {
 // Queries that read the same KV head of the same sequence.
 struct QueryGroup {
   int rows;
-  int lengths[kMaxGroup];  // The slots that each row sees, in rising order.
+  int lengths[kMaxGroup];  // Where the slots that each row sees end, in rising order.
   const float* queries;    // [rows][width], rotated and scaled
   float* scores;           // [rows][score_stride], scratch
   int64_t score_stride;
-  float* out;  // [rows][width]
+  float* out;      // [rows][width]
+  int window = 0;  // If not 0, a row sees only this many slots before its end.
+  float cap = 0;   // If not 0, the soft cap on the scores.
 };
 
 struct Isa {
@@ -57,7 +61,8 @@ struct Isa {
   void (*normalise)(float* x, const float* weight, float epsilon, int64_t columns);
   void (*quantise)(Format, const float* x, int64_t blocks, QuantisedBlock* out, int64_t out_stride);
   void (*multiply)(const Product&);
-  void (*swiglu)(float* gate, const float* up, int count);
+  void (*gate)(Activation, float* gates, const float* ups, int count);
+  void (*soft_cap)(float* x, int count, float cap);
   void (*store)(const HeadPages&, int position, const float* key, const float* value);
   void (*attend)(const HeadPages&, const QueryGroup&);
 };

@@ -51,10 +51,12 @@ void quantise(Format format, const float* x, int64_t blocks, QuantisedBlock* out
   }
 }
 
-void swiglu(float* gate, const float* up, int count) {
+// Both activations are x * sigmoid(y), since 1 + tanh(y / 2) is 2 * sigmoid(y).
+void gate(Activation activation, float* gates, const float* ups, int count) {
   for (int i = 0; i < count; i += kLanes) {
-    const Floats g = load<Floats>(gate + i);
-    save(gate + i, g / (1.0f + exponential(-g)) * load<Floats>(up + i));
+    const Floats x = load<Floats>(gates + i);
+    const Floats y = activation == Activation::kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+    save(gates + i, x / (1.0f + exponential(-y)) * load<Floats>(ups + i));
   }
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQuantisedGroup <= kMaxGroup && kQueryGroup <= kMaxGroup);
-  return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, swiglu, store, attend};
+  return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, gate, soft_cap, store, attend};
 }
 
 }  // namespace

@@ -98,5 +98,12 @@ INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * (Floats)((Words)(n + 127) << 23);
 }
 
+// x becomes cap * tanh(x / cap), up to a whole number of vectors.
+void soft_cap(float* x, int count, float cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    save(x + i, cap - 2 * cap / (1.0f + exponential(load<Floats>(x + i) * (2 / cap))));
+  }
+}
+
 }  // namespace
 }  // namespace hloserve

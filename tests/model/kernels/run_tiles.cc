@@ -53,7 +53,7 @@ void linear(const Isa& isa, Format format, int tiles, int tokens) {
     isa.multiply({format, panel, tiles, activations, size, panel, kLine, out + first * kPanel});
   }
   std::fwrite(out, sizeof(float), tokens * kPanel, stdout);
-  isa.swiglu(out, out, tokens * kPanel);
+  isa.gate(Activation::kSilu, out, out, tokens * kPanel);
   std::fwrite(out, sizeof(float), tokens * kPanel, stdout);
 }
 

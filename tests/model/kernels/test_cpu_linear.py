@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from model.formats import FORMATS
 from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Norm
+from model.kernels.interface import Norm, Projection, Residual
 from model.kernels.xla import XlaLinear
+from model.weights.formats import FORMATS
 from tests.model.quantised import random_matrix
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
@@ -13,11 +13,18 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 
 
 def all_layers(linear, x, residual, norm_weight, first, second):
-    norm = Norm(norm_weight, 1e-5)
+    norm, plain, biased = (
+        Norm(norm_weight, 1e-5),
+        Projection(first),
+        Projection(second, np.linspace(-1, 1, second.rows, dtype=np.float32)),
+    )
     return [
-        *linear.project(x, norm, [first, second]),
-        linear.gated(x, norm, first, second),
-        linear.accumulate(residual, x, first),
+        *linear.project(x, norm, [plain, biased]),
+        *linear.project(x, norm, [plain], scale=2.0, cap=3.0),
+        linear.gated(x, norm, plain, Projection(second), "silu"),
+        linear.gated(x, norm, biased, plain, "gelu_tanh"),
+        linear.accumulate(x, plain, Residual(residual, 0.5)),
+        linear.normalise(x, norm, Residual(x, 0.5)),
     ]
 
 
@@ -64,7 +71,7 @@ def test_activations_that_survive_rounding_give_the_exact_product(isa, name):
     x = rng.integers(-127, 128, (7, 512)).astype(np.float32)
     x[:, ::32] = 127
     x[0], x[1] = 127, -127  # The largest sums, which would overflow 16 bits first.
-    actual = CpuKernels(isa, 2).linear(np.int32(7)).accumulate(np.zeros((7, 96), np.float32), x, matrix)
+    actual = CpuKernels(isa, 2).linear(np.int32(7)).accumulate(x, Projection(matrix), None)
     assert row_errors(actual, x.astype(np.float64) @ weights.T).max() < 2e-6
 
 

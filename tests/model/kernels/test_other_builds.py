@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from model.formats import FORMATS
 from model.kernels.cpu import instruction_sets
-from model.packed import pack_tiles
+from model.weights.formats import FORMATS
+from model.weights.packed import pack_tiles
 from tests.model.quantised import random_tensor
 
 ROOT = Path(__file__).parents[3]

@@ -1,25 +1,33 @@
 """The CPU's versions of paged attention, against the definition written out in float64."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
-from model.config import LlamaConfig
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.xla import XlaKernels
 from model.paging import PAGE, Step
 from model.rope import rope_table
+from model.spec import Rope, plain_decoder
 
 TUNED = [CpuKernels(isa, 2) for isa in instruction_sets()]
 every_kernel = pytest.mark.parametrize("kernels", [XlaKernels(), *TUNED], ids=lambda kernels: kernels.name)
 every_tuned_kernel = pytest.mark.parametrize("kernels", TUNED, ids=lambda kernels: kernels.name)
 LENGTHS, PAGES, PADDED = [150, 37, 1], 30, 192
+LAYERS = {
+    "window": {"window": 21},
+    "window of one": {"window": 1},
+    "capped": {"score_cap": 1.5, "score_scale": 0.4, "window": 130},
+    "partial RoPE": {"rope": Rope(dims=10, theta=500, scale=1.2)},
+    "no RoPE": {"rope": None},
+}
 
 
-def make_config(heads=6, kv_heads=2, head_dim=24):
-    return LlamaConfig(
-        layers=1, hidden_size=8, heads=heads, kv_heads=kv_heads, head_dim=head_dim, ffn_size=8, vocab_size=8
-    )
+def make_config(heads=6, kv_heads=2, head_dim=24, **layer):
+    sizes = {"layers": 1, "hidden_size": 8, "ffn_size": 8, "vocab_size": 8}
+    return plain_decoder(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **sizes).with_layers(**layer)
 
 
 def make_sequences(config):
@@ -29,10 +37,16 @@ def make_sequences(config):
 
 
 def definition(config, q, k, v):
-    angles = np.outer(np.arange(len(q)), config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim))
-    q, k = ((x.astype(float).view(complex) * np.exp(1j * angles)[:, None]).view(float) for x in (q, k))
+    (layer,) = config.layers
+    turns = np.ones((len(q), config.head_dim // 2), complex)
+    if rope := layer.rope:
+        angles = np.outer(np.arange(len(q)), rope.theta ** -(np.arange(0, rope.dims, 2) / rope.dims))
+        turns[:, : rope.dims // 2] = rope.scale * np.exp(1j * angles)
+    q, k = ((x.astype(float).view(complex) * turns[:, None]).view(float) for x in (q, k))
     k, v = (np.repeat(x, config.heads // config.kv_heads, axis=1) for x in (k, v))
-    weights = np.tril(np.exp(np.einsum("thd,shd->hts", q, k) / config.head_dim**0.5))
+    scores = np.einsum("thd,shd->hts", q, k) * layer.score_scale
+    scores = layer.score_cap * np.tanh(scores / layer.score_cap) if layer.score_cap else scores
+    weights = np.triu(np.tril(np.exp(scores)), 1 - (layer.window or len(q)))
     return np.einsum("hts,shd->thd", weights / weights.sum(axis=-1, keepdims=True), v)
 
 
@@ -40,8 +54,13 @@ def run_in_chunks(kernels, config, sequences, chunk, dtype=np.float32, table=Non
     """Feeds every sequence `chunk` tokens a step, into shuffled pages that start out full of NaN."""
     if table is None:
         table = np.random.default_rng(1).permutation(PAGES).reshape(len(LENGTHS), -1).astype(np.int32)
-    rotations = jax.numpy.asarray(rope_table(config, table.shape[1] * PAGE))
-    attend = jax.jit(lambda step, *inputs: kernels.attention(step, rotations)(*inputs), donate_argnums=4)
+    (layer,) = config.layers
+
+    @partial(jax.jit, donate_argnums=4)
+    def attend(step, *inputs):
+        rotations = layer.rope and jax.numpy.asarray(rope_table(layer.rope, table.shape[1] * PAGE))[step.positions]
+        return kernels.attention(step, layer, rotations)(*inputs)
+
     cache = jax.numpy.full_like(kernels.empty_cache(config, PAGES, np.dtype(dtype)), np.nan)
     outputs = [[] for _ in sequences]
     for start in range(0, max(LENGTHS), chunk):
@@ -65,10 +84,19 @@ def test_agrees_with_the_definition(kernels, shape, dtype, tolerance):
         np.testing.assert_allclose(actual, definition(config, *sequence), rtol=0, atol=tolerance)
 
 
+@every_kernel
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_kind_of_layer_agrees_with_the_definition(kernels, name):
+    config = make_config(**LAYERS[name])
+    sequences = make_sequences(config)
+    for sequence, actual in zip(sequences, run_in_chunks(kernels, config, sequences, 23), strict=True):
+        np.testing.assert_allclose(actual, definition(config, *sequence), rtol=0, atol=2e-5)
+
+
 @every_tuned_kernel
-@pytest.mark.parametrize("heads", [2, 6])
-def test_chunking_changes_no_bit(kernels, heads):
-    config = make_config(heads, 2, 64)
+@pytest.mark.parametrize(("heads", "window"), [(2, None), (6, None), (2, 21), (6, 40)])
+def test_chunking_changes_no_bit(kernels, heads, window):
+    config = make_config(heads, 2, 64, window=window)
     sequences = make_sequences(config)
     whole = run_in_chunks(kernels, config, sequences, 150, np.float16)
     for chunk in (1, 7):

@@ -17,11 +17,11 @@ from checkpoints.sources import open_checkpoint
 from model.errors import InputError
 from model.kernels.gpu import GpuKernels
 from model.kernels.tpu import TpuKernels, ragged_paged_attention
-from model.placement import place_weights
 from model.sampling import Sampling
+from model.weights.placement import place_weights
 from server import Engine
 from server.engine import plan, startup
-from server.engine.llama_runner import LlamaRunner
+from server.engine.decoder_runner import DecoderRunner
 from server.engine.options import Options
 from server.engine.peers import Peers
 from server.engine.request import Request
@@ -122,7 +122,7 @@ def test_the_real_steps_lower_with_their_caches_in_place(tiny, monkeypatch, plat
     checkpoint, devices = open_checkpoint(tiny.folder), jax.devices()[:1]
     made = plan.make_plan(checkpoint, Options(quant=quant, **SIZES), 10**10, kernels)
     shards = place_weights(checkpoint.read_tensors(), made.shard, made.formats, devices, pack_floats=False, threads=1)
-    runner = LlamaRunner(made, shards, Peers(devices), choices=300)
+    runner = DecoderRunner(made, shards, Peers(devices), choices=300)
     for program in (runner.programs[0], runner.programs[-1]):
         checks = [jax.export.DisabledSafetyCheck.custom_call("ALL")]
         export = jax.export.export(program.function, platforms=[platform], disabled_checks=checks)
@@ -132,7 +132,7 @@ def test_the_real_steps_lower_with_their_caches_in_place(tiny, monkeypatch, plat
         ):
             text = export(*arguments).mlir_module()
         main = re.search(r"func\.func public @main.*", text)[0]
-        assert len(re.findall(r"xbf16> {[^%]*tf\.aliasing_output", main)) == made.config.layers
+        assert len(re.findall(r"xbf16> {[^%]*tf\.aliasing_output", main)) == len(made.spec.layers)
         assert ("xui8>" in main) == bool(quant)
         targets = set(re.findall(r'custom_call @"?([\w$]+)', text))
         assert targets

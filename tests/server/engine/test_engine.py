@@ -75,7 +75,7 @@ def test_without_the_kernels_plain_xla_serves_and_says_so(tiny, monkeypatch, cap
 
 def test_kernels_that_fail_the_self_check_are_not_used(tiny, monkeypatch, caplog):
     right = cpu._CpuLinear.accumulate
-    monkeypatch.setattr(cpu._CpuLinear, "accumulate", lambda self, residual, x, w: right(self, residual, x * 1.2, w))
+    monkeypatch.setattr(cpu._CpuLinear, "accumulate", lambda self, x, *rest: right(self, x * 1.2, *rest))
     with Engine(tiny.folder) as engine:
         assert "disagree" in caplog.text
         assert_follows_transformers(engine, tiny, 1e-4)

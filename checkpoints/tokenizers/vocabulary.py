@@ -1,6 +1,7 @@
 """Builds a tokenizer from a bare vocabulary, as GGUF and SentencePiece files hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import tokenizers
 from gguf import TokenType
@@ -13,22 +14,47 @@ _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe")
-# How text is split before merging, by GGUF's name for each model's rule.
-_SPLITS = {
-    "gpt-2": [_GPT2_WORDS],
-    "smollm": [r"\p{N}", _GPT2_WORDS],
-    **{name: [_WORDS.replace("DIGITS", r"\p{N}")] for name in ("qwen2", "deepseek-r1-qwen")},
-    **{name: [_WORDS.replace("DIGITS", r"\p{N}{1,3}")] for name in LLAMA3_NAMES},
+# Words that also end where the case changes.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+SUFFIX|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*SUFFIX"
+    r"|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+class Rule(NamedTuple):
+    """How a byte-level vocabulary is applied. GGUF holds only its name."""
+
+    splits: list[str]  # Cut the text into words, one after another, before merging.
+    ignore_merges: bool = False  # Whether a word that is in the vocabulary is taken whole.
+    adds_first: bool = False  # Whether a prompt starts with the first token, if the file does not say.
+
+
+_RULES = {
+    ("gpt-2", "olmo"): Rule([_GPT2_WORDS]),
+    ("smollm", "refact", "starcoder"): Rule([_ONE_DIGIT, _GPT2_WORDS]),
+    ("qwen2", "deepseek-r1-qwen"): Rule([_WORDS.replace("DIGITS", _ONE_DIGIT)]),
+    ("dbrx", "smaug-bpe"): Rule([_WORDS.replace("DIGITS", _THREE_DIGITS)]),
+    ("llama3", "llama-v3", "llama-bpe", "falcon3"): Rule([_WORDS.replace("DIGITS", _THREE_DIGITS)], True, True),
+    ("tekken",): Rule([_CASED_WORDS.replace("DIGITS", _ONE_DIGIT).replace("SUFFIX", "")], True, True),
+    ("gpt-4o",): Rule(
+        [_CASED_WORDS.replace("DIGITS", _THREE_DIGITS).replace("SUFFIX", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")]
+    ),
 }
 
 
-def byte_level(pieces: Sequence[str], merges: Sequence[str], rule: str) -> tokenizers.Tokenizer:
-    if rule not in _SPLITS:
-        raise InputError(f"tokenizer.ggml.pre is {rule!r}; only {', '.join(_SPLITS)} are implemented")
+def rule_named(name: str) -> Rule:
+    rules = {each: rule for names, rule in _RULES.items() for each in names}
+    if name not in rules:
+        raise InputError(f"tokenizer.ggml.pre is {name!r}; only {', '.join(rules)} are implemented")
+    return rules[name]
+
+
+def byte_level(pieces: Sequence[str], merges: Sequence[str], rule: Rule) -> tokenizers.Tokenizer:
     pairs = [(first, second) for first, _, second in (merge.partition(" ") for merge in merges)]
-    tokenizer = tokenizers.Tokenizer(models.BPE(_ids(pieces), pairs, ignore_merges=rule in LLAMA3_NAMES))
-    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in _SPLITS[rule]]
+    tokenizer = tokenizers.Tokenizer(models.BPE(_ids(pieces), pairs, ignore_merges=rule.ignore_merges))
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.splits]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
@@ -57,13 +83,18 @@ def sentencepiece(pieces: Sequence[str], scores: Sequence[float], *, space_first
 
 
 def add_special_tokens(
-    tokenizer: tokenizers.Tokenizer, pieces: Sequence[str], types: Sequence[int], first: int | None, last: int | None
+    tokenizer: tokenizers.Tokenizer,
+    pieces: Sequence[str],
+    types: Sequence[int],
+    first: int | None,
+    last: int | None,
+    stripping: Container[str] = (),
 ) -> None:
-    """`first` and `last` are put around every prompt."""
+    """`first` and `last` are put around every prompt. Those of `stripping` swallow the spaces after them."""
     whole = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
     tokenizer.add_tokens(
         [
-            tokenizers.AddedToken(piece, normalized=False, special=whole[TokenType(type)])
+            tokenizers.AddedToken(piece, normalized=False, rstrip=piece in stripping, special=whole[TokenType(type)])
             for piece, type in zip(pieces, types, strict=True)
             if type in whole
         ]

@@ -20,15 +20,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.formats import BLOCK, Format, Tensor, split_fields
+from model.weights.formats import BLOCK, Format, Tensor, split_fields
 
 PANEL = 32
 _QUADS = BLOCK // 4
 
 
-def packed_shape(format: Format, rows: int, columns: int) -> tuple[int, int, int]:
+def packed_shape(format: Format, *shape: int) -> tuple[int, ...]:
+    """For a matrix, or a stack of them."""
+    *stack, rows, columns = shape
     header = (2 + format.blocks * format.subscales) * (1 + format.has_minimums) if format.is_quantised else 0
-    return -(-rows // PANEL), -(-columns // format.columns), PANEL * (header + format.columns * format.bits // 8)
+    return (
+        *stack,
+        -(-rows // PANEL),
+        -(-columns // format.columns),
+        PANEL * (header + format.columns * format.bits // 8),
+    )
 
 
 def pack_tiles(tensor: Tensor) -> np.ndarray:
@@ -77,7 +84,7 @@ def _bit_groups(bits: int) -> list[tuple[int, int]]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedMatrix:
-    tiles: jax.Array  # uint8 [panels, tiles, bytes]
+    tiles: jax.Array  # uint8 [panels, tiles, bytes], after an axis of experts if it is a stack
     format: Format = field(metadata={"static": True})
     rows: int = field(metadata={"static": True})
     columns: int = field(metadata={"static": True})

@@ -1,4 +1,4 @@
-"""Runs a Llama's steps on its devices: one compiled program for each of a few padded shapes."""
+"""Runs a decoder's steps on its devices: one compiled program for each of a few padded shapes."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -10,24 +10,24 @@ import numpy as np
 from rich.filesize import decimal
 
 from model import device_sampling, machine
+from model.decoder import Decoder
 from model.devices import device_name, own_devices
 from model.errors import InputError
-from model.llama import Llama
-from model.packed import Matrix
 from model.paging import pages_for
-from model.rope import rope_table
 from model.sharding import join
+from model.weights.packed import Matrix
 from server.engine import scheduler
 from server.engine.peers import Peers
 from server.engine.plan import Plan
 from server.engine.runner import Facts, Launched
 from server.engine.scheduler import Chunk
-from server.engine.step import StepProgram
+from server.engine.step import StepProgram, rope_tables
+from server.engine.windows import Window
 
 _HEADER = 2  # A message's first numbers: its program, and whether any row is sampled.
 
 
-class LlamaRunner:
+class DecoderRunner:
     """`shards` has the weights of each device of this process. Only the first `choices` ids are ever chosen."""
 
     def __init__(self, plan: Plan, shards: Sequence[Mapping[str, Matrix]], peers: Peers, choices: int) -> None:
@@ -42,9 +42,11 @@ class LlamaRunner:
         )
         weights = jax.tree.map(partial(join, devices), *shards)
         # Flattened once: walking the modules would cost more than a small model's whole step.
-        self._weights, structure = jax.tree.flatten(Llama(plan.shard, weights))
-        table = rope_table(plan.config, plan.max_context)
-        self._rope_table = join(devices, *(jax.device_put(table, device) for device in own_devices(devices)))
+        self._weights, structure = jax.tree.flatten(Decoder(plan.shard, weights))
+        self._rope_tables = [
+            join(devices, *(jax.device_put(table, device) for device in own_devices(devices)))
+            for table in rope_tables(plan)
+        ]
         self._draws = (self.limits.step_logits * self.chooses_tokens, device_sampling.FIELDS)
         self._chosen: jax.Array | np.ndarray | None
         self._caches: list[jax.Array]
@@ -54,7 +56,7 @@ class LlamaRunner:
         ]
 
     def arguments(self, description: np.ndarray) -> tuple:
-        return self._weights, self._rope_table, self._caches, self._chosen, description
+        return self._weights, self._rope_tables, self._caches, self._chosen, description
 
     def compile(self) -> None:
         lowered = (each.function.lower(*self.arguments(np.zeros(each.length, np.int32))) for each in self.programs)
@@ -67,7 +69,7 @@ class LlamaRunner:
 
     def warm_up(self) -> None:
         """Tries the weights on one token. An accelerator runs every program once, and compiles its choosing."""
-        chunk = Chunk(scheduler.Sequence([0], pages=[0]), 0, [0], 1)
+        chunk = Chunk(scheduler.Sequence([0], pages=[0], window=Window(pages=[0])), 0, [0], 1)
         runs = itertools.product(range(len(self.programs)), (0, 1)) if self.chooses_tokens else [(0, 0)]
         for index, samples in runs:
             logits, _ = self.execute(self._message(index, [chunk], samples))
@@ -122,10 +124,12 @@ class LlamaRunner:
     def _reset(self) -> None:
         plan, devices = self.plan, self._peers.devices
 
-        def part(device: jax.Device) -> jax.Array:
+        def part(pages: int, device: jax.Device) -> jax.Array:
             with jax.default_device(device):
-                return jax.device_put(plan.kernels.empty_cache(plan.shard, plan.pages, plan.cache_dtype), device)
+                return jax.device_put(plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype), device)
 
         self._chosen = np.zeros(self._draws[0], np.int32) if self.chooses_tokens else None
         self._caches = []  # The old ones go first, since two sets might not fit.
-        self._caches = [join(devices, *map(part, own_devices(devices))) for _ in range(plan.config.layers)]
+        self._caches = [
+            join(devices, *(part(pages, device) for device in own_devices(devices))) for pages in plan.layer_pages
+        ]

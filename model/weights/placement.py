@@ -5,40 +5,39 @@ import math
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import jax
 import numpy as np
 
-from model.config import LlamaConfig, Shape
 from model.devices import own_devices
-from model.formats import Format, Tensor
-from model.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
 from model.sharding import shard_tensor
+from model.spec import ModelSpec, Shape
+from model.weights.formats import Format, Tensor
+from model.weights.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
 
 _ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 _CHUNK_ELEMENTS = 1 << 19  # Converted at a time, so that the temporaries stay in the processor's cache.
 
 
 def placed_bytes(format: Format, shape: Shape) -> int:
-    return math.prod(packed_shape(format, *shape)) if len(shape) == 2 else math.prod(shape) * format.bits // 8
+    return math.prod(packed_shape(format, *shape)) if len(shape) > 1 else math.prod(shape) * format.bits // 8
 
 
 def place_weights(
     tensors: Iterable[tuple[str, Tensor]],
-    config: LlamaConfig,
+    spec: ModelSpec,
     formats: Mapping[str, Format],
     devices: Sequence[jax.Device],
     *,
     pack_floats: bool,
     threads: int,
 ) -> list[dict[str, Matrix]]:
-    """For each device of this process, its shard in its format. `config` is a shard's."""
-    shapes = config.weight_shapes()
+    """For each device of this process, its shard in its format. `spec` is a shard's."""
+    shapes = {name: weight.shape for name, weight in spec.weights.items()}
     packed = {
         name: placed_bytes(formats[name], shape)
         for name, shape in shapes.items()
-        if len(shape) == 2 and (pack_floats or formats[name].is_quantised)
+        if len(shape) > 1 and (pack_floats or formats[name].is_quantised)
     }
     shards: dict[jax.Device, dict[str, Matrix]] = {device: {} for device in own_devices(devices)}
     # A processor reads the packed weights where they are. For an accelerator they only pass through the host.
@@ -50,14 +49,20 @@ def place_weights(
             return jax.device_put(tensor.convert(format).trimmed(shape[-1]).data, device).block_until_ready()
         memory = arena.take(packed[name]) if arena else np.empty(packed[name], np.uint8)
         tiles = memory.reshape(packed_shape(format, *shape))
-        panels = max(1, _CHUNK_ELEMENTS // (PANEL * shape[1]))
-        list(pool.map(partial(_pack_panels, tensor, format, tiles, panels), range(0, len(tiles), panels)))
-        return PackedMatrix(jax.device_put(tiles, device, may_alias=True), format, *shape)
+        panels = max(1, _CHUNK_ELEMENTS // (PANEL * shape[-1]))
+        chunks = [
+            pool.submit(_pack_panels, Tensor(tensor.format, tensor.data[expert]), format, tiles[expert], panels, first)
+            for expert in np.ndindex(shape[:-2])
+            for first in range(0, tiles.shape[-3], panels)
+        ]
+        for chunk in chunks:
+            chunk.result()
+        return PackedMatrix(jax.device_put(tiles, device, may_alias=True), format, *shape[-2:])
 
     with ThreadPoolExecutor(threads) as pool:
         for name, tensor in tensors:
             for device, weights in shards.items():
-                part = shard_tensor(name, tensor, shapes[name], devices.index(device)) if len(devices) > 1 else tensor
+                part = shard_tensor(tensor, spec.weights[name], devices.index(device)) if len(devices) > 1 else tensor
                 weights[name] = place(name, part, device)
     return list(shards.values())
 

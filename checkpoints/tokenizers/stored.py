@@ -1,4 +1,4 @@
-"""Apart from `hf_tokenizer`, so that opening a bundle does not wait for the tokenizer libraries."""
+"""The tokenizer in our own manifests. It stands apart, so that opening a bundle imports no tokenizer library."""
 
 from pydantic import BaseModel
 

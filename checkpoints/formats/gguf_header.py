@@ -3,6 +3,7 @@
 The `gguf` package's reader makes an array for every token and merge, which takes seconds for a vocabulary.
 """
 
+import contextlib
 import mmap
 import struct
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gguf import GGUFValueType as Type
 
-from model.config import Shape
 from model.errors import InputError
+from model.spec import Shape
 
 MAGIC = b"GGUF"
 _CODES = {
@@ -56,6 +57,20 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[Entry]]:
         ]
         start = data.tell() + -data.tell() % metadata.get("general.alignment", 32)
     return metadata, [entry._replace(offset=start + entry.offset) for entry in entries]
+
+
+def first_value(start: bytes, key: str) -> Any:
+    """A key's value from the first bytes of a file, or None if they do not reach it."""
+    if not start.startswith(MAGIC):
+        return None
+    with mmap.mmap(-1, len(start)) as data, contextlib.suppress(EOFError, KeyError, ValueError):
+        data[:] = start
+        *_, keys = _numbers(data, "Q", 3)  # The magic and the version together, then the two counts.
+        for _ in range(keys):
+            name, value = _string(data), _value(data, *_numbers(data, "I"))
+            if name == key:
+                return value
+    return None
 
 
 def _take(data: mmap.mmap, size: int) -> bytes:

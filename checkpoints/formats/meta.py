@@ -5,30 +5,32 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import sentencepiece
-from gguf import TokenType
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from checkpoints import torch_zip, vocabulary
-from checkpoints.checkpoint import Checkpoint, StoredTensor, match_tensors
-from checkpoints.files import read_json, reading
+from checkpoints.checkpoint import Checkpoint, StoredTensor
+from checkpoints.files import read_json
+from checkpoints.formats import torch_zip
+from checkpoints.matching import match_tensors
 from checkpoints.tokenizer import Tokenizer
-from model.config import LlamaConfig
+from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
 from model.errors import InputError
-from model.formats import Tensor
+from model.families.family import WeightNames
 from model.rope import llama3_stretch
+from model.spec import plain_decoder
+from model.weights.formats import Tensor
 
 FILES = ["params.json", "consolidated.*.pth", "tokenizer.model"]
-_STORED_NAMES = {
-    "embedding": "tok_embeddings.weight",
-    "attention_norm": "layers.{}.attention_norm.weight",
-    **{f"w{part}": f"layers.{{}}.attention.w{part}.weight" for part in "qkvo"},
-    "ffn_norm": "layers.{}.ffn_norm.weight",
-    "w_gate": "layers.{}.feed_forward.w1.weight",
-    "w_up": "layers.{}.feed_forward.w3.weight",
-    "w_down": "layers.{}.feed_forward.w2.weight",
-    "final_norm": "norm.weight",
-    "head": "output.weight",
+_EMBEDDING = "tok_embeddings.weight"
+_WEIGHT_NAMES: WeightNames = {
+    "embedding": (_EMBEDDING,),
+    "attention_norm": ("layers.{layer}.attention_norm.weight",),
+    **{f"w{part}": (f"layers.{{layer}}.attention.w{part}.weight",) for part in "qkvo"},
+    "ffn_norm": ("layers.{layer}.ffn_norm.weight",),
+    "w_gate": ("layers.{layer}.feed_forward.w1.weight",),
+    "w_up": ("layers.{layer}.feed_forward.w3.weight",),
+    "w_down": ("layers.{layer}.feed_forward.w2.weight",),
+    "final_norm": ("norm.weight",),
+    "head": ("output.weight",),
 }
 
 
@@ -55,10 +57,10 @@ def open_meta(folder: Path, name: str) -> Checkpoint:
     params = read_json(folder / "params.json", _Params)
     found = _joined_shards(folder, params.dim)
     found.pop("rope.freqs", None)  # It follows from the configuration.
-    if (embedding := found.get(_STORED_NAMES["embedding"])) is None:
-        raise InputError(f"the tensor {_STORED_NAMES['embedding']} is missing")
+    if (embedding := found.get(_EMBEDDING)) is None:
+        raise InputError(f"the tensor {_EMBEDDING} is missing")
     ffn_size = int(int(8 * params.dim / 3) * (params.ffn_dim_multiplier or 1))
-    config = LlamaConfig(
+    spec = plain_decoder(
         layers=params.n_layers,
         hidden_size=params.dim,
         heads=params.n_heads,
@@ -71,12 +73,13 @@ def open_meta(folder: Path, name: str) -> Checkpoint:
         max_positions=params.max_seq_len or (131072 if params.use_scaled_rope else 4096),
     )
     if params.use_scaled_rope:
-        config = replace(config, rope_stretch=llama3_stretch(config, 8, 1, 4, 8192))
-    tensors = match_tensors(config, found, _STORED_NAMES)
+        (rope,) = spec.ropes
+        spec = spec.with_layers(rope=replace(rope, stretch=llama3_stretch(rope, 8, 1, 4, 8192)))
+    tensors = match_tensors(spec, found, _WEIGHT_NAMES)
     # Meta's download keeps one tokenizer above the folders of all the sizes.
     file = next((each for each in (folder / FILES[2], folder.resolve().parent / FILES[2]) if each.exists()), None)
-    is_llama3 = config.vocab_size == 128256  # Its tokenizer.model is in tiktoken's format.
-    return Checkpoint(name, config, tensors, read_sentencepiece(file) if file and not is_llama3 else Tokenizer())
+    is_llama3 = spec.vocab_size == 128256  # Its tokenizer.model is in tiktoken's format.
+    return Checkpoint(name, spec, tensors, read_sentencepiece(file) if file and not is_llama3 else Tokenizer())
 
 
 def _joined_shards(folder: Path, hidden: int) -> dict[str, StoredTensor]:
@@ -101,17 +104,3 @@ def _joined_shards(folder: Path, hidden: int) -> dict[str, StoredTensor]:
         )
 
     return {name: joined(name) for name in {name: None for shard in shards for name in shard}}
-
-
-def read_sentencepiece(file: Path) -> Tokenizer:
-    with reading(file):
-        model = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
-        ids = range(model.get_piece_size())
-        pieces = [model.id_to_piece(id) for id in ids]
-        types = [TokenType.CONTROL if model.is_control(id) or model.is_unknown(id) else TokenType.NORMAL for id in ids]
-        space_first = model.encode("a", out_type=str)[0].startswith("\N{LOWER ONE EIGHTH BLOCK}")
-        backend = vocabulary.sentencepiece(pieces, [model.get_score(id) for id in ids], space_first=space_first)
-        named = {name: id for name, id in (("bos_token", model.bos_id()), ("eos_token", model.eos_id())) if id >= 0}
-        vocabulary.add_special_tokens(backend, pieces, types, named.get("bos_token"), None)
-    template_tokens = {name: pieces[id] for name, id in named.items()}
-    return Tokenizer(backend, frozenset({model.eos_id()} - {-1}), None, template_tokens)

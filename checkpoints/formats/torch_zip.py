@@ -15,7 +15,7 @@ import numpy as np
 from checkpoints.checkpoint import StoredTensor
 from checkpoints.files import reading
 from model.errors import InputError
-from model.formats import FORMATS, Format, Tensor
+from model.weights.formats import FORMATS, Format, Tensor
 
 _MAX_PICKLE_BYTES = 16 << 20
 _STORAGES = {"torch FloatStorage": "float32", "torch HalfStorage": "float16", "torch BFloat16Storage": "bfloat16"}

@@ -1,0 +1,1 @@
+"""The formats that a checkpoint comes in. Each gives a `Checkpoint`."""

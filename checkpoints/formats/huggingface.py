@@ -1,0 +1,96 @@
+"""A Hugging Face folder: config.json and safetensors, in one file or in shards."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, RootModel
+from safetensors import safe_open
+
+from checkpoints.checkpoint import Checkpoint, StoredTensor
+from checkpoints.files import read_json, reading
+from checkpoints.matching import match_tensors, name_in_file, rotate_pairs
+from checkpoints.tokenizer import Tokenizer
+from checkpoints.tokenizers.huggingface import read_tokenizer
+from model.errors import InputError
+from model.families import read_config
+from model.families.family import Family
+from model.spec import ModelSpec
+from model.weights.formats import FORMATS, Tensor
+
+CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = [SINGLE_FILE, INDEX, "model-*.safetensors"]
+
+_FORMATS = {"F32": FORMATS["float32"], "BF16": FORMATS["bfloat16"], "F16": FORMATS["float16"]}
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+def read_family(folder: Path) -> tuple[Family, ModelSpec]:
+    """Refuses a model that cannot be run, by its config.json alone."""
+    config = read_json(folder / CONFIG, RootModel[dict[str, Any]]).root
+    with reading(folder / CONFIG):
+        family = read_config(config)
+        return family, family.spec()
+
+
+def open_config(folder: Path, name: str) -> Checkpoint:
+    """A checkpoint whose weights are not there, which is enough to plan for it."""
+    family, spec = read_family(folder)
+    format = FORMATS.get(family.dtype or "", FORMATS["float32"])
+    absent = {
+        key: StoredTensor(key, format, weight.shape, partial(_read_tensor, folder / SINGLE_FILE, key))
+        for key, weight in spec.weights.items()
+    }
+    return Checkpoint(name, spec, absent, Tokenizer())
+
+
+def open_huggingface(folder: Path, name: str) -> Checkpoint:
+    family, spec = read_family(folder)
+    files = [SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in_use(folder, family)
+    found = {key: tensor for file in files for key, tensor in _list_tensors(folder / file, family).items()}
+    if spec.tied_embeddings:
+        _drop_tied_head(found, family)
+    tensors = rotate_pairs(spec, match_tensors(spec, found, family.weight_names))
+    return Checkpoint(name, spec, tensors, read_tokenizer(folder, family.eos_token_id))
+
+
+def shards_in_use(folder: Path, family: Family) -> list[str]:
+    """By the index. A shard that holds only a vision tower, say, is left out."""
+    if not (folder / INDEX).exists():
+        raise InputError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}; pickled .bin weights are not read")
+    shards = read_json(folder / INDEX, _Index).weight_map
+    names = sorted({file for tensor, file in shards.items() if family.weight_name(tensor)})
+    if outside := [name for name in names if Path(name).name != name]:
+        raise InputError(f"{folder / INDEX} names a file outside its folder: {outside[0]}")
+    return names
+
+
+def _drop_tied_head(found: dict[str, StoredTensor], family: Family) -> None:
+    """A tied table may be saved under either name, or under both."""
+    if head := found.pop(name_in_file("head", family.weight_names), None):
+        embedding = found.setdefault(name_in_file("embedding", family.weight_names), head)
+        if embedding is not head and embedding.read().data.tobytes() != head.read().data.tobytes():
+            raise InputError(f"tie_word_embeddings is true, but {head.stored_name} differs from the embedding")
+
+
+def _list_tensors(file: Path, family: Family) -> dict[str, StoredTensor]:
+    tensors = {}
+    with reading(file), safe_open(file, "numpy") as contents:
+        for key in contents.keys():  # noqa: SIM118 (not a mapping)
+            if not (name := family.weight_name(key)):
+                continue
+            header = contents.get_slice(key)
+            if header.get_dtype() not in _FORMATS:
+                raise InputError(f"the tensor {key} has type {header.get_dtype()}; F32, BF16 and F16 are read")
+            format = _FORMATS[header.get_dtype()]
+            tensors[name] = StoredTensor(key, format, tuple(header.get_shape()), partial(_read_tensor, file, key))
+    return tensors
+
+
+def _read_tensor(file: Path, key: str) -> Tensor:
+    # Opened anew each time: a mapping that stayed open would keep the whole file resident.
+    with reading(file), safe_open(file, "numpy") as contents:
+        return Tensor.of_floats(contents.get_tensor(key))

@@ -1,0 +1,93 @@
+"""Finds a model's weights among the tensors of a file, which may fuse them, stack them or reorder their rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from checkpoints.checkpoint import StoredTensor
+from model.errors import InputError
+from model.families.family import WeightNames
+from model.rope import halves_to_pairs
+from model.spec import ModelSpec, Shape, split_name
+from model.weights.formats import Tensor
+
+
+def name_in_file(name: str, names: WeightNames) -> str:
+    """The first name that a format has for a weight of `ModelSpec.weights`."""
+    return names_in_file(name, names)[0]
+
+
+def names_in_file(name: str, names: WeightNames) -> list[str]:
+    role, layer = split_name(name)
+    return [option.replace("{layer}", str(layer)) for option in names[role]]
+
+
+def match_tensors(spec: ModelSpec, found: Mapping[str, StoredTensor], names: WeightNames) -> dict[str, StoredTensor]:
+    """Picks exactly the model's weights out of `found`."""
+    held: dict[str, list[str]] = defaultdict(list)  # The weights under each stored name.
+    for name in spec.weights:
+        options = names_in_file(name, names)
+        held[next((each for each in options if each.format(expert=0) in found), options[0])].append(name)
+
+    tensors, left = {}, dict(found)
+    for stored_name, members in held.items():
+        shapes = [spec.weights[name].shape for name in members]
+        axis = max(0, len(shapes[0]) - 2)  # That of the rows.
+        fused = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+        if "{expert}" in stored_name:
+            whole = _stacked([_take(left, stored_name.format(expert=each), fused[1:]) for each in range(fused[0])])
+        else:
+            whole = _take(left, stored_name, fused)
+        first = 0
+        for name, shape in zip(members, shapes, strict=True):
+            tensors[name] = whole if shape == fused else _rows(whole, shape, axis, first)
+            first += shape[axis]
+    if left:
+        raise InputError(f"{len(left)} tensor(s) have no place in this model, such as {next(iter(left))}")
+    return {name: tensors[name] for name in spec.weights}
+
+
+def rotate_pairs(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """For formats whose RoPE turns two halves: reorders the rows of q and k as they are read."""
+
+    def reordered(stored: StoredTensor, dims: int) -> StoredTensor:
+        head = np.r_[halves_to_pairs(np.arange(dims), dims), dims : spec.head_dim]
+
+        def read() -> Tensor:
+            data = stored.read().data
+            return Tensor(stored.format, data.reshape(-1, spec.head_dim, *data.shape[1:])[:, head].reshape(data.shape))
+
+        return replace(stored, read=read)
+
+    return {
+        name: reordered(stored, dims) if (dims := spec.weights[name].rotated_dims) else stored
+        for name, stored in tensors.items()
+    }
+
+
+def _take(left: dict[str, StoredTensor], stored_name: str, shape: Shape) -> StoredTensor:
+    if not (stored := left.pop(stored_name, None)):
+        raise InputError(f"the tensor {stored_name} is missing")
+    if stored.shape != shape:
+        raise InputError(
+            f"the tensor {stored_name} has shape {list(stored.shape)}, but the configuration needs {list(shape)}"
+        )
+    return stored
+
+
+def _stacked(parts: list[StoredTensor]) -> StoredTensor:
+    first = parts[0]
+    if odd := next((part for part in parts if part.format != first.format), None):
+        raise InputError(f"{odd.stored_name} is {odd.format.name}, but {first.stored_name} is {first.format.name}")
+    return replace(
+        first,
+        shape=(len(parts), *first.shape),
+        read=lambda: Tensor(first.format, np.stack([part.read().data for part in parts])),
+    )
+
+
+def _rows(whole: StoredTensor, shape: Shape, axis: int, first: int) -> StoredTensor:
+    index = (slice(None),) * axis + (slice(first, first + shape[axis]),)
+    return replace(whole, shape=shape, read=lambda: Tensor(whole.format, whole.read().data[index].copy()))

@@ -1,0 +1,1 @@
+"""The files that a tokenizer comes in. Each gives a `Tokenizer`."""

@@ -1,0 +1,134 @@
+// Matrix products over threads: what the dense and the routed layers are both built from.
+#pragma once
+
+#include <cstring>
+#include <optional>
+
+#include "handler.h"
+
+namespace hloserve {
+
+using Vector = ffi::Buffer<ffi::F32, 1>;
+
+// XLA has no optional arguments, so an empty buffer stands for none.
+template <typename Buffer>
+const float* data_or_null(const Buffer& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+template <typename Buffer>
+bool is_absent_or(const Buffer& buffer, size_t count) {
+  return buffer.element_count() == 0 || buffer.element_count() == count;
+}
+
+inline bool can_run(int32_t isa_index, const Count& live, const Rows& x) {
+  return supported_isa(isa_index) && *live.typed_data() >= 0 && *live.typed_data() <= x.dimensions()[0];
+}
+
+inline ffi::Error misfit() { return ffi::Error::InvalidArgument("linear: the weights, rows and live count do not fit together"); }
+
+struct Norm {
+  const float* weight;  // Null for no norm.
+  float epsilon;
+};
+
+// A packed matrix, or one of the same size for each expert.
+struct Matrix {
+  Format format;
+  const uint8_t* data;
+  int64_t rows, tiles;
+  const float* bias;  // May be null.
+
+  int64_t panels() const { return ceil_div(rows, kPanel); }
+  int64_t panel_bytes() const { return tiles * tile_bytes(format); }
+
+  // Nothing unless `packed`, [experts...][panels][tiles][tile bytes], holds matrices of this format and size.
+  template <typename Packed>
+  static std::optional<Matrix> of(const Packed& packed, int32_t code, int64_t rows, int64_t columns) {
+    if (code < 0 || Format{code} >= Format::kCount) return {};
+    const auto sizes = packed.dimensions();
+    const Matrix matrix{Format{code}, packed.typed_data(), rows, sizes[sizes.size() - 2], nullptr};
+    const bool fits = sizes[sizes.size() - 3] == matrix.panels() && sizes.back() == tile_bytes(matrix.format) &&
+                      matrix.tiles * layout_of(matrix.format).blocks == ceil_div(columns, kBlock);
+    return fits ? std::optional(matrix) : std::nullopt;
+  }
+};
+
+// Consecutive rows of a product that meet the same expert's matrix. A dense layer has one run.
+struct Run {
+  int64_t expert, first, count;
+};
+
+// The tokens that go into a product. Token t becomes the rows rows[t * copies + i], or just row t if `rows` is null.
+struct Input {
+  const float* x;
+  int64_t tokens, columns;
+  Norm norm;
+  std::vector<Run> runs;
+  const int32_t* rows = nullptr;
+  int copies = 1;
+};
+
+// As many rows as the inner loops take at once, and which share of the next panel to fetch while working on them.
+struct Group {
+  int64_t expert, first;
+  int size;
+  int64_t share, shares;
+};
+
+// An input, normalised, rounded for one format and laid out in groups. A thread has one of these at a time.
+class Activations {
+ public:
+  Activations(const Isa& isa, int threads, Format format, const Input& input);
+
+  // Calls body(panel, group) for every pair. A thread takes a panel through all the groups of a slab in turn.
+  template <typename Body>
+  void for_each(int64_t panels, const Body& body) const {
+    parallel_for(threads_, (static_cast<int64_t>(slabs_.size()) - 1) * panels, [&](int64_t task) {
+      for (size_t g = slabs_[task / panels]; g < slabs_[task / panels + 1]; ++g) body(task % panels, groups_[g]);
+    });
+  }
+
+  // Writes [group.size][kPanel] products, with the matrix's bias added.
+  void multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const;
+
+ private:
+  void cut_into_groups(const Run& run);
+  void prepare(const Input& input, int64_t token) const;
+
+  const Isa& isa_;
+  int threads_;
+  Format format_;
+  int64_t blocks_, group_size_, block_bytes_;
+  std::vector<Group> groups_;
+  std::vector<size_t> slabs_{0};  // Where each starts among the groups, and where the last ends.
+  std::vector<int32_t> group_of_row_;
+  uint8_t* data_;
+};
+
+// Calls write(index, product) for each element of a group's panel that lies inside `out`, and stores what it returns.
+template <typename Write>
+void deliver(const float* products, float* out, int64_t columns, int64_t panel, const Group& group, Write write) {
+  const int64_t width = std::min<int64_t>(kPanel, columns - panel * kPanel);
+  for (int t = 0; t < group.size; ++t) {
+    const int64_t start = (group.first + t) * columns + panel * kPanel;
+    float row[kPanel];
+    if (width == kPanel) {  // A fixed length lets the compiler use whole vectors.
+      for (int i = 0; i < kPanel; ++i) row[i] = write(start + i, products[t * kPanel + i]);
+      std::memcpy(out + start, row, sizeof row);
+    } else {
+      for (int i = 0; i < width; ++i) out[start + i] = write(start + i, products[t * kPanel + i]);
+    }
+  }
+}
+
+constexpr auto unchanged = [](int64_t, float product) { return product; };
+
+// out = input * matrix
+void plain_product(const Isa& isa, int threads, const Input& input, const Matrix& matrix, float* out);
+
+// out = activation(input * gate) * (input * up)
+void gated_product(const Isa& isa, int threads, const Input& input, const Matrix& gate, const Matrix& up,
+                   Activation activation, float* out);
+
+}  // namespace hloserve

@@ -1,6 +1,7 @@
-import itertools
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -15,55 +16,123 @@ from model.errors import InputError
 from model.weights.formats import FORMATS
 from server import Engine
 from tests import models
-from tests.model.quantised import random_tensor
+from tests.checkpoints.gguf_writer import write_gguf
+from tests.families import FAMILIES, PROMPT, errors_beside_transformers, save_random
 
 TOKENS = list(range(5, 40))
 
 
-def write_gguf(path, saved, formats=None, keys=(), tensors=()):
-    """As llama.cpp's converter would. With `formats`, the reference's matrices become random blocks of each in turn."""
-    config, rng = saved.reference.config, np.random.default_rng(0)
-    kind = config.model_type
-    writer = gguf.GGUFWriter(path, kind)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    bpe = json.loads((saved.folder / "tokenizer.json").read_text())["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (len(bpe["vocab"]) - 2))
-    writer.add_token_merges([" ".join(merge) for merge in bpe["merges"]])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(1)
-    writer.add_add_bos_token(True)
-    writer.add_chat_template(models.TEMPLATE)
-    for key, value in dict(keys).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+def save_as_gguf_allows(folder, kind, **settings):
+    """GGUF has no keys for some options, so those are set as llama.cpp assumes them."""
+    scalings = [{"rope_type": "linear"}, {"rope_type": "yarn", "original_max_position_embeddings": 64}]
+    scalings.append(scalings[1] | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    rope = scalings[2 if kind in ("llama", "smollm3") else FAMILIES.index(kind) % 2] | {
+        "factor": 8.0,
+        "rope_theta": 500.0,
+    }
+    assumed = {} if kind in ("phi3", "gemma3_text") else {"rope_parameters": rope}
+    assumed |= {
+        "qwen3_moe": {"norm_topk_prob": True},
+        "olmoe": {"norm_topk_prob": False},
+        "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 5},
+        **dict.fromkeys(("gemma2", "gemma3_text"), {"head_dim": 16, "query_pre_attn_scalar": 16}),  # noqa: RUF024
+    }.get(kind, {})
+    return save_random(folder, kind, **assumed | settings)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    formats = itertools.cycle(formats or [None])
-    for name, weight in saved.reference.named_parameters():
-        data, type = weight.detach().numpy(), None
-        if data.ndim == 2 and (format := next(formats)):
-            tensor, values = random_tensor(rng, format, *data.shape)
-            weight.data = torch.tensor(values)
-            data, type = tensor.data.view(np.uint8), tensor.format.ggml_type
-        if kind == "llama" and ("q_proj" in name or "k_proj" in name):
-            data = data.reshape(-1, 2, config.head_dim // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=type)
-    for name, (data, type) in dict(tensors).items():
-        writer.add_tensor(name, data, raw_dtype=type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_family_agrees_with_transformers(kind, tmp_path):
+    saved = save_as_gguf_allows(tmp_path, kind)
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", saved))
+    np.testing.assert_allclose(models.dense_logits(checkpoint, PROMPT), saved.logits(PROMPT), rtol=0, atol=1e-3)
+
+
+def test_experts_in_mixed_formats_run_on_the_kernels(tmp_path):
+    """Every expert is chosen, so that rounding cannot tip a choice."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 2, "num_experts_per_tok": 2}
+    saved = models.save_tiny(tmp_path, "mixtral", **sizes)
+    path = write_gguf(tmp_path / "model.gguf", saved, list(FORMATS))
+    np.testing.assert_allclose(models.dense_logits(open_checkpoint(path), TOKENS), saved.logits(TOKENS), atol=1e-4)
+    with Engine(path) as engine:
+        stacks = {format.name for name, format in engine.loop._runner.plan.formats.items() if "expert" in name}
+        assert (len(stacks), engine.facts.kernels != "plain XLA") == (6, True)
+        assert errors_beside_transformers(engine, saved).max() < 0.08
+
+
+def test_every_type_that_gguf_dequantises_loads_and_a_conversion_is_announced(tmp_path, caplog):
+    saved, rng, converted = (
+        models.save_tiny(tmp_path, hidden_size=256, tie_word_embeddings=True),
+        np.random.default_rng(0),
+        [],
+    )
+    for type, (block, size) in gguf.GGML_QUANT_SIZES.items():
+        # Bytes that are small as exponents, wherever a type keeps its scales.
+        raw = rng.integers(0x20, 0x3C, (300, 256 // block * size), dtype=np.uint8) + np.uint8(
+            0x48 * (type.name == "MXFP4")
+        )
+        try:
+            expected = gguf.dequantize(raw, type)
+        except NotImplementedError:
+            continue
+        caplog.clear()
+        path = write_gguf(tmp_path / "model.gguf", saved, tensors={"output.weight": (raw, type)})
+        head = open_checkpoint(path).tensors["head"]
+        assert np.linalg.norm(head.floats() - expected) <= 0.01 * np.linalg.norm(expected) > 0, type.name
+        if head.format.ggml_type != type:
+            assert f"{type.name}, for which there are no kernels" in caplog.text
+            converted.append(type.name)
+    assert {"Q2_K", "Q3_K", "IQ4_XS", "IQ1_S", "TQ1_0", "MXFP4"} <= set(converted)
+
+
+def test_a_split_file_opens_by_any_part_or_by_its_folder(tiny, tmp_path):
+    write_gguf(tmp_path / "model.gguf", tiny, split_max_tensors=8)
+    parts = sorted(tmp_path.glob("*.gguf"))
+    assert len(parts) == 3
+    for source in (parts[0], parts[2], tmp_path):
+        np.testing.assert_array_equal(
+            open_checkpoint(source).tensors["head"].floats(), tiny.reference.lm_head.weight.detach()
+        )
+    assert open_tokenizer(parts[1]).chat_template == models.TEMPLATE
+    parts[1].unlink()
+    with pytest.raises(InputError, match="00002-of-00003.gguf: No such file"):
+        open_checkpoint(parts[0])
+
+
+def llama_cpp_source():
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE does not name a checkout of llama.cpp")
+    return Path(source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_what_the_converter_of_llama_cpp_writes_agrees_with_transformers(kind, tmp_path):
+    """Its converter keeps fewer options than the format can hold, and knows only real vocabularies."""
+    source = llama_cpp_source()
+    kept = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+    kept |= {
+        "mistral": {"sliding_window": None},
+        "mixtral": {"sliding_window": None},
+        "qwen2": {"use_sliding_window": False, "layer_types": None},
+        "qwen3": {"use_sliding_window": False},
+        "qwen3_moe": {"use_sliding_window": False, "mlp_only_layers": [], "decoder_sparse_step": 1},
+        "smollm3": {"use_sliding_window": False, "sliding_window": None},
+        "olmoe": {"clip_qkv": None, "rms_norm_eps": 1e-5},
+        "phi3": {"rope_parameters": {"rope_type": "longrope", "short_factor": [2] * 8, "long_factor": [5] * 8}},
+        "gemma": {"rope_parameters": None, "tie_word_embeddings": True},
+        "gemma2": {"rope_parameters": None, "tie_word_embeddings": True, "layer_types": None},
+        "gemma3_text": {"num_hidden_layers": 7, "sliding_window_pattern": 6, "layer_types": None},
+    }.get(kind, {})
+    saved = save_as_gguf_allows(tmp_path, kind, **kept)
+    script = (
+        "import sys; sys.path[:0] = [sys.argv.pop(1)]; import convert_hf_to_gguf, conversion.base as base;"
+        "base.TextModel.prepare_metadata = lambda self, vocab_only: base.ModelBase.prepare_metadata(self, vocab_only);"
+        "convert_hf_to_gguf.main()"
+    )
+    command = [sys.executable, "-c", script, source, tmp_path, "--outtype", "f32", "--outfile", tmp_path / "model.gguf"]
+    subprocess.run(command, check=True)
+    checkpoint = open_checkpoint(tmp_path / "model.gguf")
+    np.testing.assert_allclose(models.dense_logits(checkpoint, PROMPT), saved.logits(PROMPT), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])
@@ -82,7 +151,7 @@ def test_every_format_mixed_in_one_file(kind, tmp_path):
     np.testing.assert_allclose([token.logprob for token in tokens], expected, atol=0.05)
 
 
-def test_rope_factors_are_applied(tmp_path):
+def test_rope_factors_are_applied_on_top_of_linear_scaling(tmp_path):
     rope = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 6.0}
     saved = models.save_tiny(tmp_path, rope_parameters=rope)
     factors = {"rope_freqs.weight": (np.full(8, 3, np.float32), None)}
@@ -109,9 +178,7 @@ def test_a_real_vocabulary_tokenises_as_its_own_tokenizer():
 
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder", "phi-3"])
 def test_token_ids_equal_those_of_llama_cpp(name):
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("LLAMA_CPP_SOURCE does not name a checkout of llama.cpp, whose test vocabularies this reads")
-    path = Path(source) / f"models/ggml-vocab-{name}.gguf"
+    path = llama_cpp_source() / f"models/ggml-vocab-{name}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     tokenizer = open_tokenizer(path)

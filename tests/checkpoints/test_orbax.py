@@ -51,6 +51,13 @@ def test_format_version_1_still_opens():
     assert (checkpoint.tokenizer.encode("b a"), checkpoint.tokenizer.end_ids) == ([1, 0], {2})
 
 
+def test_format_version_2_still_opens():
+    """The expected values are transformers', for the small mixture with windows that was converted."""
+    expected = json.loads((Path(__file__).parent / "stored/version_2.json").read_text())
+    logits = models.dense_logits(open_checkpoint(Path(__file__).parent / "stored/version_2"), expected["prompt"])
+    np.testing.assert_allclose(logits[-1], expected["logits"], rtol=0, atol=1e-4)
+
+
 def test_a_newer_version_is_refused(converted):
     (converted / "hloserve.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):

@@ -99,8 +99,10 @@ def test_the_handlers_under_address_sanitizer(build):
         f"import pathlib, sys, pytest, model.kernels.cpu as cpu; cpu.LIBRARY = pathlib.Path({str(library)!r});"
         "code = pytest.main(); assert str(cpu.LIBRARY) in open('/proc/self/maps').read(); sys.exit(code)"
     )
-    chosen = "(twin or slabs or chunking or definition) and not plain"
-    tests = [Path(__file__).with_name(name) for name in ("test_cpu_linear.py", "test_paged_attention.py")]
+    chosen = "(twin or slabs or chunking or definition) and not plain and not xla_linear"
+    tests = [
+        Path(__file__).with_name(name) for name in ("test_cpu_linear.py", "test_experts.py", "test_paged_attention.py")
+    ]
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     command = [sys.executable, "-c", script, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen, *tests]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)

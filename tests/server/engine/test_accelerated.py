@@ -25,7 +25,8 @@ from server.engine.decoder_runner import DecoderRunner
 from server.engine.options import Options
 from server.engine.peers import Peers
 from server.engine.request import Request
-from tests.model.kernels.test_paged_attention import definition, make_config, make_sequences, run_in_chunks
+from tests.families import save_random
+from tests.model.kernels.test_paged_attention import LAYERS, definition, make_config, make_sequences, run_in_chunks
 from tests.server.engine.test_engine import PROMPT, assert_follows_transformers
 
 SIZES = {"max_batch": 3, "max_context": 320}
@@ -57,6 +58,17 @@ def test_batched_requests_across_every_compiled_size_give_the_tokens_of_transfor
         assert reply.token_ids == tiny.logits(prompt + reply.token_ids)[len(prompt) - 1 : -1].argmax(1).tolist()
         assert len(reply.tokens) == count
     assert_follows_transformers(engine, tiny, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["phi3", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_windows_longrope_and_experts_hold_while_decodes_are_queued_ahead(kind, tmp_path):
+    window = {"sliding_window": 9} | ({} if kind == "phi3" else {"use_sliding_window": True})
+    saved = save_random(tmp_path, kind, num_hidden_layers=2, **window)
+    with start(tmp_path, GpuKernels("xla"), dtype="float32", max_batch=1, max_context=200) as engine:
+        assert (engine.facts.kernels, engine.limits.window) == ("GPU kernels without cuDNN", 9)
+        assert engine.generate(PROMPT[:50], max_new_tokens=40, ignore_eos=True).token_ids == saved.greedy(
+            PROMPT[:50], 40
+        )
 
 
 def test_a_decode_starts_before_the_last_is_read_and_no_logits_reach_the_host(engine, monkeypatch):
@@ -100,11 +112,19 @@ def test_cudnn_is_absent_here_so_plain_xla_serves_quantised_weights_and_says_so(
 
 
 @pytest.mark.parametrize("kernels", [GpuKernels("xla"), TpuKernels()], ids=["gpu", "tpu in interpret mode"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.04)])
-def test_attention_agrees_with_its_definition_in_a_cache_full_of_nans(monkeypatch, kernels, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "layer"),
+    [
+        ("float32", 2e-5, {}),
+        ("bfloat16", 0.04, {}),
+        ("float32", 2e-5, LAYERS["window"] | LAYERS["partial RoPE"] | {"score_scale": 0.3}),
+        ("float32", 2e-5, LAYERS["capped"] | LAYERS["no RoPE"]),
+    ],
+)
+def test_attention_agrees_with_its_definition_in_a_cache_full_of_nans(monkeypatch, kernels, dtype, tolerance, layer):
     monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=True))
     monkeypatch.setattr(TypedInt, "shape", (), raising=False)  # JAX 0.10's interpreter asks an integer for its shape.
-    config = make_config(heads=6, kv_heads=3, head_dim=24)  # Both the heads and their size need padding.
+    config = make_config(heads=6, kv_heads=3, head_dim=24, **layer)  # Both the heads and their size need padding.
     sequences = make_sequences(config)
     for sequence, actual in zip(sequences, run_in_chunks(kernels, config, sequences, 70, dtype), strict=True):
         np.testing.assert_allclose(actual, definition(config, *sequence), atol=tolerance)

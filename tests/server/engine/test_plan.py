@@ -62,6 +62,23 @@ def test_qwen2_with_its_whole_context(plan):
     assert made.total_bytes < 2.3 * GB
 
 
+def test_window_layers_are_given_only_their_windows(plan):
+    gemma = LLAMA2_7B | {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 512, "head_dim": 128}
+    gemma |= {"num_key_value_heads": 1, "max_position_embeddings": 32768}
+    layer_bytes = plan(gemma, 64 * GB, max_batch=2, max_context=32768).cache_bytes / (2 * 128 * 2)
+    assert 2 * (32768 + 5 * 512) < layer_bytes < 2 * (32768 + 5 * 640)
+
+    mistral = LLAMA2_7B | {"model_type": "mistral", "max_position_embeddings": 131072}
+    made = plan(mistral, 8 * GB, quant="q4_0")  # One whole context would take 17 GB.
+    assert (made.max_context, made.shortfall, made.cache_bytes <= 2 * GB) == (131072, None, True)
+
+
+def test_every_expert_is_counted_and_routers_stay_float32(plan):
+    made = plan(LLAMA2_7B | {"model_type": "mixtral", "intermediate_size": 14336}, 64 * GB, quant="q4_0")
+    assert made.weight_bytes.total() == pytest.approx(46_702_792_704 * 4.5 / 8, rel=1e-3)
+    assert (made.formats["layers.0.router"].name, made.formats["layers.0.expert_up"].name) == ("float32", "q4_0")
+
+
 def test_an_accelerator_gets_bfloat16_and_a_cache_that_fills_most_of_what_is_free(plan):
     made = plan(LLAMA2_7B, 60 * GB, GpuKernels())
     assert (made.formats["layers.0.wq"].name, made.cache_dtype.name) == ("bfloat16", "bfloat16")

@@ -4,25 +4,35 @@ import random
 
 import pytest
 
-from model.paging import PAGE
+from model.paging import PAGE, Limits
 from server.engine.pages import PagePool
 from server.engine.scheduler import Scheduler, Sequence
 
 
-def run_step(scheduler, cache, chunks):
+def run_step(scheduler, cache, chunks, window):
+    """A slot holds the text up to it, and which of LongRoPE's factors it was turned by."""
+
+    def places(sequence, position, reader):
+        yield "whole", sequence.pages[position // PAGE], position % PAGE
+        if window and position > reader - window:
+            assert position // PAGE >= sequence.window.dropped
+            yield "window", sequence.window.pages[position // PAGE - sequence.window.dropped], position % PAGE
+
     for sequence, start, tokens, _ in chunks:
         history = sequence.tokens[:start] + tokens
         for position in range(start, len(history)):
-            cache[sequence.pages[position // PAGE], position % PAGE] = history[: position + 1]
+            cache |= dict.fromkeys(places(sequence, position, start), (history[: position + 1], sequence.is_long))
     for sequence, start, _, _ in chunks:
         for position in range(start + 1):
-            assert cache[sequence.pages[position // PAGE], position % PAGE] == sequence.tokens[: position + 1]
+            for place in places(sequence, position, start):
+                assert cache[place] == (sequence.tokens[: position + 1], sequence.is_long)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_traffic_keeps_every_cache_intact_and_leaks_no_page(seed):
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("window", "window_pages", "long_after"), [(None, 0, None), (5, 7, 50), (20, 9, None)])
+def test_random_traffic_keeps_every_cache_intact_and_leaks_no_page(seed, window, window_pages, long_after):
     rng, cache, limits = random.Random(seed), {}, {}
-    scheduler = Scheduler(pages=9, max_batch=4, step_tokens=24, step_logits=7)
+    scheduler = Scheduler.within(Limits(9, 4, 144, 9, 24, 7, window, window_pages, long_after))
     arrivals = [Sequence([rng.randrange(2)] * rng.randrange(1, 60) + [rng.randrange(9)]) for _ in range(30)]
     everyone = list(arrivals)
     for _ in range(5000):
@@ -34,7 +44,10 @@ def test_random_traffic_keeps_every_cache_intact_and_leaks_no_page(seed):
         assert sum(len(chunk.tokens) for chunk in chunks) <= 24
         assert sum(chunk.logits for chunk in chunks) <= 7
         assert len(scheduler.running) <= 4
-        run_step(scheduler, cache, chunks)
+        for chunk in chunks:
+            assert chunk.sequence.is_long == (max(chunk.end, len(chunk.sequence.tokens)) > (long_after or 999))
+            assert not window or chunk.sequence.window.dropped == max(0, chunk.start + 1 - window) // PAGE
+        run_step(scheduler, cache, chunks, window)
         for sequence, _, tokens, logits in chunks:
             accepted = rng.randrange(logits) if logits else 0
             if logits:
@@ -46,8 +59,22 @@ def test_random_traffic_keeps_every_cache_intact_and_leaks_no_page(seed):
                 del limits[sequence]
     assert not limits
     assert scheduler.pool.free == 9
+    assert not window or scheduler.windows.pool.free == window_pages
     assert any(sequence.preemptions for sequence in everyone)
     assert any(sequence.reused for sequence in everyone)
+
+
+def test_a_long_text_holds_few_window_pages_and_its_continuation_finds_them():
+    scheduler = Scheduler.within(Limits(9, 1, 1600, 100, 32, 4, window=20, window_pages=5))
+    scheduler.add(first := Sequence(list(range(1000))))
+    while first.uncomputed:
+        scheduler.advance(first, len(scheduler.schedule()[0].tokens))
+    assert (len(first.pages), len(first.window.pages)) == (63, 2)
+    scheduler.remove(first)
+    for tokens, reused in ((1010, 992), (500, 0)):  # The window in the middle of the text is long gone.
+        scheduler.add(later := Sequence(list(range(tokens))))
+        assert scheduler.schedule()[0].start == reused
+        scheduler.remove(later)
 
 
 def test_decodes_go_before_the_chunks_of_a_long_prompt():

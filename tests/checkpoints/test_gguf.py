@@ -94,7 +94,7 @@ def test_a_split_file_opens_by_any_part_or_by_its_folder(tiny, tmp_path):
         )
     assert open_tokenizer(parts[1]).chat_template == models.TEMPLATE
     parts[1].unlink()
-    with pytest.raises(InputError, match="00002-of-00003.gguf: No such file"):
+    with pytest.raises(InputError, match=r"00002-of-00003\.gguf: No such file"):
         open_checkpoint(parts[0])
 
 

@@ -1,25 +1,18 @@
 """The HTTP application."""
 
 from collections.abc import Collection
-from importlib import resources
 from importlib.metadata import version
 
 import fastapi
 import prometheus_client
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 
-from server.api import errors, inference, tgi
+from server.api import errors, inference, playground, tgi
 from server.api.anthropic import messages
 from server.api.gate import Gate
 from server.api.openai import chat, completions, responses
 from server.api.openai.response_store import ResponseStore
 from server.api.service import Service, ready_service
-
-# The page may load nothing from elsewhere, and talk only to this server.
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-)
 
 
 def create_app(service: Service, api_key: str | None = None, allowed_origins: Collection[str] = ()) -> fastapi.FastAPI:
@@ -38,13 +31,8 @@ def create_app(service: Service, api_key: str | None = None, allowed_origins: Co
             allow_private_network=True,
         )
     app.router.routes[:0] = inference.ROUTES
-    for router in (inference.router, tgi.router, completions.router, chat.router, responses.router, messages.router):
-        app.include_router(router)
-    page = (resources.files("server.api") / "playground.html").read_text(encoding="utf-8")
-
-    @app.get("/", response_class=HTMLResponse)
-    async def playground() -> HTMLResponse:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+    for routes in (inference, tgi, completions, chat, responses, messages, playground):
+        app.include_router(routes.router)
 
     @app.get("/health")
     async def health(http: fastapi.Request) -> dict[str, str]:

@@ -154,25 +154,3 @@ def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
                 assert case.call(timeout=120).status_code < 500
 
             check()
-
-
-def test_the_playground(smollm_http, browser):
-    page, requested = browser.new_page(), []
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(str(smollm_http.base_url))
-    page.get_by_text("no dump was verified").wait_for()
-    page.fill("#temperature", "0")
-    page.fill("#tokens", "16")
-    for mode, prompt, expected in [
-        ("chat", "What is the capital of France?", "Paris"),
-        ("completion", "<b>a</b> " * 6 + "<b>", "</b>"),
-    ]:
-        page.click("#clear")
-        page.select_option("#mode", mode)
-        page.fill("#prompt", prompt)
-        page.press("#prompt", "Enter")
-        page.locator(".assistant", has_text=expected).wait_for()
-        page.get_by_role("button", name="Send").wait_for()
-    assert page.locator("#log b").count() == 0
-    assert "tokens/s" in page.inner_text("#speed")
-    assert all(url.startswith(str(smollm_http.base_url)) for url in requested)

@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard model/kernels/native/*)
 
-.PHONY: run test lint bench docker-test
+.PHONY: run test test-clients lint bench docker-test
 
 run: $(VENV)/.installed  ## Serve a model: make run ARGS="SOURCE --quant q4_0"
 	$(BIN)/hloserve serve $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-clients: $(VENV)/.installed-dev  ## Agent frameworks, guidellm and lm-eval, in an environment of their own.
+	$(PYTHON) -m venv $(VENV)/clients
+	$(VENV)/clients/bin/pip install --no-compile --requirement tests/server/clients/requirements.txt
+	CLIENTS_VENV=$(VENV)/clients $(BIN)/pytest -m slow tests/server/api/test_frameworks.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

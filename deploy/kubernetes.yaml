@@ -65,8 +65,8 @@ spec:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
             timeoutSeconds: 3
-          livenessProbe:
-            httpGet: { path: /health, port: http }
+          livenessProbe: # Unlike /health, it passes while requests drain.
+            httpGet: { path: /v2/health/live, port: http }
             periodSeconds: 10
             timeoutSeconds: 5
           lifecycle:

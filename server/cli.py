@@ -17,6 +17,7 @@ from hlo.inspect.cli import inspect
 from hlo.run.cli import run
 from hlo.verify.cli import verify
 from model.errors import InputError
+from server import logs
 from server.engine.options import DEFAULT_SOURCE, Cluster, Options, Quant
 from server.settings import Settings, read_origin
 
@@ -62,6 +63,14 @@ def serve(
     inputs: Annotated[
         list[str] | None, option("INPUTS", "Keep these inputs of a module on the device.", metavar="[NAME=]IN.npz")
     ] = None,
+    infer_timeout: Annotated[
+        float, option("INFER_TIMEOUT", "How long one run of a module may take.", metavar="SECONDS")
+    ] = Settings.infer_timeout,
+    drain_timeout: Annotated[
+        float, option("DRAIN_TIMEOUT", "How long requests may go on after SIGTERM.", metavar="SECONDS")
+    ] = Settings.drain_timeout,
+    log_level: Annotated[logs.Level, option("LOG_LEVEL", "debug adds the health checks.")] = Settings.log_level,
+    log_format: Annotated[logs.Format, option("LOG_FORMAT", "json is one object on each line.")] = Settings.log_format,
     device: DeviceOption = None,
     tensor_parallel: TensorParallel = 1,
     coordinator: Annotated[
@@ -100,6 +109,10 @@ def serve(
         port=port,
         api_key=api_key,
         allowed_origins=tuple(map(read_origin, allow_origin or ())),
+        infer_timeout=infer_timeout,
+        drain_timeout=drain_timeout,
+        log_level=log_level,
+        log_format=log_format,
     )
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # A server has its GPU to itself, and JAX would take 75%.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")

@@ -15,12 +15,13 @@ from urllib.parse import urlsplit
 from hlo.verify.source import open_source
 from model import machine
 from model.errors import InputError
+from server import logs
 from server.api.app import create_app
 from server.api.service import Service
 from server.engine.options import DEFAULT_BATCH
 from server.engine.peers import find_peers
 from server.load import load
-from server.serve import DRAIN_SECONDS, announce, announce_address, listen
+from server.serve import announce, announce_address, listen
 from server.settings import Settings
 from server.sources import open_sources
 
@@ -35,8 +36,9 @@ class Replica:
     def __init__(self, settings: Settings, replicas: int, folder: Path) -> None:
         if folder.is_dir():  # So that the operator's relative paths mean the same here.
             os.chdir(folder)
-        logger.setLevel(logging.INFO)
-        self._service, self._settings = Service(is_one_of_many=replicas > 1), settings
+        logs.configure(settings.log_level, settings.log_format)
+        self._service = Service(is_one_of_many=replicas > 1, infer_timeout=settings.infer_timeout)
+        self._settings = settings
         load(self._service, settings, find_peers(settings.options))
         gc.freeze()
         announce(self._service)
@@ -46,12 +48,13 @@ class Replica:
 
     def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        if self._service.trouble:
-            raise RuntimeError(self._service.trouble)
+        if self._service.fault:
+            raise RuntimeError(self._service.fault)
 
 
 def serve_replicas(settings: Settings, replicas: int) -> None:
     """On the cluster that RAY_ADDRESS names, or else on one of its own on this machine."""
+    logs.configure(settings.log_level, settings.log_format)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if is_own := "RAY_ADDRESS" not in os.environ:
         if checkpoint := open_sources(settings).checkpoint:  # Ray would bury the reason in its tracebacks.
@@ -130,7 +133,7 @@ def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
         # More than a replica holds, so that it answers 429 itself and Ray queues nothing.
         max_ongoing_requests=2 * (options.max_batch or DEFAULT_BATCH) + 2 * options.max_queue + 1,
         health_check_period_s=_HEALTH_SECONDS,
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
         max_constructor_retry_count=1 if is_own else 3,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )

@@ -9,6 +9,7 @@ import signal
 import socket
 import textwrap
 import threading
+import time
 from collections.abc import Callable
 
 import uvicorn
@@ -16,42 +17,36 @@ import uvicorn
 from hlo.formats.inputs import listing
 from hlo.verify.source import open_source
 from model.errors import InputError
+from server import logs
 from server.api.app import create_app
-from server.api.service import Service
+from server.api.connections import PATIENCE_SECONDS, TimedProtocol
+from server.api.service import STOPPING, Service
 from server.engine.peers import ClusterPeers, find_peers
+from server.engine.request import UnavailableError
 from server.engine.startup import start_runner
 from server.load import load
 from server.settings import Settings
 
 logger = logging.getLogger("hloserve")
 
-DRAIN_SECONDS = 25  # Inside the 30 that Kubernetes allows by default.
 KEEP_ALIVE_SECONDS = 90  # Longer than clients and proxies keep a connection, or one may close as it is reused.
+_FAREWELL_SECONDS = 2  # After the drain, for the last replies and error events to be sent.
 _POLL_SECONDS = 0.5  # A signal that lands on another thread would never end a longer wait.
 
 
 def serve(settings: Settings) -> None:
+    logs.configure(settings.log_level, settings.log_format)
     if settings.cluster and settings.cluster.process_id:
         return _follow(settings)
     listener = listen(settings)
-    service, peers = Service(), None
-    config = uvicorn.Config(
-        create_app(service, settings.api_key, settings.allowed_origins),
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        access_log=False,
-        proxy_headers=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
-    http = uvicorn.Server(config)
+    service, peers = Service(infer_timeout=settings.infer_timeout), None
+    http = http_server(service, settings)
     # The main thread does the loading, so that a signal can interrupt it.
     thread = threading.Thread(target=http.run, args=([listener],), name="hloserve-http", daemon=True)
     thread.start()
 
     def drain(*_: object) -> None:
-        http.should_exit = True
+        service.is_draining = True
         _on_signal(lambda number, _: os._exit(128 + number))
         if not service.is_loaded:
             raise KeyboardInterrupt
@@ -63,9 +58,10 @@ def serve(settings: Settings) -> None:
             gc.freeze()  # A full collection over JAX's objects would stall every request for tens of milliseconds.
             announce(service)
             announce_address(settings.host, listener.getsockname()[1])
-            while thread.is_alive() and not http.should_exit and not peers.is_asked_to_stop:
+            while thread.is_alive() and not service.is_draining and not peers.is_asked_to_stop:
                 thread.join(_POLL_SECONDS)
         logger.info("Stopping once the requests in flight are done.")
+        finish_requests(service, settings.drain_timeout)
     finally:
         http.should_exit = True
         while thread.is_alive():
@@ -75,6 +71,31 @@ def serve(settings: Settings) -> None:
             peers.close()
         if not is_idle:
             os._exit(0)  # XLA cannot be interrupted, and a module may loop without end.
+
+
+def http_server(service: Service, settings: Settings) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(service, settings.api_key, settings.allowed_origins),
+        http=TimedProtocol,
+        log_config=None,
+        log_level="warning",
+        lifespan="on",  # It starts and flushes the export of traces.
+        ws="none",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_FAREWELL_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def finish_requests(service: Service, seconds: float) -> None:
+    """Meanwhile new requests and readiness checks get a 503. Generations that outlast the time end with an error."""
+    service.is_draining, deadline = True, time.monotonic() + seconds
+    while service.requests_in_flight and time.monotonic() < deadline:
+        time.sleep(0.02)
+    if service.requests_in_flight and service.engine:
+        service.engine.loop.abandon(STOPPING, UnavailableError)
 
 
 def _on_signal(handler: Callable[..., None]) -> None:
@@ -99,6 +120,9 @@ def listen(settings: Settings) -> socket.socket:
     except OSError as error:
         raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Accepted connections inherit it.
+    # The kernel buffers megabytes for a client that has stopped reading, so it notices long before the server could.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(PATIENCE_SECONDS * 1000))
     if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         logger.warning("Listening on %s without --api-key: anyone who can reach this port can use the model.", host)
     return listener

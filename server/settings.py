@@ -4,7 +4,10 @@ import re
 from dataclasses import dataclass, field
 
 from model.errors import InputError
+from server import logs
 from server.engine.options import Cluster, Options
+
+_LONGEST_TIMEOUT = 1_000_000  # Seconds.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,18 @@ class Settings:
     port: int = 8000
     api_key: str | None = None
     allowed_origins: tuple[str, ...] = ()
+    infer_timeout: float = 120
+    drain_timeout: float = 25  # Inside the 30 seconds that Kubernetes allows by default.
+    log_level: logs.Level = "info"
+    log_format: logs.Format = "text"
+
+    def __post_init__(self) -> None:
+        if not 0 < self.infer_timeout <= _LONGEST_TIMEOUT:
+            raise InputError(
+                f"--infer-timeout must be above 0 and at most {_LONGEST_TIMEOUT}, not {self.infer_timeout}"
+            )
+        if not 0 <= self.drain_timeout <= _LONGEST_TIMEOUT:
+            raise InputError(f"--drain-timeout must be between 0 and {_LONGEST_TIMEOUT}, not {self.drain_timeout}")
 
 
 def read_origin(text: str) -> str:

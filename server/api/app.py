@@ -4,23 +4,44 @@ from collections.abc import Collection
 from importlib.metadata import version
 
 import fastapi
-import prometheus_client
 from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CollectorRegistry
+from starlette.routing import Route
 
-from server.api import errors, inference, playground, tgi
+from server.api import errors, inference, monitoring, playground, tgi
 from server.api.anthropic import messages
 from server.api.gate import Gate
 from server.api.openai import chat, completions, responses
 from server.api.openai.response_store import ResponseStore
-from server.api.service import Service, ready_service
+from server.api.records import PROBE_PATHS, Recorder
+from server.api.service import Service
+
+_ROUTERS = [each.router for each in (inference, tgi, completions, chat, responses, messages, playground, monitoring)]
 
 
 def create_app(service: Service, api_key: str | None = None, allowed_origins: Collection[str] = ()) -> fastapi.FastAPI:
     app = fastapi.FastAPI(
-        title="hloserve", version=version("hloserve"), exception_handlers=errors.HANDLERS, docs_url=None, redoc_url=None
+        title="hloserve",
+        version=version("hloserve"),
+        exception_handlers=errors.HANDLERS,
+        docs_url=None,
+        redoc_url=None,
+        # Traces only, and only if the OTEL_* variables name an endpoint. FastAPI's logs could quote a prompt.
+        telemetry={
+            "auto_configure": True,
+            "metrics": False,
+            "logs": False,
+            "operation_spans": False,
+            "exclude": lambda scope: scope["path"] in PROBE_PATHS,
+        },
     )
-    app.state.service, app.state.responses = service, ResponseStore()
-    app.add_middleware(Gate, api_key=api_key, allowed_origins=allowed_origins)
+    app.state.service, app.state.responses, app.state.registry = service, ResponseStore(), CollectorRegistry()
+    app.router.routes[:0] = inference.ROUTES
+    for router in _ROUTERS:
+        app.include_router(router)
+
+    # From the inside out.
+    app.add_middleware(Gate, service=service, api_key=api_key, allowed_origins=allowed_origins)
     if allowed_origins:  # Outside the gate, since a preflight has no key and a refusal must be readable too.
         app.add_middleware(
             CORSMiddleware,
@@ -30,20 +51,6 @@ def create_app(service: Service, api_key: str | None = None, allowed_origins: Co
             expose_headers=["*"],
             allow_private_network=True,
         )
-    app.router.routes[:0] = inference.ROUTES
-    for routes in (inference, tgi, completions, chat, responses, messages, playground):
-        app.include_router(routes.router)
-
-    @app.get("/health")
-    async def health(http: fastapi.Request) -> dict[str, str]:
-        ready_service(http)
-        return {"status": "ready"}
-
-    @app.get("/metrics", response_class=fastapi.Response)
-    async def metrics() -> fastapi.Response:
-        """Still answered once the engine has died, when it is needed most."""
-        registries = [service.metrics.registry, *([service.engine.loop.metrics.registry] if service.engine else [])]
-        text = b"".join(map(prometheus_client.generate_latest, registries))
-        return fastapi.Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
-
+    routes = [*inference.ROUTES, *(each for router in _ROUTERS for each in router.routes if isinstance(each, Route))]
+    app.add_middleware(Recorder, routes=routes, registry=app.state.registry)
     return app

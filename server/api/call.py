@@ -32,13 +32,14 @@ class Call:
         self, http: fastapi.Request, model: TextModel, requests: Sequence[Request], *, streaming: bool
     ) -> None:
         self.model, self._path, self._streaming = model, http.scope["path"], streaming
+        http.state.model = model.name
         self._batches: asyncio.Queue[list[tuple[int, Token | GenerationError]]] = asyncio.Queue()
         self._held: list[tuple[int, Token | GenerationError]] = []
         self._event_loop = asyncio.get_running_loop()
         delivers = [partial(self._deliver, index) for index in range(len(requests))]
         self.generations = model.engine.submit(requests, delivers)
         self.completions = [Completion([]) for _ in requests]
-        http.state.generations = self.generations  # The gate cancels them however the reply ends, and logs them.
+        http.state.generations = self.generations  # The gate cancels them however the reply ends.
 
     def _deliver(self, index: int, event: Token | GenerationError) -> None:
         # Waking the event loop takes a core from the kernels, so it is done only when someone is waiting.

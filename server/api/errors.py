@@ -10,7 +10,8 @@ from jax.errors import JaxRuntimeError
 from starlette.exceptions import HTTPException
 
 from model.errors import InputError
-from server.engine.request import ContextLengthError, GenerationError, QueueFullError
+from server.engine.request import ContextLengthError, GenerationError, QueueFullError, UnavailableError
+from server.modules.served import RunTimeoutError
 
 _TGI_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
 _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -72,6 +73,10 @@ def failure_of(error: Exception, path: str) -> Failure:
             return Failure(422, str(error), param, "context_length_exceeded")
         case QueueFullError():
             return Failure(429, str(error), headers={"Retry-After": "1"})
+        case RunTimeoutError():
+            return Failure(504, str(error))
+        case UnavailableError():
+            return Failure(503, str(error))
     return Failure(422 if isinstance(error, InputError) else 500, str(error))
 
 

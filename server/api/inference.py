@@ -1,8 +1,7 @@
 """The Open Inference Protocol over HTTP, with Triton's extensions for binary tensors and for sequences."""
 
 import json
-import zlib
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, ClassVar
@@ -11,6 +10,7 @@ import fastapi
 import numpy as np
 import pydantic
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
 from pydantic import Field, NonNegativeInt
 from starlette.routing import Route
 
@@ -18,18 +18,17 @@ from hlo.formats.inputs import Arrays, listing
 from hlo.formats.program import Slot, by_key
 from hlo.ir.tensors import TensorType
 from model.errors import InputError, about
-from server.api import tensors
+from server.api import tensor_json, tensors
 from server.api.body import Body
-from server.api.gate import MAX_TENSOR_BYTES
 from server.api.preparing import TENSORS
 from server.api.service import ready_service
+from server.api.uploads import JSON_LENGTH, MAX_TENSOR_JSON_BYTES
 from server.modules.served import ServedModel, Turn
 
 router = fastapi.APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
-_JSON_LENGTH = "Inference-Header-Content-Length"
 _LONG_JSON = 20_000  # Bytes or values. Longer ones are converted off the event loop.
-_MAX_JSON_BYTES = 64 << 20
+_LONG_BINARY = 4 << 20  # Bytes. More are sent in parts, since one copy of them all would hold the GIL.
 
 
 class InputParameters(Body):
@@ -80,6 +79,7 @@ def _model(http: fastapi.Request) -> ServedModel:
         raise fastapi.HTTPException(
             404, f"there is no such model; those here, as version 1, are: {', '.join(service.models) or 'none'}"
         )
+    http.state.model = name
     return service.models[name]
 
 
@@ -88,21 +88,12 @@ async def server_metadata() -> dict[str, Any]:
     return {"name": "hloserve", "version": version("hloserve"), "extensions": ["binary_tensor_data", "sequence"]}
 
 
-@router.get("/health/live")
-async def live() -> dict[str, bool]:
-    return {"live": True}
-
-
-@router.get("/health/ready")
-async def ready(http: fastapi.Request) -> dict[str, bool]:
-    ready_service(http)
-    return {"ready": True}
-
-
 @router.get("/models/{name}/ready")
 @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(name: str, http: fastapi.Request) -> dict[str, Any]:
-    return {"name": _model(http).name, "ready": True}
+    if overdue := _model(http).overdue(ready_service(http).infer_timeout):
+        raise fastapi.HTTPException(503, overdue)
+    return {"name": name, "ready": True}
 
 
 @router.get("/models/{name}")
@@ -119,15 +110,13 @@ async def model_metadata(name: str, http: fastapi.Request) -> dict[str, Any]:
 
 
 async def infer(http: fastapi.Request) -> fastapi.Response:
-    model, data = _model(http), await http.body()
-    if encoding := http.headers.get("content-encoding"):
-        data = await TENSORS.run(_decompress, data, encoding)
-    declared = http.headers.get(_JSON_LENGTH, str(len(data)))
+    service, model, data = ready_service(http), _model(http), http.state.body
+    declared = http.headers.get(JSON_LENGTH, str(len(data)))
     if not declared.isdecimal() or len(declared) > 18 or (length := int(declared)) > len(data):
-        raise InputError(f"{_JSON_LENGTH} must be a number of bytes within the body's {len(data)}")
-    if length > _MAX_JSON_BYTES:
+        raise InputError(f"{JSON_LENGTH} must be a number of bytes within the body's {len(data)}")
+    if length > MAX_TENSOR_JSON_BYTES:
         raise fastapi.HTTPException(
-            413, f"the JSON is past the limit of {_MAX_JSON_BYTES >> 20} MiB; send binary tensors"
+            413, f"the JSON is past the limit of {MAX_TENSOR_JSON_BYTES >> 20} MiB; send binary tensors"
         )
     read = partial(_read_request, model, data, length)
     body, arrays = await TENSORS.run(read) if length > _LONG_JSON else read()
@@ -141,9 +130,9 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     turn = parameters.sequence_id and Turn(
         parameters.sequence_id, bool(parameters.sequence_start), bool(parameters.sequence_end)
     )
-    if turn and ready_service(http).is_one_of_many and any(slot.is_state for slot in model.inputs):
+    if turn and service.is_one_of_many and any(slot.is_state for slot in model.inputs):
         raise InputError("replicas do not share a sequence's state; serve this model with one, or pass the state")
-    results = await model.infer(arrays, turn or None)
+    results = await model.infer(arrays, turn or None, service.infer_timeout)
     outputs = {name: results[slot.name] for slot, name, _ in wanted}
     binary = {name for _, name, choice in wanted if (parameters.binary_data_output if choice is None else choice)}
     head = {"model_name": model.name, "model_version": "1"} | ({} if body.id is None else {"id": body.id})
@@ -158,27 +147,16 @@ ROUTES = [
 ]
 
 
-def _decompress(data: bytes, encoding: str) -> bytes:
-    try:
-        if encoding not in ("gzip", "deflate"):
-            raise fastapi.HTTPException(415, "Content-Encoding must be gzip or deflate")
-        plain = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_TENSOR_BYTES + 1)
-    except zlib.error as error:
-        raise InputError(f"the body is not valid {encoding}") from error
-    if len(plain) > MAX_TENSOR_BYTES:
-        raise fastapi.HTTPException(413, f"the body is larger than the limit of {MAX_TENSOR_BYTES:,} bytes")
-    return plain
-
-
 def _find(slots: tuple[Slot, ...], name: str, side: str) -> Slot:
     if not (found := by_key(slots).get(name)):
         raise InputError(f"there is no {side} named {name[:80]}; the model has {listing(slots)}")
     return found
 
 
-def _read_request(model: ServedModel, data: bytes, length: int) -> tuple[InferBody, dict[str, np.ndarray]]:
+def _read_request(model: ServedModel, data: bytearray, length: int) -> tuple[InferBody, dict[str, np.ndarray]]:
+    document, long_arrays = tensor_json.cut_out_arrays(data, length)
     try:
-        body = InferBody.model_validate_json(data[:length])
+        body = InferBody.model_validate_json(document)
     except pydantic.ValidationError as error:
         raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from error
     rest, arrays = memoryview(data)[length:], {}
@@ -186,7 +164,8 @@ def _read_request(model: ServedModel, data: bytes, length: int) -> tuple[InferBo
         size = each.parameters.binary_data_size if each.parameters else None
         if (size is None) == (each.data is None) or (size or 0) > len(rest) or each.name in arrays:
             raise InputError(f"{each.name[:80]} must come once, with either data or a binary_data_size within the body")
-        content, rest = (each.data, rest) if size is None else (rest[:size], rest[size:])
+        values = long_arrays.get(each.data, each.data) if isinstance(each.data, str) else each.data
+        content, rest = (values, rest) if size is None else (rest[:size], rest[size:])
         if each.name not in model.model.unused:
             slot = _find(model.inputs, each.name, "input")
             with about(each.name):
@@ -197,16 +176,27 @@ def _read_request(model: ServedModel, data: bytes, length: int) -> tuple[InferBo
 
 
 def _reply(head: dict[str, Any], outputs: Arrays, binary: set[str]) -> fastapi.Response:
-    described, parts = [], []
-    for name, array in outputs.items():
+    # The JSON is put together from parts, so that no single call has to write a long array.
+    text, tails = [json.dumps(head).encode().removesuffix(b"}"), b', "outputs": ['], []
+    for index, (name, array) in enumerate(outputs.items()):
         entry, flat = tensors.describe(name, TensorType(array.shape, array.dtype)), tensors.encode(array)
+        text += [b", "] if index else []
         if name in binary:
-            parts.append(flat.view(np.uint8).data)
-        described.append(
-            entry | ({"parameters": {"binary_data_size": flat.nbytes}} if name in binary else {"data": flat.tolist()})
-        )
-    text = json.dumps(head | {"outputs": described}).encode()
+            text.append(json.dumps(entry | {"parameters": {"binary_data_size": flat.nbytes}}).encode())
+            tails.append(flat.view(np.uint8).data)
+        else:
+            text += [json.dumps(entry).encode().removesuffix(b"}"), b', "data": ', *tensor_json.write_array(flat), b"}"]
+    document = b"".join([*text, b"]}"])
     if not binary:
-        return fastapi.Response(text, media_type="application/json")
-    headers = {_JSON_LENGTH: str(len(text))}
-    return fastapi.Response(b"".join([text, *parts]), headers=headers, media_type="application/octet-stream")
+        return fastapi.Response(document, media_type="application/json")
+    headers = {JSON_LENGTH: str(len(document))}
+    if sum(map(len, tails)) < _LONG_BINARY:
+        return fastapi.Response(b"".join([document, *tails]), headers=headers, media_type="application/octet-stream")
+    headers["Content-Length"] = str(len(document) + sum(map(len, tails)))
+    return StreamingResponse(_in_parts([memoryview(document), *tails]), 200, headers, "application/octet-stream")
+
+
+async def _in_parts(buffers: list[memoryview]) -> AsyncIterator[memoryview]:
+    for buffer in buffers:
+        for start in range(0, len(buffer), _LONG_BINARY):
+            yield buffer[start : start + _LONG_BINARY]

@@ -10,6 +10,9 @@ from model.errors import InputError
 from server.chat.turn import Chat
 from server.engine.engine import Engine
 from server.modules.served import ModuleMetrics, ServedModel
+from server.settings import Settings
+
+STOPPING = "the server is stopping"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class TextModels(dict[str, TextModel]):
 @dataclass
 class Service:
     is_loaded: bool = False
+    is_draining: bool = False
+    requests_in_flight: int = 0
+    infer_timeout: float = Settings.infer_timeout
     is_one_of_many: bool = False  # Replicas.
     device: str = ""
     engine: Engine | None = None
@@ -53,9 +59,20 @@ class Service:
 
     @property
     def trouble(self) -> str | None:
+        """Why no request is taken."""
+        if self.is_draining:
+            return STOPPING
         if not self.is_loaded:
             return "the model is still loading"
         return "the engine has stopped" if self.engine and not self.engine.loop.is_running else None
+
+    @property
+    def fault(self) -> str | None:
+        """Why the server needs a restart. Its other models may still answer."""
+        if self.is_draining or not self.is_loaded:
+            return None
+        stuck = (model.overdue(self.infer_timeout) for model in self.models.values())
+        return self.trouble or next(filter(None, stuck), None)
 
     def close(self) -> bool:
         """False if a module is still running."""
@@ -72,7 +89,9 @@ def ready_service(http: fastapi.Request) -> Service:
 
 
 async def ready_models(http: fastapi.Request) -> TextModels:
-    return ready_service(http).text_models
+    models = ready_service(http).text_models
+    http.state.model = models.base.name  # For the metrics, until the request has made its choice.
+    return models
 
 
 ReadyModels = Annotated[TextModels, fastapi.Depends(ready_models)]

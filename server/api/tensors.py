@@ -10,6 +10,7 @@ from hlo.formats.inputs import Array
 from hlo.formats.program import Slot
 from hlo.ir.tensors import TensorType
 from model.errors import InputError
+from server.api.tensor_json import LongArray
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -39,7 +40,7 @@ def encode(array: Array) -> np.ndarray:
 
 
 def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> np.ndarray:
-    """`data` is bytes, or JSON's flat or nested lists."""
+    """`data` is bytes, JSON's flat or nested lists, or their text."""
     wire = on_the_wire(slot.type)
     if datatype != _DATATYPES[wire.dtype] or not wire.admits(shape):
         expected = describe(slot.name, slot.type)
@@ -62,13 +63,16 @@ def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> n
 
 
 def _numbers(data: object, type: TensorType) -> np.ndarray:
-    """NumPy by itself would take "5" and 5.5 for 5."""
-    allowed = {bool} if type.dtype == bool else {int, float} if type.is_float else {int}
     try:
-        items = np.array(data, object).ravel().tolist()
-        if not {each.__class__ for each in items} <= allowed:
-            raise ValueError
-        with np.errstate(over="ignore"):
-            return np.array(items, np.float64).astype(type.dtype) if type.is_float else np.array(items, type.dtype)
+        slices = data.slices() if isinstance(data, LongArray) else [np.array(data, object).ravel().tolist()]
+        return np.concatenate([_converted(items, type) for items in slices])
     except (OverflowError, ValueError) as error:
         raise InputError(f"its data is not an array of {_DATATYPES[type.dtype]} values") from error
+
+
+def _converted(items: list[Any], wanted: TensorType) -> np.ndarray:
+    """NumPy by itself would take "5" and 5.5 for 5."""
+    if not set(map(type, items)) <= ({bool} if wanted.dtype == bool else {int, float} if wanted.is_float else {int}):
+        raise ValueError
+    with np.errstate(over="ignore"):
+        return np.array(items, np.float64).astype(wanted.dtype) if wanted.is_float else np.array(items, wanted.dtype)

@@ -56,7 +56,7 @@ class Engine:
         self.name, self.tokenizer, self.limits, self.facts = name, tokenizer, runner.limits, runner.facts
         self._generation = partial(Generation, speculate=options.speculate, on_device=runner.chooses_tokens)
         self.grammars = GrammarCompiler(tokenizer)
-        self.loop = Loop(runner, options.max_queue)
+        self.loop = Loop(runner, options.max_queue, name)
         self.close = weakref.finalize(self, self.loop.stop)
 
     def __enter__(self) -> Self:

@@ -10,6 +10,7 @@ import numpy as np
 
 from checkpoints.tokenizer import Tokenizer
 from model.sampling import NOT_FINITE, Sampler, log_normaliser, most_likely
+from server import logs
 from server.engine.detokeniser import Detokeniser
 from server.engine.grammar import Constraint
 from server.engine.lookup import PromptLookup
@@ -35,7 +36,9 @@ class Generation:
             self.sequence.sampling = replace(request.sampling, seed=seed)
         self.prompt_scores = [Token(request.prompt[0], "")]  # Complete before the first token is delivered.
         self.outcome: str | None = None  # A finish reason, "cancelled" or "failed".
+        self.request_id = logs.request_id.get()
         self.submitted_at = time.monotonic()
+        self.scheduled_at: float | None = None
         self.first_token_at: float | None = None
         self.constraint = Constraint(request.grammar) if request.grammar else None
         self._tokenizer, self._deliver = tokenizer, deliver

@@ -73,5 +73,9 @@ class QueueFullError(GenerationError):
     """Too many requests are waiting already."""
 
 
+class UnavailableError(GenerationError):
+    """The model takes no more work, so the request should go to another server."""
+
+
 class LateInputError(GenerationError, InputError):
     """The request's own fault, which showed only once it was running."""

@@ -1,18 +1,22 @@
 """A module behind the Open Inference Protocol."""
 
 import asyncio
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from hlo.formats.inputs import Arrays, match_inputs
 from hlo.run.executable import Executable
 from hlo.run.model import Model
 from model.errors import InputError
+from server.engine.metrics import SECONDS, SIZES
 from server.engine.options import DEFAULT_BATCH, Options
+from server.engine.request import GenerationError, UnavailableError
 from server.modules.batch_axis import BatchAxis
 from server.modules.worker import Task, Worker
 
@@ -25,13 +29,33 @@ class Turn(NamedTuple):
     is_last: bool
 
 
+class RunTimeoutError(GenerationError):
+    """The request's own run has taken too long."""
+
+
 class ModuleMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.requests = Counter(
-            "hloserve_infer_requests", "Requests that a module ran.", ["model"], registry=self.registry
-        )
-        self.runs = Counter("hloserve_infer_runs", "Runs that they shared.", ["model"], registry=self.registry)
+        counter = partial(Counter, labelnames=["model"], registry=self.registry)
+        histogram = partial(Histogram, labelnames=["model"], registry=self.registry)
+        self._requests = counter("hloserve_infer_requests", "Requests that a module ran.")
+        self._runs = counter("hloserve_infer_runs", "Runs that they shared.")
+        self._queue = histogram("hloserve_infer_queue_seconds", "From submission to the run.", buckets=SECONDS)
+        self._rows = histogram("hloserve_infer_run_rows", "Rows of requests in a run.", buckets=SIZES)
+
+    def recorder(self, model: str) -> Callable[[list[Task]], None]:
+        """Records each run of one model as it begins."""
+        requests, runs = self._requests.labels(model), self._runs.labels(model)
+        queue, rows = self._queue.labels(model), self._rows.labels(model)
+
+        def record(tasks: list[Task]) -> None:
+            runs.inc()
+            requests.inc(len(tasks))
+            rows.observe(sum(task.rows for task in tasks))
+            for task in tasks:
+                queue.observe(time.monotonic() - task.submitted_at)
+
+        return record
 
 
 class ServedModel:
@@ -44,19 +68,33 @@ class ServedModel:
             self.inputs = self._batch.opened(model.inputs, are_inputs=True)
             self.outputs = self._batch.opened(model.outputs, are_inputs=False)
         self._states: OrderedDict[int | str, Arrays] = OrderedDict()
-        self._requests, self._runs = metrics.requests.labels(name), metrics.runs.labels(name)
-        self.worker = Worker(self._batch.capacity if self._batch else 1, options.max_queue)
+        self.worker = Worker(self._batch.capacity if self._batch else 1, options.max_queue, metrics.recorder(name))
 
-    async def infer(self, given: Arrays, turn: Turn | None = None) -> Arrays:
+    async def infer(self, given: Arrays, turn: Turn | None, timeout: float) -> Arrays:
+        """`timeout` limits each run, not the time in the queue."""
+        if overdue := self.overdue(timeout):
+            raise UnavailableError(overdue)
         executable, arrays, finish = self.model.job(match_inputs(self.inputs, given, self.model.unused))
         task = Task(partial(self._run, executable, turn), arrays)
         if self._batch:
             task.rows, task.key = self._batch.rows(arrays), (executable, self._batch.key(arrays))
-        return finish(await asyncio.wrap_future(self.worker.submit(task)))
+        result = asyncio.wrap_future(self.worker.submit(task))
+        try:
+            while not result.done():
+                if overdue := self.overdue(timeout):
+                    raise (RunTimeoutError if task.future.running() else UnavailableError)(overdue)
+                await asyncio.wait([result], timeout=timeout - self.worker.busy_seconds)
+        finally:
+            result.cancel()
+        return finish(result.result())
+
+    def overdue(self, timeout: float) -> str | None:
+        """XLA cannot be interrupted, so a run that takes too long holds its model until it ends by itself."""
+        if self.worker.busy_seconds < timeout:
+            return None
+        return f"a run of {self.name} has not ended within the --infer-timeout of {timeout:g} s"
 
     def _run(self, executable: Executable, turn: Turn | None, requests: list[Arrays]) -> list[Arrays]:
-        self._requests.inc(len(requests))
-        self._runs.inc()
         if self._batch:
             return self._batch.split(executable(self._batch.join(requests)).outputs, requests)
         states = [slot.name for slot in self.inputs if slot.is_state]

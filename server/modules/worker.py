@@ -19,20 +19,29 @@ class Task:
     arrays: Arrays
     key: Hashable = field(default_factory=object)
     rows: int = 1
+    submitted_at: float = field(default_factory=time.monotonic)
     future: Future[Arrays] = field(default_factory=Future)
 
 
 class Worker:
-    def __init__(self, capacity: int, max_queue: int) -> None:
-        self._capacity, self._max_queue = capacity, max_queue
+    def __init__(self, capacity: int, max_queue: int, on_run: Callable[[list[Task]], None]) -> None:
+        self._capacity, self._max_queue, self._on_run = capacity, max_queue, on_run
+        self._run_began: float | None = None
         self._waiting: list[Task] = []
         self._changed, self._is_running = threading.Condition(), True
         self._expected, self._deadline = 0, 0.0
         self._thread = threading.Thread(target=self._run, name="hloserve-module", daemon=True)
         self._thread.start()
 
+    @property
+    def busy_seconds(self) -> float:
+        """How long the current run has taken so far."""
+        began = self._run_began
+        return time.monotonic() - began if began else 0.0
+
     def submit(self, task: Task) -> Future[Arrays]:
         with self._changed:
+            self._waiting = [each for each in self._waiting if not each.future.cancelled()]
             if len(self._waiting) >= self._max_queue + self._capacity:
                 raise QueueFullError(f"{len(self._waiting)} requests are waiting for this model; try again shortly")
             self._waiting.append(task)
@@ -49,13 +58,15 @@ class Worker:
 
     def _run(self) -> None:
         while tasks := self._next_batch():
-            start = time.monotonic()
+            self._run_began = start = time.monotonic()
             live = [task for task in tasks if task.future.set_running_or_notify_cancel()]
+            if live:
+                self._on_run(live)
             try:
                 results: list = live[0].run([task.arrays for task in live]) if live else []
             except Exception as error:
                 results = [error] * len(live)
-            now = time.monotonic()
+            self._run_began, now = None, time.monotonic()
             self._expected = min(self._capacity // tasks[0].rows, len(tasks) + len(self._waiting))
             self._deadline = now + min(_LONGEST_WAIT, _PATIENCE * (now - start))
             for task, result in zip(live, results, strict=True):

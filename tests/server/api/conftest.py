@@ -1,15 +1,13 @@
 import contextlib
-import socket
 import threading
 
 import httpx
 import pytest
-import uvicorn
 
 from server import Engine
-from server.api.app import create_app
 from server.api.service import Service
-from server.serve import KEEP_ALIVE_SECONDS
+from server.serve import http_server, listen
+from server.settings import Settings
 from tests import models
 from tests.server.scripted import Scripted, build_tokenizer
 
@@ -17,15 +15,8 @@ from tests.server.scripted import Scripted, build_tokenizer
 @contextlib.contextmanager
 def _serving(engine, api_key=None, **options):
     service = engine if isinstance(engine, Service) else Service(is_loaded=bool(engine), engine=engine)
-    listener = socket.create_server(("127.0.0.1", 0))
-    config = uvicorn.Config(
-        create_app(service, api_key, **options),
-        log_config=None,
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-    server = uvicorn.Server(config)
+    settings = Settings(sources=(), port=0, api_key=api_key, **options)
+    listener, server = listen(settings), http_server(service, settings)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

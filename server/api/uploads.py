@@ -1,0 +1,98 @@
+"""Reads request bodies, within limits on each one's size once it is expanded and on all that are held together."""
+
+import asyncio
+import contextlib
+import re
+import zlib
+from collections.abc import AsyncIterator
+
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope
+
+MAX_BODY_BYTES = 2_000_000
+MAX_TENSOR_BYTES = 1 << 29
+MAX_TENSOR_JSON_BYTES = 64 << 20
+MAX_HELD_TEXT_BYTES = 1 << 28
+MAX_HELD_TENSOR_BYTES = 1 << 30
+MAX_NESTING = 64
+JSON_LENGTH = "Inference-Header-Content-Length"  # Triton's header for a body that has binary tensors after its JSON.
+
+_EXPANSION_STEP = 1 << 20
+_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+
+
+class Uploads:
+    """Text and tensors are counted apart, so that large tensors cannot crowd out chat. It belongs to the event loop."""
+
+    def __init__(self) -> None:
+        self._held = {"text": 0, "tensors": 0}
+
+    @contextlib.asynccontextmanager
+    async def read(self, scope: Scope, receive: Receive) -> AsyncIterator[bytearray]:
+        """The body counts as held until the context ends."""
+        headers, body = Headers(scope=scope), bytearray()
+        if scope["path"].startswith("/v2/models/"):
+            kind, total = "tensors", MAX_HELD_TENSOR_BYTES
+            limit = MAX_TENSOR_BYTES if JSON_LENGTH in headers else MAX_TENSOR_JSON_BYTES
+        else:
+            kind, total, limit = "text", MAX_HELD_TEXT_BYTES, MAX_BODY_BYTES
+        too_large = HTTPException(413, f"the body is larger than the limit of {limit:,} bytes")
+        if int(headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async for part in _expanded(_parts(receive, limit, too_large), headers.get("content-encoding")):
+                if len(body) + len(part) > limit:
+                    raise too_large
+                if self._held[kind] + len(part) > total:
+                    message = f"the bodies in flight are at their limit of {total:,} bytes; try again shortly"
+                    raise HTTPException(429, message, {"Retry-After": "1"})
+                body += part
+                self._held[kind] += len(part)
+            if kind == "text" and body.count(b"[") + body.count(b"{") > MAX_NESTING < _nesting(body):
+                raise HTTPException(422, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
+            yield body
+        finally:
+            self._held[kind] -= len(body)
+
+
+async def _parts(receive: Receive, limit: int, too_large: HTTPException) -> AsyncIterator[bytes]:
+    """As they were sent. The limit holds here too, since compressed data may expand to nothing."""
+    size, has_more = 0, True
+    while has_more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise HTTPException(499, "the client has gone")
+        part, has_more = message.get("body", b""), message.get("more_body", False)
+        if (size := size + len(part)) > limit:
+            raise too_large
+        yield part
+
+
+async def _expanded(parts: AsyncIterator[bytes], encoding: str | None) -> AsyncIterator[bytes]:
+    """A step at a time, so that the caller can stop as soon as there is too much."""
+    if encoding in (None, "identity"):
+        async for part in parts:
+            yield part
+        return
+    if encoding not in ("gzip", "deflate"):
+        raise HTTPException(415, "Content-Encoding must be gzip or deflate")
+    decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It tells the two apart by their headers.
+    try:
+        async for part in parts:
+            while not decompressor.eof and (
+                plain := await asyncio.to_thread(decompressor.decompress, part, _EXPANSION_STEP)
+            ):
+                yield plain
+                part = decompressor.unconsumed_tail
+    except zlib.error as error:
+        raise HTTPException(422, f"the body is not valid {encoding}") from error
+    if not decompressor.eof:
+        raise HTTPException(422, f"the body's {encoding} is cut off")
+
+
+def _nesting(body: bytearray) -> int:
+    code = np.frombuffer(b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2]), np.uint8)  # Without its strings.
+    steps = np.isin(code, list(b"[{")).astype(np.int32) - np.isin(code, list(b"]}"))
+    return int(steps.cumsum().max(initial=0))

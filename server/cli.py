@@ -24,6 +24,7 @@ from server.settings import Settings, read_origin
 Source = Annotated[
     str, typer.Argument(envvar="HLOSERVE_SOURCE", help="A Hugging Face id, a checkpoint, a StableHLO dump or a bundle.")
 ]
+RevisionOption = Annotated[str | None, option("REVISION", "A branch, tag or commit of a model on the hub.")]
 QuantOption = Annotated[Quant | None, option("QUANT", "Quantise the matrices.")]
 DtypeOption = Annotated[Dtype | None, option("DTYPE", "Convert the matrices. float32 also makes the cache float32.")]
 MaxBatch = Annotated[int | None, option("MAX_BATCH", "Requests that run at once.", show_default="16")]
@@ -45,6 +46,7 @@ def serve(
     port: Annotated[int, option("PORT", "0 picks a free one.", min=0, max=65535)] = 8000,
     weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
+    revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
     max_batch: MaxBatch = None,
@@ -84,7 +86,7 @@ def serve(
     if bool(coordinator) != (processes > 1) or (process_id and not coordinator):
         raise InputError("several processes need all of --coordinator, --processes and --process-id")
     if coordinator and (replicas or execute_module or len(sources or ()) > 1):
-        raise InputError("several processes serve one Llama, without --replicas or --execute-module")
+        raise InputError("several processes serve one model, without --replicas or --execute-module")
     options = Options(
         quant=quant,
         dtype=dtype,
@@ -93,6 +95,7 @@ def serve(
         max_queue=max_queue,
         threads=threads,
         speculate=speculate,
+        revision=revision,
         device=device,
         tensor_parallel=tensor_parallel,
     )
@@ -138,6 +141,7 @@ def generate(
     seed: int | None = None,
     weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
+    revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
     threads: Threads = None,
@@ -156,6 +160,7 @@ def generate(
         threads=threads,
         device=device,
         tensor_parallel=tensor_parallel,
+        revision=revision,
         max_batch=1,
     ) as engine:
         for token in engine.stream(
@@ -168,6 +173,7 @@ def generate(
 def plan(
     source: Source = DEFAULT_SOURCE,
     weights: WeightsOption = None,
+    revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
     max_batch: MaxBatch = None,
@@ -196,7 +202,10 @@ def plan(
         max_context=max_context,
     )
     is_module = weights or is_program(local_path(source))
-    checkpoint = open_source(source, weights) if is_module else open_checkpoint(source, needs_weights=False)
+    if is_module:
+        checkpoint = open_source(source, weights, revision=revision)
+    else:
+        checkpoint = open_checkpoint(source, needs_weights=False, revision=revision)
     made = plan_ahead(checkpoint, options, None if device_memory is None else int(device_memory * 1e9))
     typer.echo(json.dumps(made.summary()) if as_json else made.describe())
     if made.shortfall and not as_json:
@@ -208,17 +217,18 @@ def convert(
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
     weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
+    revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
 ) -> None:
     """Write a self-contained Orbax checkpoint, which `hloserve serve OUT` loads."""
-    from checkpoints.orbax_folder import write_orbax
+    from checkpoints.formats.orbax_folder import write_orbax
     from hlo.verify.source import open_source
-    from model.formats import FORMATS
+    from model.weights.formats import FORMATS
 
     # A failed write is reported in one line. Orbax would add a traceback for each tensor.
     logging.getLogger("absl").disabled = True
-    write_orbax(open_source(source, weights, tokenizer), out, FORMATS.get(quant or dtype or ""))
+    write_orbax(open_source(source, weights, tokenizer, revision), out, FORMATS.get(quant or dtype or ""))
     typer.echo(f"Wrote {out}")
 
 
@@ -235,7 +245,7 @@ def _root(
 
 
 def create_cli() -> typer.Typer:
-    app = command.new_app("Verify, run and serve StableHLO modules, and serve Llamas fast.")
+    app = command.new_app("Verify, run and serve StableHLO modules, and serve language models fast.")
     app.callback()(_root)
     for subcommand in (serve, generate, verify, inspect, run, export, plan, convert):
         app.command()(subcommand)

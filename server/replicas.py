@@ -58,7 +58,7 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if is_own := "RAY_ADDRESS" not in os.environ:
         if checkpoint := open_sources(settings).checkpoint:  # Ray would bury the reason in its tracebacks.
-            open_source(checkpoint, tokenizer=settings.tokenizer)
+            open_source(checkpoint, tokenizer=settings.tokenizer, revision=settings.options.revision)
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps Ray's own ports on loopback.
     else:
         _reach(os.environ["RAY_ADDRESS"])

@@ -106,7 +106,7 @@ def _on_signal(handler: Callable[..., None]) -> None:
 def _follow(settings: Settings) -> None:
     peers = find_peers(settings.options, settings.cluster)
     assert isinstance(peers, ClusterPeers)
-    checkpoint = open_source(settings.sources[0], settings.weights, settings.tokenizer)
+    checkpoint = open_source(settings.sources[0], settings.weights, settings.tokenizer, settings.options.revision)
     runner = start_runner(checkpoint, settings.options, peers)
     logger.info("Ready to follow the first process")
     for message in peers.messages():

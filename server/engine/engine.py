@@ -29,8 +29,8 @@ DEFAULT_NEW_TOKENS = 100
 class Engine:
     """Loads and compiles a model, then generates. Calls from several threads are batched together.
 
-    `options` are quant, dtype, device, tensor_parallel, max_batch, max_context, max_queue, threads and speculate,
-    as for `hloserve serve`.
+    `options` are revision, quant, dtype, device, tensor_parallel, max_batch, max_context, max_queue, threads and
+    speculate, as for `hloserve serve`.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Engine:
         **options: Any,
     ) -> None:
         peers = find_peers(chosen := Options(**options))
-        checkpoint = open_source(source, weights, tokenizer)
+        checkpoint = open_source(source, weights, tokenizer, chosen.revision)
         self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen)
 
     @classmethod

@@ -107,6 +107,14 @@ def test_convert_plan_and_generate(tiny):
     assert subprocess.run(command, capture_output=True).stdout.decode() == expected + "\n"
 
 
+@pytest.mark.parametrize(
+    "command", [["serve", "--port", 0], ["generate", "--prompt", "a"], ["plan"], ["convert", "out"]]
+)
+def test_the_revision_reaches_the_loader(tiny, command):
+    result = run(HLOSERVE, command[0], tiny.folder, *command[1:], "--revision", "v1")
+    assert (result.returncode, "--revision goes with a model on the hub" in result.stderr) == (2, True)
+
+
 def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run(HLOSERVE, "serve", "--port", taken.getsockname()[1])

@@ -200,7 +200,7 @@ def test_buckets_with_a_batch_take_one_row_without_a_mask(start, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": Options(quant="q4_0")}, "for a Llama on the tuned path"),
+        ({"options": Options(quant="q4_0")}, "for a decoder on the tuned path"),
         ({"batch_axes": ("0", "1")}, "given twice"),
         ({"inputs": ("n=in.npz",)}, "takes one of m"),
     ],

@@ -1,9 +1,15 @@
-"""StableHLO modules: read, inspect, verify, run and export."""
+"""StableHLO modules: read, inspect, compare, verify, run and export. `load` is the way in from Python."""
 
 import importlib
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from hlo.api import Module
+
+__all__ = ["load"]
 
 
 def _import_own_packages() -> None:
@@ -21,3 +27,12 @@ def _import_own_packages() -> None:
 
 _import_own_packages()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Quiets XLA, as `import jax` does only if it comes before jaxlib.
+
+
+def load(
+    path: str | os.PathLike[str], *, function: str | None = None, device: Literal["cpu", "cuda", "tpu"] | None = None
+) -> "Module":
+    """Opens a module to call, inspect, diff or verify. Raises ValueError for a file that cannot be read."""
+    from hlo.api import Module  # It imports JAX, which the commands do without for --help.
+
+    return Module(path, function=function, device=device)

@@ -1,6 +1,7 @@
 """How every command starts and ends."""
 
 import logging
+import math
 import signal
 import sys
 from pathlib import Path
@@ -28,6 +29,10 @@ TokenizerOption = Annotated[str | None, option("TOKENIZER", "Take the tokenizer 
 ModuleArgument = Annotated[
     Path, typer.Argument(help="StableHLO as text or bytecode, a jax.export file, a bundle, or a Core ML model.")
 ]
+InputsOption = Annotated[Path | None, typer.Option(metavar="IN.npz", help="Arrays named input_0, input_1, ...")]
+FunctionOption = Annotated[str | None, typer.Option(metavar="NAME", help="Take this one of several functions.")]
+RtolOption = Annotated[float | None, typer.Option(help="The difference allowed, as a share of an output's size.")]
+AtolOption = Annotated[float | None, typer.Option(help="The difference allowed beyond that.")]
 
 
 def new_app(help: str | None = None) -> typer.Typer:
@@ -58,6 +63,20 @@ def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
     for given in map(local_path, filter(None, inputs)):
         if given.exists() and any(map(given.samefile, (out, *out.resolve().parents))):
             raise InputError(f"{out} is an input, and will not be overwritten")
+
+
+def check_tolerances(*tolerances: float | None) -> None:
+    if not all(each is None or 0 <= each < math.inf for each in tolerances):
+        raise InputError("a tolerance must be a finite number, and not negative")
+
+
+def json_safe(record: Any) -> Any:
+    """JSON has no infinity, which is the error of a value that is NaN on one side only."""
+    if isinstance(record, dict):
+        return {key: json_safe(value) for key, value in record.items()}
+    if isinstance(record, list | tuple):
+        return list(map(json_safe, record))
+    return 1e308 if record == math.inf else record
 
 
 def write_text(path: Path, text: str) -> None:

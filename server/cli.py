@@ -12,6 +12,7 @@ import typer
 
 from hlo import command
 from hlo.command import DeviceOption, Dtype, TokenizerOption, WeightsOption, option
+from hlo.diff.cli import diff
 from hlo.export.cli import export
 from hlo.inspect.cli import inspect
 from hlo.run.cli import run
@@ -247,7 +248,7 @@ def _root(
 def create_cli() -> typer.Typer:
     app = command.new_app("Verify, run and serve StableHLO modules, and serve language models fast.")
     app.callback()(_root)
-    for subcommand in (serve, generate, verify, inspect, run, export, plan, convert):
+    for subcommand in (serve, generate, verify, diff, inspect, run, export, plan, convert):
         app.command()(subcommand)
     return app
 

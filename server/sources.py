@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from checkpoints.files import local_path
+from hlo.formats.npz import read_inputs
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
-from hlo.run.arrays import read_inputs
 from hlo.run.model import with_fixed_inputs
 from model.errors import InputError, about
 from server.settings import Settings

@@ -61,7 +61,7 @@ def _function(folder: Path, name: str) -> Function:
     meta = read_json(folder / f"functions/{name}.meta", Meta)
     code = folder / f"functions/{name}.bytecode"  # What PyTorch/XLA itself runs.
     with reading(code):
-        module = read_module(code)
+        module = read_module(code).module
         types = tensor_types(module.entry(), "input")
     locations = meta.input_locations
     if len(locations) != len(types):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hlo.formats.read import Module
+from hlo.ir.module import Module
 from hlo.ir.tensors import ANY, TensorType
 from model.errors import InputError
 
@@ -59,6 +59,15 @@ class Lowered(NamedTuple):
     module: Module
     # For each tensor that its entry function takes: the name of an input, a weight, or None for the platform's index.
     arguments: Sequence[str | Weight | None]
+
+    def sizes(self, types: Mapping[str, TensorType], platform: str) -> list[tuple[int, ...] | int]:
+        """Each argument's shape, or the platform's index, as `specialise` takes them."""
+        platforms = self.module.platforms
+        index = platforms.index(platform) if platform in platforms else 0
+        return [
+            types[each].shape if isinstance(each, str) else index if each is None else each.type.shape
+            for each in self.arguments
+        ]
 
 
 class ZeroWeight(NamedTuple):
@@ -136,6 +145,10 @@ class Program:
     def find_entry(self) -> Function | None:
         only = next(iter(self.functions)) if len(self.functions) == 1 else "main"
         return self.functions.get(self.default or only)
+
+    def only(self, name: str) -> "Program":
+        """Without its other functions."""
+        return replace(self, functions={name: self.function(name)}, default=name, companions=())
 
     def function(self, name: str | None = None) -> Function:
         if found := self.functions.get(name) if name else self.find_entry():

@@ -1,6 +1,9 @@
 """Rewrites what older printers and other tools wrote into what today's parser takes. No line moves."""
 
+import math
 import re
+
+import numpy as np
 
 from hlo.formats.text import STRING
 
@@ -20,6 +23,8 @@ _PRETTY_AT_END = re.compile(
 )
 _PRETTY_ON_ARGUMENT = re.compile(rf"(?<=[>}}])\ {_PLACE} (?:\({_PLACE}\))? (?=[,)])", re.VERBOSE)
 _TAIL = 20_000  # Characters of a line that may be a location. The rest may be a whole weight.
+
+_HEX_BOOLEANS = re.compile(r'dense<"0x(?P<data>[0-9A-Fa-f]*+)">(?P<type>\s*:\s*tensor<(?P<shape>(?:\d+x)+)i1>)')
 
 _RESOURCE = re.compile(rf'(?P<name>[\w.$-]++|{STRING}):\s*"0x[0-9A-Fa-f]{{8}}(?P<data>[0-9A-Fa-f]*+)"')
 _RESOURCE_USE = re.compile(rf"dense_resource<([\w.$-]+|{STRING})>")
@@ -50,6 +55,8 @@ def respell(code: str) -> str:
         code = "\n".join(map(_with_new_arrays, code.split("\n")))
     if "dialect_resources" in code:
         code = _with_resources_inline(code)
+    if "xi1>" in code:
+        code = _HEX_BOOLEANS.sub(_with_a_byte_each, code)
     return _with_globals_as_functions(code) if "util.global" in code else code
 
 
@@ -59,6 +66,15 @@ def _with_new_arrays(line: str) -> str:
         return f"{match['name']} = array<{match['type']}{': ' if values else ''}{values}>"
 
     return line if "= dense<" not in line or '"mhlo.' in line or len(line) > _TAIL else _OLD_ARRAY.sub(array, line)
+
+
+def _with_a_byte_each(constant: re.Match[str]) -> str:
+    """Older MLIR stored booleans a bit to an element, the first in the lowest bit."""
+    count = math.prod(map(int, constant["shape"][:-1].split("x")))
+    if count < 2 or len(constant["data"]) != 2 * -(-count // 8):
+        return constant[0]
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(constant["data"]), np.uint8), count=count, bitorder="little")
+    return f'dense<"0x{bits.tobytes().hex()}">{constant["type"]}'
 
 
 def _with_resources_inline(code: str) -> str:

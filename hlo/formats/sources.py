@@ -5,14 +5,17 @@ from pathlib import Path
 
 from checkpoints.files import local_path
 from hlo.formats import bundle
+from hlo.formats.jax_export import Exported
 from hlo.formats.names import given_names, make_slots, output_slots, tensor_types
 from hlo.formats.program import Function, Lowered, Program
-from hlo.formats.read import Module, read_module
+from hlo.formats.read import read_module
+from hlo.formats.xla_hlo import is_hlo_proto
+from hlo.ir.module import Module
 from model.errors import InputError, about
 
-_SUFFIXES = (".mlir", ".bc", ".mlirbc", ".bytecode", ".stablehlo", ".vhlo", ".txt", ".md", ".mil")
+_SUFFIXES = (".mlir", ".bc", ".mlirbc", ".bytecode", ".stablehlo", ".vhlo", ".hlo", ".txt", ".md", ".mil")
 _UNCOMPILED = (".mlpackage", ".mlmodel")
-_SIGNS = (b"ML\xefR", b"func.func", b"vhlo.func")
+_SIGNS = (b"ML\xefR", b"func.func", b"vhlo.func", b"HloModule ")
 
 
 def is_program(path: Path) -> bool:
@@ -30,7 +33,7 @@ def is_program(path: Path) -> bool:
             start = file.read(1 << 20)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    return not start.startswith(b"GGUF") and any(sign in start for sign in _SIGNS)
+    return not start.startswith(b"GGUF") and (is_hlo_proto(start) or any(sign in start for sign in _SIGNS))
 
 
 def open_program(path: Path) -> Program:
@@ -46,15 +49,15 @@ def open_program(path: Path) -> Program:
             return open_coreml(path)
         if path.is_dir():
             return bundle.open_bundle(path)
-        module = read_module(path)
-        names = ["main"] if module.exported and "main" in module.public() else module.public()
+        module, exported = read_module(path)
+        names = ["main"] if (exported or module.chosen) and "main" in module.public() else module.public()
         if not names:
             raise InputError("it has no public function at its top level; save each module in a file of its own")
-        return Program(path, module.form, {name: _function(replace(module, chosen=name)) for name in names})
+        return Program(path, module.form, {name: _function(replace(module, chosen=name), exported) for name in names})
 
 
-def _function(module: Module) -> Function:
-    entry, exported = module.entry(), module.exported
+def _function(module: Module, exported: Exported | None) -> Function:
+    entry = module.entry()
     names, types = given_names(entry, "input"), tensor_types(entry, "input")
     chooses_platform = int(bool(exported and len(exported.platforms) > 1))
     positions = exported.kept if exported else range(len(types))

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import mhlo, stablehlo
 
-from hlo.formats.read import Module
-from hlo.ir.operations import call_target, constant_value, walk
-from hlo.run.support import call_counts
-from model.errors import InputError
+from hlo.ir.dimensions import terms_per_sum
+from hlo.ir.from_mlir import MAX_DEPTH
+from hlo.ir.module import Module
+from hlo.ir.operations import call_target, callee, constant_value, walk
 
 _ELEMENTWISE = frozenset(
     "abs add atan2 cbrt ceil clamp cosine divide erf exponential exponential_minus_one floor log log_plus_one logistic "  # noqa: SIM905
@@ -32,9 +31,7 @@ class Cost:
 def count(module: Module) -> Cost:
     """A function's operations count once for each call of it."""
     cost, constants = Cost(is_exact=not module.is_dynamic), set()
-    try:
-        functions = call_counts(module)
-    except InputError:  # Which the summary gives as the obstacle.
+    if not (functions := _call_counts(module)):  # The summary gives the reason.
         functions, cost.is_exact = [(each, 1) for each in module.functions().values()], False
     for function, calls in functions:
         for op in walk(function):
@@ -57,23 +54,43 @@ def count(module: Module) -> Cost:
     return cost
 
 
+def _call_counts(module: Module) -> list[tuple[ir.Operation, int]]:
+    """Each function that the entry reaches, and how many calls lead to it. Empty if one is recursive."""
+    functions = module.functions()
+    callees: dict[ir.Operation, Counter[ir.Operation]] = {}
+
+    def visit(function: ir.Operation, stack: tuple[ir.Operation, ...]) -> bool:
+        if function in stack or len(stack) > MAX_DEPTH:
+            return False
+        if function not in callees:
+            called = Counter(functions[name] for op in walk(function) if (name := callee(op)) in functions)
+            if not all(visit(each, (*stack, function)) for each in called):
+                return False
+            callees[function] = called
+        return True
+
+    if not visit(module.entry(), ()):
+        return []
+    counts = Counter({module.entry(): 1})
+    for function, called in reversed(callees.items()):
+        for each, times in called.items():
+            counts[each] += counts[function] * times
+    return list(counts.items())
+
+
 def _flops(name: str, op: ir.Operation) -> int:
     """A multiplication and its addition are two."""
-    dialect = mhlo if op.name.startswith("mhlo") else stablehlo
     if not op.name.startswith(("stablehlo.", "mhlo.", "chlo.")):
         return 0
-    if name in ("dot", "dot_general"):
-        summed = [-1]
-        if name == "dot_general":
-            summed = dialect.DotDimensionNumbers(op.attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
-        return 2 * _size(op.results[0]) * math.prod(_shape(op.operands[0])[axis] for axis in summed)
+    if name in ("dot", "dot_general", "convolution", "dynamic_conv"):
+        attributes = {key: op.attributes[key] for key in op.attributes}
+        return (
+            2 * _size(op.results[0]) * terms_per_sum(name, attributes, _shape(op.operands[0]), _shape(op.operands[1]))
+        )
     if name == "einsum":
         letters = ir.StringAttr(op.attributes["einsum_config"]).value.partition("->")[0].split(",")
         sizes = (zip(own.strip(), _shape(each), strict=False) for own, each in zip(letters, op.operands, strict=False))
         return 2 * math.prod(dict(chain(*sizes)).values())
-    if name in ("convolution", "dynamic_conv"):
-        features = dialect.ConvDimensionNumbers(op.attributes["dimension_numbers"]).kernel_output_feature_dimension
-        return 2 * _size(op.results[0]) * _size(op.operands[1]) // max(1, _shape(op.operands[1])[features])
     if name in _ELEMENTWISE or name == "reduce":
         value = op.operands[0] if name == "reduce" else op.results[0]
         is_integer = isinstance(getattr(value.type, "element_type", None), ir.IntegerType)

@@ -1,53 +1,165 @@
-"""A module's entry function as one flat data-flow graph: calls inlined, repeats merged, dead code dropped."""
+"""A function as a data-flow graph. A graph never changes: a pass builds a new one."""
 
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 from jaxlib.mlir import ir
 
-from hlo.formats.read import Module
-from hlo.ir.operations import SHARDING_HINTS, callee, is_complex_constant, is_placement, line_of, printed
+from hlo.ir.module import Module
 from hlo.ir.tensors import TensorType
-from model.errors import InputError, about
 
-MAX_OPERATIONS = 200_000
 # These move or copy elements and compute nothing.
-LAYOUT = frozenset({"reshape", "transpose", "broadcast_in_dim", "broadcast", "slice", "concatenate", "reverse", "copy"})
-_COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
-_HINTS = frozenset({"result_layout", "xla_shape", *SHARDING_HINTS})
+LAYOUT = frozenset({"reshape", "transpose", "broadcast_in_dim", "broadcast", "slice", "concatenate", "reverse"})
+COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
+PRODUCTS = frozenset({"dot_general", "dot", "convolution"})
+_EFFECTS = frozenset({"rng", "infeed", "outfeed", "send", "recv"})
 
 
-@dataclass(eq=False)
+class Origin(NamedTuple):
+    """Where a node came from in the user's file."""
+
+    line: int
+    calls: tuple[int, ...] = ()  # The lines of the calls that were inlined around it, innermost first.
+    device: int | None = None  # Whose share it computes, in a sharded module.
+
+
+@dataclass(eq=False, slots=True)
 class Value:
-    type: TensorType
+    type: TensorType  # OPAQUE for a tuple, a token or an index.
     ir_type: ir.Type
     node: "Node | None" = None  # None for an argument.
-    index: int = 0  # Among the node's results, or the function's arguments.
+    index: int = 0  # Among the node's results, or the graph's arguments.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
-    name: str  # Without its dialect.
-    op: ir.Operation
-    operands: list[Value]  # Followed by the outer values that its regions use, in the order of `captured`.
-    captured: list[ir.Value]
-    form: Hashable  # All that defines it but its operands.
-    line: int
-    order: int
+    """One operation.
+
+    Its regions, and the functions that it calls, are closed graphs. The outer values that they use are the node's
+    last `captures` operands, and each region's last arguments.
+    """
+
+    kind: str  # Such as stablehlo.add.
+    name: str  # The same without its dialect.
+    attributes: Mapping[str, ir.Attribute]
+    operands: list[Value]
+    origin: Origin
+    regions: tuple["Graph", ...] = ()
+    captures: int = 0
     results: list[Value] = field(default_factory=list)
+    order: int = 0  # Above that of every node that it uses.
+    _form: Hashable = None
+
+    @property
+    def line(self) -> int:
+        return self.origin.line
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def form(self) -> Hashable:
+        """All that defines it but its operands. MLIR keeps one copy of each attribute, so comparing them is exact."""
+        if self._form is None:
+            types = tuple(result.ir_type for result in self.results)
+            self._form = self.kind, frozenset(self.attributes.items()), types, tuple(each.form for each in self.regions)
+        return self._form
 
     def key(self, operands: Iterable[int]) -> Hashable:
         """Equal for two nodes that compute the same thing, given numbers that stand for their operands."""
-        return self.form, tuple(sorted(operands) if self.name in _COMMUTATIVE else operands)
+        if self.is_elided:
+            return id(self)
+        return self.form, tuple(sorted(operands) if self.name in COMMUTATIVE else operands)
+
+    @property
+    def target(self) -> str | None:
+        """What a custom call calls."""
+        name = self.attributes.get("call_target_name")
+        return None if name is None else ir.StringAttr(name).value_bytes.decode(errors="replace")
+
+    @property
+    def is_elided(self) -> bool:
+        """Whether it is a constant whose values the printer left out. The reader puts all other resources inline."""
+        if self.name != "constant" or isinstance(value := self.attributes.get("value"), ir.DenseElementsAttr):
+            return False
+        return str(value).startswith("dense_resource<")
+
+    @property
+    def has_effect(self) -> bool:
+        is_declared = str(self.attributes.get("has_side_effect")) == "true"
+        return is_declared or self.name in _EFFECTS or any(region.has_effect for region in self.regions)
+
+    def number(self, key: str) -> int:
+        return ir.IntegerAttr(self.attributes[key]).value
+
+    def numbers(self, key: str) -> tuple[int, ...]:
+        """A list of integers, in StableHLO's spelling or MHLO's. Empty if the attribute is absent."""
+        attribute = self.attributes.get(key)
+        if isinstance(attribute, ir.DenseIntElementsAttr):
+            return tuple(np.asarray(attribute).ravel().tolist())
+        return () if attribute is None else tuple(map(int, attribute))  # type: ignore[call-overload]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
-    module: Module
     arguments: list[Value]
     nodes: list[Node]  # Each after those that it uses.
     results: list[Value]
-    line: int
+    module: Module
+    line: int  # Of the function, or of the operation that holds the region.
+
+    @property
+    def context(self) -> ir.Context:
+        return self.module.parsed.context
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Equal for two graphs that are the same operation for operation."""
+        numbers = {argument: index for index, argument in enumerate(self.arguments)}
+        steps = []
+        for node in self.nodes:
+            steps.append(node.key([numbers[operand] for operand in node.operands]))
+            numbers.update({result: len(numbers) + result.index for result in node.results})
+        types = tuple(argument.ir_type for argument in self.arguments)
+        return types, tuple(steps), tuple(numbers[result] for result in self.results)
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
+
+    @cached_property
+    def users(self) -> Mapping[Value, Sequence[Node]]:
+        users = defaultdict(list)
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                users[operand].append(node)
+        return users
+
+    def float_types(self) -> set[np.dtype]:
+        """Those of 16 bits and more among its values."""
+        values = (*self.arguments, *(result for node in self.walk() for result in node.results))
+        return {each.type.dtype for each in values if each.type.dtype.itemsize > 1 and each.type.is_float}
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, with those inside regions."""
+        for node in self.nodes:
+            yield from walk(node)
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The node, and all those inside its regions."""
+    yield node
+    for region in node.regions:
+        yield from region.walk()
 
 
 def ancestors(values: Iterable[Value], stop: Iterable[Value] = ()) -> list[Node]:
@@ -62,81 +174,10 @@ def ancestors(values: Iterable[Value], stop: Iterable[Value] = ()) -> list[Node]
     return sorted(nodes, key=lambda node: node.order)
 
 
-def build_graph(module: Module) -> Graph:
-    entry, builder = module.entry(), _Builder(module)
-    if not len(entry.regions[0].blocks):
-        raise InputError("the entry function is declared but has no body")
-    line = line_of(entry.location)
-    block = entry.regions[0].blocks[0]
-    arguments = [builder.value(each.type, line, None, index) for index, each in enumerate(block.arguments)]
-    results = builder.inline(entry, arguments, depth=0)
-    return Graph(module, arguments, ancestors(results), results, line)
-
-
-class _Builder:
-    def __init__(self, module: Module) -> None:
-        self._functions = module.functions()
-        self._nodes: dict[Hashable, Node] = {}
-        self._types: dict[ir.Type, TensorType] = {}
-        self._visited = 0
-
-    def value(self, ir_type: ir.Type, line: int, node: Node | None, index: int) -> Value:
-        if ir_type not in self._types:
-            with about(f"line {line}"):
-                self._types[ir_type] = TensorType.of(ir_type)
-            if not self._types[ir_type].is_static:
-                raise InputError(f"line {line}: {ir_type} has a dynamic size; export with fixed sizes")
-        return Value(self._types[ir_type], ir_type, node, index)
-
-    def inline(self, function: ir.Operation, arguments: list[Value], depth: int) -> list[Value]:
-        if depth > 64 or len(function.regions[0].blocks) != 1:
-            raise InputError(f"line {line_of(function.location)}: the function is recursive, branches or has no body")
-        block = function.regions[0].blocks[0]
-        values = dict(zip(block.arguments, arguments, strict=True))
-        *body, terminator = (each.operation for each in block.operations)
-        for op in body:
-            self._visited += 1
-            if self._visited > MAX_OPERATIONS:
-                raise InputError(f"the module has more than the limit of {MAX_OPERATIONS:,} operations")
-            name, operands = op.name.partition(".")[2], [values[operand] for operand in op.operands]
-            if called := callee(op):
-                results = self.inline(self._functions[called], operands, depth + 1)
-            elif name == "optimization_barrier" or is_placement(op):
-                results = operands
-            else:
-                results = self._node(name, op, operands, values).results
-            values.update(zip(op.results, results, strict=True))
-        return [values[operand] for operand in terminator.operands]
-
-    def _node(self, name: str, op: ir.Operation, operands: list[Value], values: dict[ir.Value, Value]) -> Node:
-        captured: list[ir.Value] = []
-        form = _form(op, {}, captured)
-        operands = operands + [values[outer] for outer in captured]
-        node = Node(name, op, operands, captured, form, line_of(op.location), len(self._nodes))
-        key = node.key([id(operand) for operand in operands]) if name != "rng" else id(node)
-        if key not in self._nodes:
-            node.results = [self.value(each.type, node.line, node, index) for index, each in enumerate(op.results)]
-        return self._nodes.setdefault(key, node)
-
-
-def _form(op: ir.Operation, local: dict[ir.Value, int], captured: list[ir.Value]) -> Hashable:
-    """MLIR keeps one copy of each attribute and type, so comparing them is exact and costs nothing."""
-
-    def number(value: ir.Value) -> int:
-        if value not in local:
-            captured.append(value)
-            local[value] = -len(captured)
-        return local[value]
-
-    body = []
-    for block in (block for region in op.regions for block in region.blocks):
-        for argument in block.arguments:
-            local[argument] = len(local)
-        for inner in block.operations:
-            body.append((tuple(map(number, inner.operands)), _form(inner.operation, local, captured)))
-            for result in inner.results:
-                local[result] = len(local)
-    if is_complex_constant(op):
-        return printed(op).partition("=")[2]
-    attributes = frozenset((name, op.attributes[name]) for name in op.attributes if name not in _HINTS)
-    return op.name, attributes, tuple(result.type for result in op.results), tuple(body)
+def constant_values(graph: Graph) -> set[Value]:
+    """Those that depend on no argument."""
+    constants: set[Value] = set()
+    for node in graph.nodes:
+        if constants.issuperset(node.operands) and not (node.has_effect or node.is_elided or node.name.endswith("_id")):
+            constants.update(node.results)
+    return constants

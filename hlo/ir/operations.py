@@ -7,13 +7,6 @@ from jaxlib.mlir import ir
 
 from model.errors import InputError
 
-# They say where a value lives, and do not change it.
-SHARDING_HINTS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule", "mhlo.frontend_attributes")
-_PLACEMENTS = frozenset({"sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"})
-_PLACEMENT_CALLS = frozenset({"Sharding", "annotate_device_placement", "LayoutConstraint", "tt.mark_argument"})
-_COLLECTIVE = re.compile(r"(stablehlo|mhlo)\.(all_\w+|collective_\w+|reduce_scatter|partition_id|replica_id)")
-_WITH_HOST = re.compile(r"(stablehlo|mhlo)\.(infeed|outfeed|send|recv)")
-
 
 def walk(op: ir.Operation) -> Iterator[ir.Operation]:
     """The operation and all those inside it."""
@@ -44,19 +37,6 @@ def callee(op: ir.Operation) -> str | None:
     return ir.FlatSymbolRefAttr(op.attributes[key[op.name]]).value if op.name in key else None
 
 
-def is_placement(op: ir.Operation) -> bool:
-    """Whether, on one device, it returns its operands as they are."""
-    return (op.name in _PLACEMENTS or call_target(op) in _PLACEMENT_CALLS) and len(op.operands) == len(op.results)
-
-
-def is_collective(op: ir.Operation) -> bool:
-    return bool(_COLLECTIVE.fullmatch(op.name))
-
-
-def talks_to_host(op: ir.Operation) -> bool:
-    return bool(_WITH_HOST.fullmatch(op.name)) or "callback" in (call_target(op) or "")
-
-
 def is_complex_constant(op: ir.Operation) -> bool:
     """MLIR's bindings fail on any look at the value of one."""
     is_constant = op.name.endswith(".constant") and len(op.results) == 1
@@ -66,12 +46,6 @@ def is_complex_constant(op: ir.Operation) -> bool:
 def constant_value(op: ir.Operation) -> ir.Attribute | None:
     is_readable = op.name.endswith(".constant") and "value" in op.attributes and not is_complex_constant(op)
     return op.attributes["value"] if is_readable else None
-
-
-def is_elided(op: ir.Operation) -> bool:
-    """Whether it is a constant whose values the printer left out. The reader has put all other resources inline."""
-    is_plain = not op.name.endswith(".constant") or isinstance(constant_value(op), ir.DenseElementsAttr)
-    return not is_plain and "dense_resource<" in printed(op)
 
 
 def symbol(function: ir.Operation) -> str:

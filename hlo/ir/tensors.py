@@ -1,6 +1,7 @@
 """The types of a module's values."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ _DTYPES = {
         for name in ("E3M4", "E4M3", "E4M3FN", "E4M3FNUZ", "E4M3B11FNUZ", "E5M2", "E5M2FNUZ", "E8M0FNU")
     },
 }
+_ELEMENTS = {dtype: element for element, dtype in _DTYPES.items()}
 
 
 class TensorType(NamedTuple):
@@ -34,6 +36,14 @@ class TensorType(NamedTuple):
         if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
             raise InputError(f"values of type {type} are not supported")
         return cls(tuple(max(size, ANY) for size in type.shape), jnp.dtype(_DTYPES[str(type.element_type)]))
+
+    @classmethod
+    def or_opaque(cls, type: ir.Type) -> "TensorType":
+        return cls.of(type) if isinstance(type, ir.RankedTensorType) and str(type.element_type) in _DTYPES else OPAQUE
+
+    def to_ir(self, context: ir.Context) -> ir.Type:
+        sizes = "".join("?x" if size == ANY else f"{size}x" for size in self.shape)
+        return ir.Type.parse(f"tensor<{sizes}{_ELEMENTS[self.dtype.name]}>", context)
 
     @property
     def is_static(self) -> bool:
@@ -50,11 +60,16 @@ class TensorType(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.floating))
+        return _is_kind(self.dtype, jnp.floating)
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it is floating-point, real or complex."""
+        return self.is_float or self.dtype.kind == "c"
 
     @property
     def is_integer(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.integer))
+        return _is_kind(self.dtype, jnp.integer)
 
     @property
     def plain_dtype(self) -> np.dtype:
@@ -72,6 +87,14 @@ class TensorType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join('?' if size == ANY else str(size) for size in self.shape)}]"
+
+
+OPAQUE = TensorType((), np.dtype(object))  # Stands for any type that is not a tensor of numbers.
+
+
+@cache
+def _is_kind(dtype: np.dtype, kind: type) -> bool:
+    return bool(jnp.issubdtype(dtype, kind))
 
 
 def leaf_types(type: ir.Type) -> list[ir.Type]:

@@ -5,7 +5,7 @@ import re
 import jax
 import numpy as np
 from jax.extend.backend import get_compile_options
-from jaxlib import xla_client
+from jaxlib import lapack, xla_client
 from jaxlib.mlir import ir
 
 from model.errors import InputError
@@ -16,6 +16,10 @@ def compile_module(code: str | bytes, device: jax.Device, *, quickly: bool = Fal
     # XLA would otherwise skip a rounding that the module asks for.
     overrides = [("xla_allow_excess_precision", False), *[("xla_backend_optimization_level", 0)] * quickly]
     options.env_option_overrides = overrides
+    if ("lapack_" in code) if isinstance(code, str) else (b"lapack_" in code):
+        lapack.prepare_lapack_call(
+            "potrf_ffi", np.float32
+        )  # JAX binds them only as it lowers one. XLA would call null.
     try:
         return device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
     except jax.errors.JaxRuntimeError as error:

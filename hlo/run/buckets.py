@@ -10,8 +10,9 @@ import numpy as np
 
 from hlo.formats.inputs import Array, Arrays
 from hlo.formats.program import Function, Program, Slot
+from hlo.ir.error import largest_error
 from hlo.ir.tensors import ANY
-from hlo.run.arrays import disagreement, random_inputs
+from hlo.run.examples import random_inputs
 from hlo.run.executable import Executable
 from model.errors import InputError
 
@@ -142,8 +143,8 @@ class Buckets:
         is_finite = all(np.isfinite(np.asarray(each, np.complex128)).any() for each in zeros.values())
         return (
             is_finite
-            and disagreement(zeros, run_padded(1)) <= _SAME_PROGRAM
-            and disagreement(zeros, short(arrays).outputs) <= _OTHER_PROGRAM
+            and largest_error(run_padded(1), zeros) <= _SAME_PROGRAM
+            and largest_error(short(arrays).outputs, zeros) <= _OTHER_PROGRAM
         )
 
 

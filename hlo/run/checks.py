@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-CHECKS = ("check.expect_eq", "check.expect_close", "check.expect_almost_eq")
+from hlo.ir.error import relative_error
+
 _ULPS = 3
 _DIFFERENCE = 1e-3
 
@@ -18,13 +19,13 @@ class Check(NamedTuple):
 class Miss(NamedTuple):
     check: Check
     count: int  # type: ignore[assignment]
-    error: float  # The largest, as a share of the largest expected value.
+    error: float  # By `relative_error`.
     is_rounding: bool  # Whether at least half of each value's digits agree.
 
     def __str__(self) -> str:
         values = f"{self.count} value{'s' * (self.count > 1)}"
         verdict = "misses by rounding" if self.is_rounding else "fails"
-        return f"line {self.check.line}: {self.check.target} {verdict} on {values}, by {self.error:.1e} of the largest"
+        return f"line {self.check.line}: {self.check.target} {verdict} on {values}, with an error of {self.error:.1e}"
 
 
 def judge(check: Check, actual: np.ndarray, expected: np.ndarray) -> Miss | None:
@@ -45,11 +46,10 @@ def judge(check: Check, actual: np.ndarray, expected: np.ndarray) -> Miss | None
         if agrees.all():
             return None
         sizes = np.nan_to_num(np.abs(theirs), posinf=0)
-        error = float(differences[~agrees].max() / sizes.max())
         epsilon = float(jnp.finfo(actual.dtype).eps) if is_float else 0
         # Where large terms cancel, their rounding is left in a small value.
         is_rounding = is_float and (agrees | (differences <= epsilon**0.5 * sizes + epsilon**0.75 * sizes.max())).all()
-    return Miss(check, int((~agrees).sum()), error, bool(is_rounding))
+    return Miss(check, int((~agrees).sum()), relative_error(actual, expected), bool(is_rounding))
 
 
 def _rank(floats: np.ndarray) -> np.ndarray:

@@ -1,68 +1,112 @@
+import json
 import statistics
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hlo.command import DeviceOption, ModuleArgument, refuse_overwriting
+from hlo.command import (
+    AtolOption,
+    DeviceOption,
+    FunctionOption,
+    InputsOption,
+    ModuleArgument,
+    RtolOption,
+    check_tolerances,
+    refuse_overwriting,
+)
+from model.errors import InputError, about
+
+if TYPE_CHECKING:
+    from hlo.formats.inputs import Arrays
+    from hlo.run.executable import Result
+    from hlo.run.model import Model
 
 
 def run(
     file: ModuleArgument,
-    inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Arrays named input_0, input_1, ...")] = None,
+    inputs: InputsOption = None,
     output: Annotated[Path | None, typer.Option(metavar="OUT.npz", help="For output_0, output_1, ...")] = None,
     random: Annotated[bool, typer.Option("--random-inputs", help="Make up the inputs that are not given.")] = False,
-    function: Annotated[str | None, typer.Option(metavar="NAME", help="Run this one of several functions.")] = None,
+    expect: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Compare the outputs with these.")] = None,
+    rtol: RtolOption = None,
+    atol: AtolOption = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Find the operation that makes a NaN or an infinity.")] = False,
+    save_line: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="Also write this line's value to OUT.npz. Implies --trace.")
+    ] = None,
+    function: FunctionOption = None,
     repeat: Annotated[int, typer.Option(min=0, help="Further runs to time.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: DeviceOption = None,
 ) -> None:
-    """Run a module. Exits with 1 if one of its own checks fails by more than rounding."""
-    from hlo.formats.inputs import match_inputs, require_inputs
+    """Run a module. Exits with 1 if an output is not as expected, or one of its own checks fails beyond rounding."""
+    from hlo.formats.inputs import match_inputs
+    from hlo.formats.npz import read_arrays, read_inputs, write_arrays
     from hlo.formats.sources import open_program
-    from hlo.ir.tensors import TensorType
-    from hlo.run.arrays import random_inputs, read_inputs, write_arrays
-    from hlo.run.executable import Executable
-    from hlo.run.model import Model, entry_functions
-    from hlo.run.weight_store import WeightStore
+    from hlo.run.expected import compare_outputs, match_expected
+    from hlo.run.model import load_model
+    from hlo.run.report import RunReport
+    from hlo.run.traced import run_traced
     from model.devices import device_name, find_devices
-    from model.errors import InputError, about
 
-    refuse_overwriting(output, file, inputs)
-    functions, store = entry_functions(open_program(file), function), WeightStore(find_devices(device)[0])
-    model = Model([Executable(each, store) for each in functions])
+    refuse_overwriting(output, file, inputs, expect)
+    check_tolerances(rtol, atol)
+    if (rtol, atol) != (None, None) and not expect:
+        raise InputError("--rtol and --atol go with --expect")
+    if save_line and not output:
+        raise InputError("--save-line needs --output OUT.npz")
+    program, chosen = open_program(file), find_devices(device)[0]
     with about(file):
-        for executable in model.executables:
-            executable.check()
-    arrays = match_inputs(model.inputs, read_inputs(inputs) if inputs else {}, model.unused)
+        model = load_model(program, chosen, function)
+    with about(expect):
+        expected = match_expected(model.outputs, model.inputs, read_arrays(expect)) if expect else {}
+    given = read_inputs(inputs, model.outputs, model.inputs) if inputs else {}
     with about(file):
-        required = model.required()
-        if random:
-            open_slots = [slot for slot in required if slot.name not in arrays]
-            arrays |= random_inputs({slot.name: functions[0].example()[slot.name] for slot in open_slots})
-        try:
-            require_inputs(required, arrays)
-        except InputError as error:
-            raise InputError(f"{error}; use --inputs IN.npz or --random-inputs") from error
-        try:
-            result, seconds = model(arrays), []
-        except InputError as error:
-            is_guessed = random and not all(slot.type.is_static for slot in open_slots)
-            raise InputError(f"{error}{'; dynamic sizes were made up, so pass --inputs' * is_guessed}") from error
-    for _ in range(max(repeat, random)):
+        arrays, result = _first_run(model, match_inputs(model.inputs, given, model.unused), random)
+    report = RunReport(model.outputs, result, device_name(chosen), _median_time(model, arrays, max(repeat, random)))
+
+    job = model.job(arrays)
+    saved: Arrays = {}
+    if expected:
+        report.expected = compare_outputs(result.outputs, expected, job.executable.narrowest(), rtol, atol)
+    if trace or save_line:
+        with about(file):
+            report.first_nonfinite, saved = run_traced(job.executable.function, job.arrays, save_line or ())
+        report.is_traced = True
+    if output:
+        write_arrays(output, {**report.outputs(), **saved})
+    for line in [json.dumps(report.to_json())] if as_json else report.lines():
+        typer.echo(line)
+    for line in report.warnings():
+        typer.echo(line, err=True)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _first_run(model: "Model", given: "Arrays", random: bool) -> tuple["Arrays", "Result"]:
+    from hlo.formats.inputs import require_inputs
+    from hlo.run.examples import random_inputs
+
+    missing = [slot for slot in model.required() if slot.name not in given] if random else []
+    example = model.executables[0].function.example()
+    arrays = {**given, **random_inputs({slot.name: example[slot.name] for slot in missing})}
+    try:
+        require_inputs(model.required(), arrays)
+    except InputError as error:
+        raise InputError(f"{error}; use --inputs IN.npz or --random-inputs") from error
+    try:
+        return arrays, model(arrays)
+    except InputError as error:
+        if all(slot.type.is_static for slot in missing):
+            raise
+        raise InputError(f"{error}; dynamic sizes were made up, so pass --inputs") from error
+
+
+def _median_time(model: "Model", arrays: "Arrays", runs: int) -> float | None:
+    seconds = []
+    for _ in range(runs):
         start = time.perf_counter()
         model(arrays)
         seconds.append(time.perf_counter() - start)
-
-    outputs = {slot.name if slot.is_state else slot.place: result.outputs[slot.name] for slot in model.outputs}
-    if output:
-        write_arrays(output, outputs)
-    for (key, array), slot in zip(outputs.items(), model.outputs, strict=True):
-        typer.echo(f"{key}: {TensorType(array.shape, array.dtype)}" + f" ({slot.name})" * (slot.name != key))
-    if seconds:
-        typer.echo(f"{1000 * statistics.median(seconds):.3f} ms a run on {device_name(store.device)}")
-    if result.checks:
-        typer.echo(f"{result.checks - len(result.misses)} of the module's {result.checks} checks passed")
-    for miss in result.misses:
-        typer.echo(miss, err=True)
-    raise typer.Exit(0 if all(miss.is_rounding for miss in result.misses) else 1)
+    return statistics.median(seconds) if seconds else None

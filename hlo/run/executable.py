@@ -5,11 +5,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxlib import lapack, xla_client
+from jaxlib import xla_client
 
 from hlo.formats.inputs import Arrays, match_inputs, require_inputs
 from hlo.formats.program import Function, Weight
+from hlo.ir.from_mlir import from_mlir
 from hlo.ir.tensors import TensorType
 from hlo.ir.xla import compile_module, memory_needed, to_device
 from hlo.run.checks import Check, Miss, judge
@@ -54,6 +56,11 @@ class Executable:
         else:
             self.check()
 
+    def narrowest(self) -> np.dtype:
+        """The coarsest floating-point type among its values."""
+        graph = from_mlir(self.function.lower(self.function.example()).module)
+        return min(graph.float_types(), key=lambda dtype: jnp.finfo(dtype).nmant, default=np.dtype(np.float32))
+
     def __call__(self, given: Arrays) -> Result:
         function, store = self.function, self._store
         arrays = match_inputs(function.inputs, given, function.unused)
@@ -84,20 +91,10 @@ class Executable:
         types = {slot.name: type for slot, type in zip(self.function.inputs, input_types, strict=True)}
         with store.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
             self.check(types)
-            module, arguments = self.function.lower(types)
-            platforms, platform = module.exported.platforms if module.exported else (), platform_of(store.device)
-            choice = platforms.index(platform) if platform in platforms else 0
-            prepared = prepare(
-                module,
-                [
-                    types[each].shape if isinstance(each, str) else choice if each is None else each.type.shape
-                    for each in arguments
-                ],
-            )
-            if b"lapack_" in prepared.code:  # JAX binds these only as it lowers one, and XLA would call a null pointer.
-                lapack.prepare_lapack_call("potrf_ffi", np.float32)
-            executable = compile_module(prepared.code, store.device)
+            lowered = self.function.lower(types)
+            prepared = prepare(lowered.module, lowered.sizes(types, platform_of(store.device)))
+            executable = compile_module(prepared.code(), store.device)
             if shortfall := memory_shortfall(memory_needed(executable), store.memory):
                 raise InputError(shortfall)
-            bound = [store.weight(each) if isinstance(each, Weight) else each for each in arguments if each]
+            bound = [store.weight(each) if isinstance(each, Weight) else each for each in lowered.arguments if each]
             return _Compiled(executable, bound + store.constants(prepared.constants), prepared.checks)

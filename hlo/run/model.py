@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from hlo.formats.inputs import Arrays, match_inputs, require_inputs
 from hlo.formats.program import Function, Program, Slot, Weight, by_key
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Executable, Result
+from hlo.run.weight_store import WeightStore
 from model.errors import InputError
 
 
@@ -53,6 +55,15 @@ class Model:
         executable, arrays, finish = self.job(match_inputs(self.inputs, given, self.unused))
         result = executable(arrays)
         return result._replace(outputs=finish(result.outputs))
+
+
+def load_model(program: Program, device: jax.Device, name: str | None = None) -> Model:
+    """Refuses one that cannot run. Nothing is compiled yet."""
+    store = WeightStore(device)
+    model = Model([Executable(each, store) for each in entry_functions(program, name)])
+    for executable in model.executables:
+        executable.check()
+    return model
 
 
 def with_fixed_inputs(functions: Sequence[Function], arrays: Mapping[str, np.ndarray]) -> list[Function]:

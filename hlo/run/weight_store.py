@@ -5,11 +5,11 @@ from threading import Lock
 
 import jax
 import numpy as np
-from jaxlib.mlir import ir
 
 from hlo.formats.program import Weight
-from hlo.ir.xla import compile_module, to_device
-from hlo.run.prepare import constants_module
+from hlo.ir.graph import Node
+from hlo.ir.slice import constant_array
+from hlo.ir.xla import to_device
 from model.devices import device_memory
 
 
@@ -25,8 +25,10 @@ class WeightStore:
             self.arrays[weight] = to_device(np.array(weight.read()), self.device)
         return self.arrays[weight]
 
-    def constants(self, constants: Sequence[ir.Attribute]) -> list[jax.Array]:
-        if new := [each for each in constants if each not in self.arrays]:
-            values = compile_module(constants_module(new), self.device, quickly=True).execute([])
-            self.arrays.update(zip(new, values, strict=True))
-        return [self.arrays[each] for each in constants]
+    def constants(self, constants: Sequence[Node]) -> list[jax.Array]:
+        """MLIR keeps one copy of each attribute, so equal constants of different functions are held once."""
+        keys = [node.attributes["value"] for node in constants]
+        for key, node in zip(keys, constants, strict=True):
+            if key not in self.arrays:
+                self.arrays[key] = to_device(np.array(constant_array(node)), self.device)
+        return [self.arrays[key] for key in keys]

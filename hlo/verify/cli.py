@@ -39,5 +39,5 @@ def verify(
     if emit and report.verdict == "match" and report.lowered:
         write_text(emit, report.lowered)
     elif emit:
-        typer.echo(f"{emit} was not written, because the module did not match.", err=True)
+        typer.echo(f"{emit} was not written, because the module did not match the Flax model.", err=True)
     raise typer.Exit(_EXIT[report.verdict])

@@ -1,20 +1,17 @@
 """Inputs that can show a fault: no zero caches, no unit norms, no positions from 0 only, rows of every size."""
 
 import math
-import zlib
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.ir.slice import aligned_empty
+from hlo.diff.probes import uniform
 from hlo.ir.tensors import TensorType
 from hlo.verify.flax_model import weight_shape
 from hlo.verify.signature import ROPE_ROLES, Port, Signature
 from model import rope
 
-_CHUNK = 1 << 16
-_SPREAD = 2**15 / 3**0.5  # Of a uniform int16.
 _SCORE_SPREAD = 2.0  # Flat attention would hide a fault in the scores.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill an interval evenly, however few are taken.
 
@@ -32,16 +29,6 @@ class Trial:
     def is_quiet(self) -> bool:
         """Blocks add little to the stream, so that a later norm in the same stage still sees small rows."""
         return self.index == -2
-
-
-def uniform(seed: object, type: TensorType, deviation: float) -> np.ndarray:
-    random = np.random.SFC64(zlib.crc32(repr(seed).encode()))
-    values = aligned_empty(type)
-    flat = values.reshape(-1)
-    for start in range(0, len(flat), _CHUNK):  # Fresh memory costs more than the numbers do.
-        chunk = flat[start : start + _CHUNK]
-        chunk[:] = random.random_raw(len(chunk) // 4 + 1).view(np.int16)[: len(chunk)] * np.float32(deviation / _SPREAD)
-    return values
 
 
 def is_fixed(signature: Signature, port: Port) -> bool:

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,9 +11,9 @@ import numpy as np
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.sources import open_checkpoint
+from hlo.diff.differ import diff
 from hlo.formats.program import Function, Program
 from hlo.formats.sources import open_program
-from hlo.ir.graph import build_graph
 from hlo.verify import probes
 from hlo.verify.compare.against import check_same_model
 from hlo.verify.compare.check import check
@@ -20,6 +22,7 @@ from hlo.verify.compare.labels import check_carried, check_labels
 from hlo.verify.compare.values import check_values, check_zero_biases, checkpoint_value
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.flax_model import weight_shape
+from hlo.verify.recognise.plain import plain_graph
 from hlo.verify.report.assumptions import Assumption
 from hlo.verify.report.record import Report
 from hlo.verify.signature import Port
@@ -33,20 +36,27 @@ def verify_file(
 ) -> Report:
     """With `full`, the module is also run end to end: on `weights` if there are any, or else on random ones."""
     report, start = Report(str(source.path if isinstance(source, Program) else source)), time.monotonic()
-    try:
+    program = checkpoint = None
+    with _into(report):
         checkpoint = open_checkpoint(weights) if isinstance(weights, str) else weights
         program = source if isinstance(source, Program) else open_program(source)
         _verify(program.function(), report, checkpoint, full)
         for companion in program.companions:
-            other = Report(f"its function {companion}")
-            try:
+            with _into(other := Report(f"its function {companion}")):
                 _verify(program.function(companion), other, checkpoint, full)
-            except MismatchError as mismatch:
-                other.first_mismatch = mismatch.finding
             _compare_with(other, report)
-            _check_same_weights(report, other)
-        if against:
-            _compare_with(verify_file(against), report)
+    if against and program:
+        with _into(report):
+            _check_against(program, against, report, checkpoint)
+    report.seconds = time.monotonic() - start
+    return report
+
+
+@contextmanager
+def _into(report: Report) -> Iterator[None]:
+    """Records a finding or a failure."""
+    try:
+        yield
     except MismatchError as mismatch:
         report.first_mismatch = mismatch.finding
     except InputError as error:
@@ -54,8 +64,28 @@ def verify_file(
     except Exception as error:  # Python would exit with 1, which means a mismatch.
         logger.debug("The verifier failed", exc_info=True)
         report.error = f"the verifier failed on this module ({type(error).__name__}: {str(error)[:300]})"
-    report.seconds = time.monotonic() - start
-    return report
+
+
+def _check_against(program: Program, against: Path, report: Report, checkpoint: Checkpoint | None) -> None:
+    """Two Llamas may differ in their signatures. Any other two modules are compared as they are."""
+    other = verify_file(against, weights=checkpoint)
+    if report.verdict == "match":
+        _compare_with(other, report)
+    elif not checkpoint and (other.verdict != "match" or report.verdict == "error"):
+        compared = diff(program, against)
+        reason = report.error or (report.first_mismatch and report.first_mismatch.message)
+        if found := compared.first_difference:
+            message = f"it differs from line {found.right_line} of {against}: {found.message}"
+            report.first_mismatch = Finding(message=message, part=found.left_operation, line=found.left_line)
+            report.error = None
+        elif compared.verdict == "same":
+            report.first_mismatch = report.error = None
+            report.comparisons, report.same_as = [], str(against)
+            report.assumed = [Assumption("diff", [], each) for each in compared.assumed]
+            report.settled = [f"by `hloserve diff`, {compared.method}", f"it is not known to be a Llama: {reason}"]
+        else:
+            report.first_mismatch = None
+            raise InputError(f"it is not known to be a Llama ({reason}), and against {against} {compared.error}")
 
 
 def _verify(function: Function, report: Report, checkpoint: Checkpoint | None, full: bool) -> None:
@@ -64,7 +94,7 @@ def _verify(function: Function, report: Report, checkpoint: Checkpoint | None, f
         dump.module,
         {index: each for index, each in dump.weights.items() if not each.missing},
     )
-    binding = check(build_graph(dump.module), report, dump.start)
+    binding = check(plain_graph(dump.module), report, dump.start)
     report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
     check_labels(dump.weights, binding)
     check_carried(dump.carried, binding)
@@ -79,16 +109,6 @@ def _verify(function: Function, report: Report, checkpoint: Checkpoint | None, f
 
     if full:
         run_end_to_end(binding, value_of, report)
-
-
-def _check_same_weights(report: Report, other: Report) -> None:
-    own, theirs = (
-        {each.signature.arguments[index].name: weight for index, weight in each.weights.items()}
-        for each in (report, other)
-        if each.signature
-    )
-    if differing := [name for name in own if own[name] != theirs.get(name)]:
-        raise MismatchError(Finding(message=f"{other.file} has another {differing[0]}", part="weights"))
 
 
 def _compare_with(other: Report, report: Report) -> None:

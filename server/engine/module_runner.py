@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from hlo.ir.error import relative_error
 from hlo.ir.tensors import ANY
-from hlo.run.arrays import disagreement
 from hlo.run.model import Model
 from hlo.verify.signature import Port
 from model.errors import InputError
@@ -47,7 +47,7 @@ class ModuleRunner:
         )
 
         (alone,), (followed,) = self._forward([[1]]), self._forward([[1, 2]])
-        if disagreement({"": alone[0]}, {"": followed[0]}) > 0.01:
+        if relative_error(followed[0], alone[0]) > 0.01:
             raise InputError("a token's logits depend on the tokens after it, so it is not a causal language model")
         batch = options.max_batch or DEFAULT_BATCH
         rows = batch + MAX_DRAFT + 1

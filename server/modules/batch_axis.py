@@ -7,8 +7,9 @@ import numpy as np
 
 from hlo.formats.inputs import Arrays, listing
 from hlo.formats.program import Slot
+from hlo.ir.error import largest_error
 from hlo.ir.tensors import ANY
-from hlo.run.arrays import disagreement, random_inputs
+from hlo.run.examples import random_inputs
 from hlo.run.model import Model
 from model.errors import InputError
 
@@ -102,7 +103,7 @@ class BatchAxis:
         alone = row_of(own, 0)
         # Large neighbours show a scale or a limit that is taken over the whole batch.
         trials = [(0, 1, _SAME_ROW), (0, 100, _SAME_ROW), (0, -100, _SAME_ROW), (rows - 1, 1, _OTHER_ROW)]
-        if any(disagreement(alone, first_row_at(row, gain)) > limit for row, gain, limit in trials):
+        if any(largest_error(first_row_at(row, gain), alone) > limit for row, gain, limit in trials):
             raise InputError(
                 f"axis {self._axis} is not a batch of {', '.join(self._names[:8])}: "
                 "a row's results depend on the other rows, or on its place"

@@ -12,9 +12,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from hlo.formats.read import parse_module
 from hlo.formats.sources import is_program, open_program
-from hlo.ir.graph import build_graph
 from model.errors import InputError
 from tests.commands import run_module
 
@@ -149,10 +147,9 @@ def test_an_error_has_the_line_of_the_users_file(tmp_path):
         open_program(tmp_path / "m.mlir")
 
 
-def test_the_graph_tells_complex_constants_apart():
-    type = "tensor<complex<f32>>"
-    constants = [
-        f"%{name} = stablehlo.constant dense<(1.0, {part})> : {type}" for name, part in (("a", 2.0), ("b", 3.0))
-    ]
-    module = parse_module(function(*constants, f"%y = stablehlo.add %a, %b : {type}", result=type))
-    assert [node.name for node in build_graph(module).nodes] == ["constant", "constant", "add"]
+@pytest.mark.parametrize("count", [1, 2, 200])
+def test_complex_constants(tmp_path, count):
+    values = (np.arange(count) + 1j / np.arange(1, count + 1)).astype(np.complex64)
+    (tmp_path / "m.mlir").write_text(jax.jit(lambda x: x * values + values.conj()).lower(values).as_text())
+    actual = run_module(tmp_path / "m.mlir", values, folder=tmp_path)["output_0"]
+    np.testing.assert_allclose(actual, values * values + values.conj(), rtol=1e-6)

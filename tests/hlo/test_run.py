@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hlo.formats.npz import write_arrays
 from hlo.formats.sources import open_program
 from hlo.run import executable
-from hlo.run.arrays import write_arrays
 from hlo.run.checks import Check, judge
 from hlo.run.executable import Executable
 from hlo.run.weight_store import WeightStore

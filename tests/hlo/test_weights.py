@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from jax.extend.backend import get_compile_options
 from jaxlib.mlir.dialects import stablehlo
 
 from checkpoints.sources import open_checkpoint
+from hlo.verify.compare.stored import Stored, is_same_weight
 from hlo.verify.verifier import verify_file
 from model.errors import InputError
 from server import Engine
@@ -119,3 +121,25 @@ def test_a_bundle_that_breaks_an_assumption_is_refused(arguments, tmp_path, name
 def test_a_bundle_with_two_weights_swapped_differs_from_the_checkpoint(saved, arguments, tmp_path):
     swapped = arguments | {"layers.2.wk": arguments["layers.2.wv"], "layers.2.wv": arguments["layers.2.wk"]}
     assert verify_file(write_bundle(tmp_path, swapped), weights=str(saved.folder)).first_mismatch.layer == 2
+
+
+def test_only_the_rounding_of_the_stored_types_is_allowed(saved, arguments, tmp_path):
+    scaled = write_bundle(tmp_path, arguments | {"layers.1.w_up": arguments["layers.1.w_up"] * np.float32(1.005)})
+    assert "layers.1.w_up" in verify_file(scaled, weights=str(saved.folder)).first_mismatch.message
+    weight = arguments["layers.1.w_up"]
+    wide = Stored(weight, weight.dtype, 32)
+    for dtype in map(np.dtype, (np.float16, jax.numpy.bfloat16)):
+        narrow = [Stored((weight * gain).astype(dtype).astype(np.float32), dtype, 16) for gain in (1, 1.005)]
+        assert [is_same_weight(wide, each) for each in narrow] == [True, False]
+    large = np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32)
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    quantised = Stored(gguf.dequantize(gguf.quantize(large, q8), q8), large.dtype, 8)
+    assert [is_same_weight(Stored(large * gain, large.dtype, 32), quantised) for gain in (1, 1.005)] == [True, False]
+
+
+def test_against_compares_the_weights_of_two_bundles(saved, arguments, dump, tmp_path):
+    bundle = write_bundle(tmp_path / "a", arguments)
+    transposed = write_bundle(tmp_path / "b", arguments | {"layers.1.wo": arguments["layers.1.wo"].T.copy()})
+    assert "layers.1.wo has other values" in verify_file(bundle, against=transposed).first_mismatch.message
+    assert verify_file(bundle, against=write_bundle(tmp_path / "c", arguments)).verdict == "match"
+    assert verify_file(dump, weights=str(saved.folder), against=dump).verdict == "match"

@@ -5,8 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from hlo.formats.read import parse_module
-from hlo.ir.graph import Graph, build_graph
-from hlo.ir.slice import check_runnable
+from hlo.ir.graph import Graph
 from hlo.verify import flax_model
 from hlo.verify.compare.locate import Numbered, locate
 from hlo.verify.compare.stages import Comparer, Outcome, StageRun, relative
@@ -15,6 +14,7 @@ from hlo.verify.recognise.bind import Binding, bind
 from hlo.verify.recognise.constants import measure_constants
 from hlo.verify.recognise.conventions import candidate_conventions
 from hlo.verify.recognise.flow import trace_flow
+from hlo.verify.recognise.plain import plain_graph
 from hlo.verify.recognise.sizes import infer_sizes
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.assumptions import list_assumptions
@@ -44,7 +44,6 @@ def group_stages(binding: Binding) -> list[Group]:
 
 def check(graph: Graph, report: Report, start: int = 0) -> Binding:
     """Fills in the report. Raises MismatchError at a finding, and InputError if the module cannot be checked."""
-    check_runnable(graph.nodes)
     flow = trace_flow(graph)
     sizes = infer_sizes(flow)
     report.precision = sizes.precision.name
@@ -128,7 +127,7 @@ def _first_finding(binding: Binding, outcomes: dict[Group, Outcome], comparer: C
 
 def _round_trip(text: str, original: Binding, comparer: Comparer) -> float:
     """The printed module is parsed, cut and compared like any other, with the dump's roles for its arguments."""
-    graph, signature = build_graph(parse_module(text, original.flow.graph.module.parsed.context)), original.signature
+    graph, signature = plain_graph(parse_module(text, original.flow.graph.module.parsed.context)), original.signature
     flow = trace_flow(graph)
     binding = bind(flow, replace(infer_sizes(flow), precision=original.sizes.precision))
     types = [[port.type for port in (*each.arguments, *each.results)] for each in (binding.signature, signature)]

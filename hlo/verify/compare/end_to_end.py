@@ -10,7 +10,7 @@ from checkpoints.progress import with_progress
 from hlo.ir.graph import Value
 from hlo.ir.slice import Slice, on_cpu
 from hlo.verify.compare.check import group_stages
-from hlo.verify.compare.stages import Comparer, StageRun, relative_error
+from hlo.verify.compare.stages import Comparer, StageRun, stage_error
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.probes import Trial
 from hlo.verify.recognise.bind import Binding
@@ -46,7 +46,7 @@ def run_end_to_end(binding: Binding, value_of: Callable[[Port], np.ndarray], rep
         own_stream, flax_stream = actual[:1], expected[0]
 
         variance += run.tolerance(TRIAL) ** 2  # The stages' roundings are independent.
-        error = max(relative_error(*pair, binding.sizes.precision) for pair in zip(actual, expected, strict=True))
+        error = max(stage_error(*pair, binding.sizes.precision) for pair in zip(actual, expected, strict=True))
         layers = [] if stage.layer is None else [stage.layer]
         report.end_to_end.append(Comparison(stage.name, layers, error, math.sqrt(variance)))
         if error > math.sqrt(variance):

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.ir.graph import LAYOUT, Node, Value, ancestors
-from hlo.ir.operations import line_of, walk
+from hlo.ir.graph import LAYOUT, Node, Value, ancestors, walk
 from hlo.ir.slice import Slice
 from hlo.verify.compare.stages import Comparer, Outcome, StageRun
 from hlo.verify.finding import Finding
@@ -95,7 +94,7 @@ def _changes(own: Numbered, other: Numbered) -> list[Node]:
 def _with_users(stage: Stage, nodes: list[Node]) -> tuple[int, ...]:
     constants = {node.results[0] for node in nodes if node.name == "constant"}
     users = [node for node in stage.nodes() if constants.intersection(node.operands)]
-    return tuple(sorted({line_of(op.location) for node in nodes + users for op in walk(node.op)}))[:8]
+    return tuple(sorted({inner.line for node in nodes + users for inner in walk(node)}))[:8]
 
 
 def _suspects(comparer: Comparer, run: StageRun, outcome: Outcome) -> list[Node]:

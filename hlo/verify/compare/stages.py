@@ -10,13 +10,15 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from hlo.formats.read import parse_module
-from hlo.ir.graph import Graph, Value, build_graph
+from hlo.ir.error import relative_error
+from hlo.ir.graph import Graph, Value
 from hlo.ir.slice import Slice, check_memory, on_cpu
 from hlo.ir.tensors import TensorType
 from hlo.verify import probes
 from hlo.verify.flax_model import FlaxModel, lower_function, weight_shape
 from hlo.verify.probes import Trial
 from hlo.verify.recognise.bind import Binding
+from hlo.verify.recognise.plain import plain_graph
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.signature import ROPE_ROLES, SHARED_ROLES, Port, Signature
 
@@ -45,15 +47,13 @@ class Outcome(NamedTuple):
         return self.error <= self.tolerance
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray, precision: np.dtype) -> float:
-    """The worst row's error as a share of that row's size: its largest in float32, its root mean square in less."""
-    actual, expected = (x.reshape(-1, expected.shape[-1]).astype(np.float32, copy=False) for x in (actual, expected))
-    with np.errstate(all="ignore"):
-        difference = np.abs(actual - expected)
-        sizes = np.linalg.norm(expected, axis=1) + 1e-30
-        errors = np.linalg.norm(difference, axis=1) if precision.itemsize < 4 else difference.max(axis=1)
-        worst = float((errors / sizes).max()) * (1 if precision.itemsize < 4 else expected.shape[1] ** 0.5)
-    return worst if np.isfinite(worst) else np.inf
+def stage_error(actual: np.ndarray, expected: np.ndarray, precision: np.dtype) -> float:
+    """Row by row, since the probes' rows are of every size. In 16 bits, single values are too noisy to judge."""
+    return (
+        relative_error(actual, expected, by_row=True, average=precision.itemsize < 4)
+        if np.isfinite(expected).all()
+        else np.inf
+    )
 
 
 def relative(port: Port, layer: int | None) -> Port:
@@ -184,7 +184,7 @@ class Comparer:
 
     def graph(self, reference: Reference) -> Graph:
         if reference not in self._graphs:
-            self._graphs[reference] = build_graph(parse_module(reference.lower(), self._context))
+            self._graphs[reference] = plain_graph(parse_module(reference.lower(), self._context))
         return self._graphs[reference]
 
     def is_identical(self, run: StageRun) -> bool:
@@ -213,4 +213,4 @@ class Comparer:
             self._expected[run.reference] = [flax(run.flax_arrays(inputs, trial)) for trial in trials]
         for trial, expected in zip(trials, self._expected[run.reference], strict=True):
             for index, pair in enumerate(zip(own(run.own_arrays(inputs, trial)), expected, strict=True)):
-                yield Outcome(relative_error(*pair, run.binding.sizes.precision), run.tolerance(trial), trial, index)
+                yield Outcome(stage_error(*pair, run.binding.sizes.precision), run.tolerance(trial), trial, index)

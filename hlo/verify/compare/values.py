@@ -9,8 +9,9 @@ import numpy as np
 from checkpoints.checkpoint import Checkpoint, StoredTensor
 from hlo.formats.program import Weight, ZeroWeight
 from hlo.verify import probes
+from hlo.verify.compare.stored import Stored, is_same_weight
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.flax_model import to_model_order, to_module_order, weight_shape
+from hlo.verify.flax_model import to_module_order, weight_shape
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.constants import shortest
 from hlo.verify.report.assumptions import Assumption
@@ -111,11 +112,11 @@ def _check_weights(signature: Signature, values: Mapping[int, Weight], checkpoin
     for index, value in values.items():
         port = signature.arguments[index]
         if weight_shape(signature, port):
-            stored, own = _stored(checkpoint, port), to_model_order(signature, port, value.read()).astype(np.float32)
-            # Room for either side's rounding, which is far less than the gap between two weights.
-            bits = min(stored.format.bits, value.bits)
-            allowed = 2.0 ** min(0, 2 - bits) if bits <= 8 else 2.0**-7
-            if not np.linalg.norm(own - stored.floats()) <= allowed * np.linalg.norm(own):
+            stored = _stored(checkpoint, port)
+            dtype = np.dtype(np.float32) if stored.format.is_quantised else stored.format.dtype
+            if not is_same_weight(
+                Stored.of(signature, port, value), Stored(stored.floats(), dtype, stored.format.bits)
+            ):
                 raise _mismatch(f"its own {port.name} (argument {index}) is not {stored.stored_name}", port.layer)
 
 

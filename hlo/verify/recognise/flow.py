@@ -4,10 +4,7 @@ Names, order and shapes do not tell wq from wk. What a product is fed by does: t
 the scores, the scores meet the values, and so on. Everything between the products is left to the numbers.
 """
 
-import math
 from dataclasses import dataclass, field
-
-from jaxlib.mlir.dialects import mhlo, stablehlo
 
 from hlo.ir.graph import Graph, Node, Value
 from hlo.verify.finding import Finding, MismatchError
@@ -55,15 +52,6 @@ class Flow:
     def nodes(self) -> list[Node]:
         """Those that depend on the embedding."""
         return [node for node in self.graph.nodes if node.results[0] in self.sources]
-
-
-def contracted_size(node: Node) -> int:
-    shape = node.operands[0].type.shape
-    if node.name == "dot":
-        return shape[-1]
-    dialect = mhlo if node.op.name.startswith("mhlo") else stablehlo
-    numbers = dialect.DotDimensionNumbers(node.op.attributes["dot_dimension_numbers"])
-    return math.prod(shape[axis] for axis in numbers.lhs_contracting_dimensions)
 
 
 def trace_flow(graph: Graph) -> Flow:

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from hlo.ir.dimensions import fan_in
 from hlo.ir.tensors import TensorType
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.recognise.flow import Block, Flow, contracted_size
+from hlo.verify.recognise.flow import Block, Flow
 from model.errors import InputError
 from model.spec import ModelSpec, plain_decoder
 
@@ -52,9 +53,7 @@ def infer_sizes(flow: Flow) -> Sizes:
     looked_up = flow.blocks[0].first.results[0].type.size
     if looked_up != flow.tokens.type.size * hidden and looked_up == flow.tokens.type.size * vocabulary:
         raise InputError("the embedding is stored as [hidden, vocabulary], which is not supported")
-    head_dim, slots = (
-        majority(contracted_size(b.products[role].node) for b in attention) for role in ("scores", "mix")
-    )
+    head_dim, slots = (majority(fan_in(b.products[role].node) for b in attention) for role in ("scores", "mix"))
     queries, keys = (majority(weight_type(block, role).size for block in attention) for role in ("wq", "wk"))
     head = flow.blocks[-1].products.get("head")
     try:

@@ -1,11 +1,9 @@
 """The report as one self-contained page."""
 
 import math
-from importlib import resources
 from typing import Any
 
-import jinja2
-
+from hlo.pages import render_page
 from hlo.verify.report import text
 from hlo.verify.report.record import Comparison, Report
 
@@ -14,9 +12,7 @@ _FLOOR = -8  # Smaller errors, and zero, are drawn at this power of ten.
 
 
 def render_html(report: Report) -> str:
-    source = (resources.files("hlo.verify.report") / "report.html.jinja").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
-    return template.render(report=report, text=text, plot=_plot(report))
+    return render_page("verify", report=report, text=text, plot=_plot(report))
 
 
 def _plot(report: Report) -> dict[str, Any] | None:

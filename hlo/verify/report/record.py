@@ -1,11 +1,11 @@
 """All that a verification established, and its form as JSON."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from hlo.command import json_safe
 from hlo.formats.program import Weight
-from hlo.formats.read import Module
+from hlo.ir.module import Module
 from hlo.verify.finding import Finding
 from hlo.verify.report.assumptions import Assumption
 from hlo.verify.signature import ROPE_ROLES, Signature
@@ -37,13 +37,14 @@ class Report:
     settled: list[str] = field(default_factory=list)
     first_mismatch: Finding | None = None
     error: str | None = None  # Why the module cannot be checked.
+    same_as: str | None = None  # For a module that is no Llama: the file that it computes the same as.
     seconds: float = 0.0
 
     @property
     def verdict(self) -> Literal["match", "mismatch", "error"]:
         if self.first_mismatch:
             return "mismatch"
-        return "match" if self.round_trip is not None and not self.error else "error"
+        return "match" if (self.round_trip is not None or self.same_as) and not self.error else "error"
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -70,18 +71,13 @@ class Report:
             "file": self.file,
             "sha256": self.module and self.module.sha256,
             "config": self.config,
-            "first_mismatch": self.first_mismatch and _plain(self.first_mismatch),
+            "first_mismatch": self.first_mismatch and json_safe(asdict(self.first_mismatch)),
             "error": self.error,
             "assumed": [str(assumption) for assumption in self.assumed],
             "settled": self.settled,
-            "stages": [_plain(comparison) for comparison in self.comparisons],
+            "stages": [json_safe(asdict(comparison)) for comparison in self.comparisons],
             "round_trip_error": self.round_trip,
-            "end_to_end": [_plain(comparison) for comparison in self.end_to_end],
+            "end_to_end": [json_safe(asdict(comparison)) for comparison in self.end_to_end],
             "arguments": [{"role": port.role and port.name, "type": str(port.type)} for port in ports],
             "seconds": round(self.seconds, 2),
         }
-
-
-def _plain(record: Finding | Comparison) -> dict[str, Any]:
-    """JSON has no infinity, which is the error of a stage that gives NaN."""
-    return {key: 1e308 if value == math.inf else value for key, value in asdict(record).items()}

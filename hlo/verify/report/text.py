@@ -1,23 +1,15 @@
 """The report as people read it in a terminal."""
 
 import itertools
-import re
 from collections.abc import Iterator
 
 from hlo.verify.finding import Finding
 from hlo.verify.report.record import Comparison, Report
 
-_HINTS = re.compile(r" \{result_layout = .*?xla_shape = \".*?\"\}")
-
 
 def layer_ranges(layers: list[int]) -> str:
     runs = [[layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda x: x[1] - x[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def quote(report: Report, line: int) -> str:
-    text = _HINTS.sub("", report.module.quote(line)) if report.module else ""
-    return "".join(each if each.isprintable() else " " for each in text[:200]) + " ..." * (len(text) > 200)
 
 
 def place(finding: Finding) -> str:
@@ -31,6 +23,8 @@ def headline(report: Report) -> str:
         return f"MISMATCH in {place(report.first_mismatch)}: {report.first_mismatch.message}."
     if report.verdict == "error":
         return f"CANNOT CHECK: {report.error}"
+    if report.same_as:
+        return f"MATCH: the module computes the same as {report.same_as}. It was not verified as a Llama."
     return "MATCH: the module agrees with the Flax Llama within the stated tolerances. This is a test, not a proof."
 
 
@@ -101,7 +95,7 @@ def _row(comparison: Comparison) -> str:
 
 def _evidence(report: Report, finding: Finding) -> Iterator[str]:
     def listing(lines: tuple[int, ...]) -> Iterator[str]:
-        return (f"  {line:>6} | {quote(report, line)}" for line in lines)
+        return (f"  {line:>6} | {report.module.excerpt(line) if report.module else ''}" for line in lines)
 
     if finding.error is not None:
         yield f"The error is {finding.error:.1e} of a row's size, and the tolerance {finding.tolerance:.1e}."

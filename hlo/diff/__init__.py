@@ -1,0 +1,1 @@
+"""Compares any two modules, and finds the first operation at which they differ."""

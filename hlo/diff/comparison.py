@@ -1,0 +1,168 @@
+"""Compares two functions whose arguments are paired: decides what to run, and fills in the report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hlo.diff.feed import Feed
+from hlo.diff.joint import Joint, Pair, WideSide
+from hlo.diff.locate import locate
+from hlo.diff.pairing import Pairing
+from hlo.diff.place import Located, Place
+from hlo.diff.probes import TRIALS, Trial
+from hlo.diff.report import DiffReport, OutputError, Rounding
+from hlo.diff.rounding import Loss, measure_loss, narrowness, roundings, run_as_written
+from hlo.diff.trials import Outcome, Trials, cost
+from hlo.diff.windows import Windows, find_cuts
+from hlo.ir.error import relative_error
+from hlo.ir.graph import ancestors
+from model.errors import InputError
+
+WHOLE_BUDGET = 15.0  # Seconds, by `cost`, of one run of both modules. Above this, only windows are run.
+MAX_ROUNDING = 0.2  # Types that lose more than this do not give the same function.
+
+
+@dataclass(frozen=True)
+class Settings:
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    rtol: float | None = None
+    atol: float | None = None
+    full: bool = False
+    function: str | None = None
+
+    @property
+    def has_tolerance(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    @property
+    def budget(self) -> float:
+        """Real inputs and a tolerance for the outputs both need a whole run."""
+        return np.inf if self.full or self.inputs or self.has_tolerance else WHOLE_BUDGET
+
+
+class Comparison:
+    def __init__(self, pairing: Pairing, settings: Settings, report: DiffReport) -> None:
+        self._pairing, self._settings, self._report = pairing, settings, report
+        self._sides = pairing.left, pairing.right
+        self._joint = Joint(WideSide(pairing.left, pairing.right), WideSide(pairing.right, pairing.left))
+        self._feed = Feed(self._joint)
+        ours, theirs = self._joint.left.graph.results, self._joint.right.graph.results
+        self._pairs = [Pair(name, ours[left], theirs[right]) for name, left, right in pairing.outputs]
+        self._outputs = [  # As each module itself has them, in the order of the pairs.
+            [pairing.left.graph.results[each.left] for each in pairing.outputs],
+            [pairing.right.graph.results[each.right] for each in pairing.outputs],
+        ]
+
+    def run(self) -> None:
+        report, (left, right) = self._report, (side.graph for side in self._sides)
+        for pair, ours, theirs in zip(self._pairs, *self._outputs, strict=True):
+            if ours.shape != theirs.shape or ours.type.is_inexact != theirs.type.is_inexact:
+                cause = f"{pair.name} is {ours.type} in the left, and {theirs.type} in the right"
+                self._found(Located([Place.of(left, ours.node), Place.of(right, theirs.node)], None, cause))
+                return
+        apart = [each for each in self._pairs if not self._joint.is_identical(each)]
+        is_retyped = left.float_types() != right.float_types() or (
+            not apart and roundings(left).keys() != roundings(right).keys()
+        )
+        if not apart and not is_retyped:
+            report.method = report.method or "they are the same operation for operation, so nothing was run"
+            return
+        self._pairing.check_runnable((report.left, report.right))
+        if self._settings.has_tolerance:
+            self._judge_as_written(apart)
+        elif apart:
+            self._judge_in_float64(apart)
+        else:
+            report.method = "apart from their types, they are the same operation for operation"
+        if is_retyped and not report.first_difference:
+            loss = self._add_rounding(TRIALS[0])
+            if loss.error > MAX_ROUNDING and not self._settings.has_tolerance:
+                self._blame(loss, "its type overflows here" if loss.error == np.inf else "its type loses the most here")
+
+    def _judge_in_float64(self, pairs: list[Pair]) -> None:
+        joint, report = self._joint, self._report
+        is_large = cost(ancestors(value for each in pairs for value in joint.values(each))) > self._settings.budget
+        if is_large and (cuts := find_cuts(joint)):
+            windows = Windows(joint, self._feed, cuts, pairs)
+            failure, outcomes = windows.compare(), windows.outcomes
+            report.method = "the parts that differ were run in float64, with the products around them drawn at random"
+            if failure:
+                if failure.outcome.pair not in pairs:
+                    report.assumed.append("the rest does not undo the difference; --full follows it to the outputs")
+                outcomes = [failure.outcome]
+                self._found(locate(failure.trials, failure.start.pair, failure.start.trial))
+        else:
+            trials = Trials(joint, self._feed)
+            outcomes = trials.compare(pairs)
+            draws = "once" if trials.count == 1 else f"on {trials.count} sets of inputs"
+            report.method = f"both were run whole in float64, {draws}"
+            self._locate_first(trials, outcomes)
+        report.outputs += [OutputError(each.pair.name, each.error, each.tolerance) for each in outcomes]
+        if not report.first_difference:
+            self._require_evidence(outcomes)
+
+    def _judge_as_written(self, apart: list[Pair]) -> None:
+        """The user's tolerance is for the outputs as the modules themselves compute them."""
+        report, rtol, atol = self._report, self._settings.rtol or 0.0, self._settings.atol or 0.0
+        trials = Trials(self._joint, self._feed)
+        outcomes = trials.compare(apart or self._pairs)
+        for trial in (TRIALS[0], TRIALS[2]):  # The second, if the first gives only NaN.
+            ours, theirs = (run_as_written(*each, self._feed, trial) for each in zip(self._sides, self._outputs, strict=True))
+            if is_finite := all(np.isfinite(each).any() for each in ours if each.size):
+                break
+        errors = [relative_error(right, left, atol=atol) for left, right in zip(ours, theirs, strict=True)]
+        report.method = f"both were run whole in their own types, with rtol {rtol:g} and atol {atol:g}"
+        report.outputs += [OutputError(each.name, error, rtol) for each, error in zip(self._pairs, errors, strict=True)]
+        if max(errors, default=0) <= rtol:
+            self._require_evidence(outcomes if all(each.agrees for each in outcomes) or not is_finite else [])
+            return
+        self._locate_first(trials, outcomes)
+        if not report.first_difference:
+            self._blame(self._add_rounding(trial), "only rounding parts them, and it grows most here")
+
+    def _locate_first(self, trials: Trials, outcomes: Sequence[Outcome]) -> None:
+        if failing := [each for each in outcomes if not each.agrees]:
+            first = min(failing, key=lambda each: each.pair.order)
+            self._found(locate(trials, first.pair, first.trial))
+
+    def _require_evidence(self, outcomes: Sequence[Outcome]) -> None:
+        joint, reasons = self._joint, [reason for each in outcomes if (reason := each.emptiness)]
+        is_constant = all(value in joint.constants for each in self._pairs for value in joint.values(each))
+        if is_constant and not all(source.is_own for source in joint.sources.values()):
+            reasons.append("no output depends on the inputs in either module")
+        if reasons:
+            hint = "" if self._settings.inputs else "; pass real inputs with --inputs"
+            raise InputError(f"the runs showed nothing: {reasons[0]}{hint}")
+
+    def _is_left_narrower(self) -> bool:
+        return narrowness(self._pairing.left) > narrowness(self._pairing.right)
+
+    def _add_rounding(self, trial: Trial) -> Loss:
+        is_left = self._is_left_narrower()
+        loss = measure_loss(self._sides[not is_left], self._feed, trial, self._settings.budget)
+        self._report.rounding = Rounding(
+            side="left" if is_left else "right",
+            error=loss.error,
+            until_line=loss.until and loss.until.line,
+            line=loss.node and loss.node.line,
+            operation=loss.node and loss.node.name,
+            before=loss.before,
+            after=loss.after,
+        )
+        return loss
+
+    def _blame(self, loss: Loss, cause: str) -> None:
+        """The operation that loses the most, and its twin in the other module if that has one."""
+        joint, is_left = self._joint, self._is_left_narrower()
+        own, other = (joint.left.graph, joint.right.graph) if is_left else (joint.right.graph, joint.left.graph)
+        node = loss.node or own.results[0].node
+        # A conversion is gone in float64, and its operand stands for it.
+        origins = {node.origin, *(each.node.origin for each in node.operands if each.node and node.name == "convert")} if node else ()
+        values = {joint.merged[each.result] for each in own.nodes if each.origin in origins}
+        twin = next((each for each in other.nodes if joint.merged[each.result] in values), other.results[0].node)
+        places = [Place.of(own, node), Place.of(other, twin)]
+        self._found(Located(places if is_left else places[::-1], loss.after, cause))
+
+    def _found(self, located: Located) -> None:
+        self._report.first_difference = located.describe([side.graph.module for side in self._sides])

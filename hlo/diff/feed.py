@@ -1,0 +1,50 @@
+"""Gives the arguments of a graph their values in a trial."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hlo.diff.joint import Joint
+from hlo.diff.probes import Probe, Trial
+from hlo.diff.side import Source
+from hlo.ir.graph import Value
+
+
+class Feed:
+    """A source has the same values each time that it is asked for them, so none need be kept."""
+
+    def __init__(self, joint: Joint) -> None:
+        self._probes: dict[Source, tuple[int, Probe]] = {}
+        self.extend(joint)
+
+    def extend(self, joint: Joint) -> None:
+        for argument, source in joint.sources.items():
+            if source not in self._probes and not source.is_own:
+                probe = Probe(joint.graph, argument, is_activation=source.is_activation)
+                self._probes[source] = len(self._probes), probe
+
+    def values(self, source: Source, trial: Trial, dtype: np.dtype, *, redraw: bool = False) -> np.ndarray:
+        """With `redraw`, also an input that the user gave is drawn."""
+        if source.read and (source.is_own or not redraw):
+            return np.asarray(source.read(), dtype)
+        seed, probe = self._probes[source]
+        narrow = [each for each in source.dtypes or [source.type.dtype] if each.itemsize < 4]
+        if source.type.is_float and not narrow:  # They are drawn in float32 whatever their type.
+            return probe.draw(seed, trial, source.type._replace(dtype=dtype))
+        values = probe.draw(seed, trial, source.type)
+        for each in narrow:
+            values = values.astype(each, copy=False)
+        return values.astype(dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """What an interpreter loads the arguments of one graph with."""
+
+    feed: Feed
+    sources: dict[Value, Source]
+    trial: Trial
+    redraw: bool = False
+
+    def __call__(self, argument: Value) -> np.ndarray:
+        return self.feed.values(self.sources[argument], self.trial, argument.type.dtype, redraw=self.redraw)

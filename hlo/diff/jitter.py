@@ -1,0 +1,115 @@
+"""Measures how much of a difference the modules' own rounded constants explain.
+
+In float64, two modules that compute the same function with the same constants agree to about 1e-14. But a rewrite
+folds constants, and rounds the result. So a run is repeated with each constant that the modules do not have in
+common moved by about its rounding. How far that moves a value is its noise. A wrong epsilon moves the outputs
+very little, but far more than the rounding of that epsilon does.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hlo.diff.constants import is_exact
+from hlo.diff.joint import Joint, WideSide, all_values
+from hlo.diff.probes import VIEWS
+from hlo.ir.graph import LAYOUT, Node, Value
+from hlo.ir.patterns import behind
+from hlo.ir.slice import Array
+
+_FLOAT64 = np.dtype(np.float64)
+_SMALL = 1 << 20  # Elements of an input that is moved by float64's own rounding, to show a module's conditioning.
+
+
+class Jitter:
+    """The values to move, each with the type that it was rounded to."""
+
+    def __init__(self, joint: Joint) -> None:
+        self._joint = joint
+        sides = joint.left, joint.right
+        # Where one module is the narrower, the other's constant may have been rounded to a short one such as 1.
+        floors = {min(_precisions(side), key=lambda each: each.itemsize, default=_FLOAT64) for side in sides}
+        self._coarsest = max(floors, key=_epsilon) if len(floors) > 1 else _FLOAT64
+        ours, theirs = (Counter((value, user.name) for value, user in set(self._constant_uses(side))) for side in sides)
+        regrouped = {value for value, _ in (ours - theirs) + (theirs - ours)}
+        self.dtypes: dict[Value, np.dtype] = {}
+        for side in sides:
+            for value in all_values(side.graph):
+                merged = joint.merged[value]
+                if value.type.is_float and (merged in regrouped or self._is_rounded(merged)):
+                    self.dtypes[merged] = side.dtypes.get(value, value.type.dtype)
+        # A loop that stays rolled has its constants inside.
+        for node in (node for node in joint.graph.nodes if node.results and node.result not in joint.shared):
+            for inner in (inner for region in node.regions for inner in region.walk()):
+                if inner.name == "constant" and inner.result.type.is_float:
+                    self.dtypes[inner.result] = max(floors, key=_epsilon)
+
+    def largest(self) -> float:
+        """The most that any value is moved, as a share of it."""
+        return max(map(_epsilon, (*self.dtypes.values(), self._coarsest if self.dtypes else _FLOAT64)))
+
+    def hooks(self, load: Callable[[Value], Array], seed: int) -> "Hooks":
+        return Hooks(self, load, np.random.default_rng(seed))
+
+    def move(self, value: Value, array: Array, random: np.random.Generator) -> Array:
+        if not (dtype := self.dtypes.get(value)):
+            return array
+        array = np.asarray(array)
+        is_splat = not array.size or array.min() == array.max()
+        shown = array.flat[:1].reshape(()) if is_splat and array.size else array
+        # Rounding errors of one sign add up, where those of either sign cancel. Both kinds are drawn.
+        shift = random.choice([-1, 1]) * random.uniform(0.5, 1) + (
+            0 if is_splat else random.uniform(-1, 1, array.shape)
+        )
+        size = max(_epsilon(dtype), _epsilon(self._coarsest))
+        return (array * np.where(is_exact(shown, dtype), 1, 1 + size * shift)).astype(array.dtype, copy=False)
+
+    def _is_rounded(self, value: Value) -> bool:
+        """Whether it is a weight or a constant expression of one module only, or is still rounded as it runs."""
+        joint, node = self._joint, value.node
+        if value in joint.shared:
+            return False
+        if not node:
+            return joint.sources[value].is_own
+        if value in joint.constants:
+            return node.name not in LAYOUT
+        return node.name == "convert" and node.operands[0].type.is_float and node.operands[0].type.dtype.itemsize > 1
+
+    def _constant_uses(self, side: WideSide) -> Iterator[tuple[Value, Node]]:
+        for node in (node for node in side.graph.nodes if node.name not in VIEWS):
+            for value in (behind(operand, VIEWS) for operand in node.operands):
+                if value.node and value.node.name == "constant" and (user := self._joint.merged[node.result].node):
+                    yield self._joint.merged[value], user
+
+
+class Hooks:
+    """What an interpreter needs for one jittered run."""
+
+    def __init__(self, jitter: Jitter, load: Callable[[Value], Array], random: np.random.Generator) -> None:
+        self._jitter, self._load, self._random = jitter, load, random
+
+    def load(self, argument: Value) -> Array:
+        array = self._jitter.move(argument, self._load(argument), self._random)
+        if argument.type.dtype == _FLOAT64 and argument.type.size < _SMALL:
+            return np.asarray(array * (1 + 4 * _epsilon(_FLOAT64) * self._random.uniform(-1, 1, argument.shape)))
+        return array
+
+    def observe(self, node: Node, operands: Sequence[jax.Array], results: Sequence[jax.Array]) -> Sequence[Array]:
+        return [self._jitter.move(*each, self._random) for each in zip(node.results, results, strict=True)]
+
+
+def _precisions(side: WideSide) -> list[np.dtype]:
+    """The types of its constants, as it stores them."""
+    stored = [node.result for node in side.native.walk() if node.name == "constant"]
+    restored = [node.result for node in side.native.nodes if node.name == "convert" and node.operands[0] in set(stored)]
+    return sorted(
+        {each.type.dtype for each in stored + restored if each.type.is_float and each.type.dtype.itemsize > 1}, key=str
+    )
+
+
+def _epsilon(dtype: np.dtype) -> float:
+    """The largest relative error of rounding to it."""
+    return float(jnp.finfo(dtype).eps) / 2

@@ -1,0 +1,74 @@
+"""Both modules as one graph in float64, in which whatever they have in common is there once."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from hlo.diff.constants import restore_constants
+from hlo.diff.side import Side, Source
+from hlo.ir.builder import Builder
+from hlo.ir.graph import Graph, Value, constant_values
+from hlo.ir.passes.widen import widen_values
+
+
+class WideSide:
+    """A module in float64."""
+
+    def __init__(self, side: Side, other: Side) -> None:
+        self.native = restore_constants(side.graph, other.graph)
+        self.graph, self.widened = widen_values(self.native, np.float64)
+        self.sources = dict(zip(self.graph.arguments, side.sources, strict=True))
+        # The first value to become each one. Those after it were conversions.
+        self.dtypes = {new: old.type.dtype for old, new in reversed(self.widened.items())}
+
+
+class Pair(NamedTuple):
+    """Two values that should be equal: one of the left's wide graph, and one of the right's."""
+
+    name: str
+    left: Value
+    right: Value
+
+    @property
+    def order(self) -> int:
+        return self.right.node.order if self.right.node else -1
+
+
+class Joint:
+    """`stand_ins` are values of either side that are drawn instead of computed."""
+
+    def __init__(self, left: WideSide, right: WideSide, stand_ins: Mapping[Value, Source] | None = None) -> None:
+        self.left, self.right = left, right
+        builder = Builder(left.graph.module, merge=True)
+        arguments: dict[tuple[Source, object], Value] = {}
+        self.merged: dict[Value, Value] = {}  # What each value of the two sides is here.
+        for value, source in {**left.sources, **right.sources, **(stand_ins or {})}.items():
+            if (source, value.type) not in arguments:
+                arguments[source, value.type] = builder.argument(value)
+            self.merged[value] = arguments[source, value.type]
+        self.sources = {argument: source for (source, _), argument in arguments.items()}
+        for side in (left, right):
+            builder.splice_nodes(side.graph.nodes, self.merged)
+        self.graph = builder.finish(list(self.merged.values()))
+
+    def is_identical(self, pair: Pair) -> bool:
+        return self.merged[pair.left] is self.merged[pair.right]
+
+    def values(self, pair: Pair) -> list[Value]:
+        return [self.merged[pair.left], self.merged[pair.right]]
+
+    @cached_property
+    def shared(self) -> set[Value]:
+        """The values that both modules compute, by the same operations."""
+        ours, theirs = ({self.merged[each] for each in all_values(side.graph)} for side in (self.left, self.right))
+        return ours & theirs
+
+    @cached_property
+    def constants(self) -> set[Value]:
+        return constant_values(self.graph)
+
+
+def all_values(graph: Graph) -> list[Value]:
+    return graph.arguments + [result for node in graph.nodes for result in node.results]

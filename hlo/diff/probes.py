@@ -1,0 +1,193 @@
+"""Random inputs that keep a network alive. What an argument is used for decides how it is drawn."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from hlo.ir.dimensions import fan_in, index_limits
+from hlo.ir.graph import LAYOUT, PRODUCTS, Graph, Node, Value
+from hlo.ir.patterns import behind
+from hlo.ir.slice import aligned_empty, constant_array
+from hlo.ir.tensors import TensorType
+
+VIEWS = LAYOUT - {"concatenate"} | {"convert"}  # These pass an argument's values on as they are.
+_CARRIERS = VIEWS | {"concatenate", "dynamic_slice", "gather"}
+_INDEX_ARITHMETIC = _CARRIERS | {"add", "subtract", "multiply", "select", "clamp", "maximum", "minimum", "pad"}
+_NEEDS_POSITIVE = frozenset({"sqrt", "rsqrt", "log", "log_plus_one", "lgamma", "digamma"})
+_MASK_FILL = 1e4  # A constant at least this large is what a mask writes.
+_CHUNK = 1 << 16
+_SPREAD = 2**15 / 3**0.5  # Of a uniform int16.
+
+
+class Trial(NamedTuple):
+    number: int
+    loudness: float = 1.0  # On all but matrices. Large values reach clamps and caps, and small ones epsilons.
+    is_positive: bool = False  # Everything is between 0 and 1, for a module that gives only NaN otherwise.
+
+
+TRIALS = (
+    Trial(0),
+    Trial(1, 8),
+    Trial(2, is_positive=True),
+    Trial(3, 0.02),
+    Trial(4),
+    Trial(5, 100),
+    Trial(6),
+    Trial(7, 3),
+)
+
+
+def uniform(seed: object, type: TensorType, deviation: float, mean: float = 0.0) -> np.ndarray:
+    """Fast enough for weights of many gigabytes."""
+    random = np.random.SFC64(zlib.crc32(repr(seed).encode()))
+    values = aligned_empty(type)
+    flat = values.reshape(-1)
+    for start in range(0, len(flat), _CHUNK):  # Fresh memory costs more than the numbers do.
+        chunk = flat[start : start + _CHUNK]
+        codes = random.random_raw(len(chunk) // 4 + 1).view(np.int16)[: len(chunk)]
+        chunk[:] = codes * np.float32(deviation / _SPREAD) + np.float32(mean + deviation / _SPREAD / 2)
+    return values
+
+
+class _Use(NamedTuple):
+    node: Node
+    operand: int
+
+
+class Probe:
+    """Draws the values of one argument of a graph."""
+
+    def __init__(self, graph: Graph, argument: Value, *, is_activation: bool = False) -> None:
+        self._graph, self._argument = graph, argument
+        uses = list(_uses(graph, argument, _CARRIERS))
+        self._limit = self._fan_in = None
+        self._is_gain = self._is_positive = self._is_mask = False
+        if argument.type.is_inexact:
+            self._is_positive = any(map(_needs_positive, _uses(graph, argument, _CARRIERS | {"add", "multiply"}, 2)))
+            if not is_activation:
+                self._fan_in = max((size for use in uses if (size := self._weight_fan_in(use))), default=None)
+                self._is_gain = any(self._scales(use) for use in uses)
+        else:
+            limits = (max(each) for use in _uses(graph, argument, _INDEX_ARITHMETIC, 6) if (each := _limits(use)))
+            self._limit = min(limits, default=None)
+            self._is_mask = any(map(_fills, _uses(graph, argument, _INDEX_ARITHMETIC | {"compare", "not", "and"}, 6)))
+
+    def draw(self, seed: object, trial: Trial, type: TensorType) -> np.ndarray:
+        seed = seed, trial.number
+        if type.dtype.kind == "c":
+            parts = self.draw(seed, trial, TensorType((*type.shape, 2), np.finfo(type.dtype).dtype))
+            return parts.view(type.dtype).reshape(type.shape)
+        if not type.is_float:
+            return np.asarray(self._integers(np.random.default_rng(zlib.crc32(repr(seed).encode())), trial, type))
+        if self._fan_in:
+            deviation = self._fan_in**-0.5
+            is_positive = trial.is_positive or self._is_positive or self._is_gain
+            return uniform(seed, type, deviation / 2, deviation) if is_positive else uniform(seed, type, deviation)
+        if trial.is_positive:
+            return uniform(seed, type, 0.25, 0.5)
+        if self._is_positive:
+            return uniform(seed, type, 0.3 * trial.loudness, trial.loudness)
+        if self._is_gain:  # In the louder trials, some are negative.
+            return uniform(seed, type, 0.3 if trial.loudness <= 1 else 1.0, 1.0)
+        is_bias = sum(size > 1 for size in type.shape) == 1 and self._is_broadcast()
+        return uniform(seed, type, trial.loudness * (0.1 if is_bias else 1.0))
+
+    def _integers(self, random: np.random.Generator, trial: Trial, type: TensorType) -> np.ndarray:
+        if type.dtype == bool or (self._is_mask and not self._limit):
+            flags = random.random(type.shape) < 0.75 if type.size > 1 else np.full(type.shape, trial.number % 2 == 0)
+            if type.size > 1 and self._is_mask:
+                flags[..., 0] = True  # Or a row might attend to nothing.
+            flags = flags if type.size > 1 or trial.number < 2 else random.random(type.shape) < 0.5
+            return np.asarray(flags).astype(type.dtype)
+        info = jnp.iinfo(type.dtype)
+        if self._limit:  # Distinct where they can be, since the order of two writes to one place is not defined.
+            limit = min(self._limit, info.max + 1)
+            return np.asarray(random.choice(limit, type.shape, replace=type.size > limit)).astype(type.dtype)
+        if info.bits <= 8:
+            return random.integers(info.min, info.max + 1, type.shape, np.int16).astype(type.dtype)
+        most = min(info.max, max(2, int(4 * trial.loudness**2)))
+        least = -most if trial.loudness > 1 and info.min < 0 else int(trial.is_positive)
+        return random.integers(least, most + 1, type.shape).astype(type.dtype)
+
+    def _weight_fan_in(self, use: _Use) -> float | None:
+        """What keeps a product's result near 1, for its weight, or for the scales of an integer weight."""
+        node = use.node
+        if node.name in PRODUCTS:
+            is_input = use.operand == 0 and not behind(node.operands[1], VIEWS).node
+            return None if is_input else fan_in(node)
+        if node.name != "multiply":
+            return None
+        other = behind(node.operands[1 - use.operand], VIEWS | {"subtract"})
+        if other.node and other.node.name in PRODUCTS:  # The scales come after the product.
+            products, codes = [other.node], behind(other.node.operands[1], VIEWS)
+        else:
+            products, codes = [x.node for x in _uses(self._graph, node.result, VIEWS) if x.node.name in PRODUCTS], other
+        if not products or not codes.type.is_integer or codes.type.dtype.itemsize > 1:
+            return None
+        return fan_in(products[0]) * int(jnp.iinfo(codes.type.dtype).max) ** 2 / 3
+
+    def _scales(self, use: _Use) -> bool:
+        is_factor = use.node.name == "multiply" or (use.node.name, use.operand) in (
+            ("divide", 1),
+            ("batch_norm_inference", 1),
+        )
+        return is_factor and use.node.result.type.size > self._argument.type.size
+
+    def _is_broadcast(self) -> bool:
+        uses = _uses(self._graph, self._argument, VIEWS | {"multiply"}, 1)
+        return any(use.node.operands[use.operand].type.size > self._argument.type.size for use in uses)
+
+
+def _uses(graph: Graph, value: Value, through: frozenset[str], steps: int = 0) -> Iterator[_Use]:
+    """Where a value goes, inside loops too, by way of those operations, of which at most `steps` compute."""
+    pending, seen = [(graph, value, steps)], {value}
+    while pending:
+        graph, value, steps = pending.pop()
+        for node in graph.users.get(value, ()):
+            for index in (index for index, operand in enumerate(node.operands) if operand is value):
+                yield _Use(node, index)
+                following = []
+                if node.name in ("while", "case", "if") and (inner := index - (node.name != "while")) >= 0:
+                    following = [(region, region.arguments[inner], steps) for region in node.regions]
+                elif node.name in through and _passes_on(node, index) and (node.name in _CARRIERS or steps):
+                    following = [(graph, node.result, steps - (node.name not in _CARRIERS))]
+                pending += [each for each in following if each[1] not in seen]
+                seen.update(each[1] for each in following)
+
+
+def _passes_on(node: Node, operand: int) -> bool:
+    is_square = node.name == "multiply" and node.operands[0] is node.operands[1]
+    return not is_square and not (operand and node.name in ("gather", "dynamic_slice"))
+
+
+def _limits(use: _Use) -> list[int]:
+    """Those of a lookup, or of a comparison with every index, as in a one-hot encoding."""
+    if use.node.name == "compare" and str(use.node.attributes["comparison_direction"]).endswith("EQ>"):
+        other = behind(use.node.operands[1 - use.operand], VIEWS).node
+        return [other.result.shape[other.number("iota_dimension")]] if other and other.name == "iota" else []
+    return index_limits(use.node, use.operand)
+
+
+def _needs_positive(use: _Use) -> bool:
+    if use.node.name == "power" and use.operand == 0:
+        exponent = _constant_behind(use.node.operands[1])
+        return exponent is None or bool((exponent % 1).any())
+    is_variance = use.node.name == "batch_norm_inference" and use.operand == 4
+    return is_variance or use.node.name in _NEEDS_POSITIVE
+
+
+def _fills(use: _Use) -> bool:
+    """Whether it decides where a huge number is written, as an attention mask does."""
+    if use.node.name not in ("multiply", "select") or not use.node.result.type.is_float:
+        return False
+    constants = (_constant_behind(operand) for operand in use.node.operands)
+    return any(each is not None and bool((np.abs(each) >= _MASK_FILL).any()) for each in constants)
+
+
+def _constant_behind(value: Value) -> np.ndarray | None:
+    """Its first values."""
+    node = behind(value, VIEWS).node
+    return constant_array(node).flat[:64].astype(np.float64) if node and node.name == "constant" else None

@@ -1,0 +1,118 @@
+"""All that a comparison of two modules established, as a record, as JSON and as text."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from hlo.command import json_safe
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    error: float
+    tolerance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """The first operation that differs, in each file."""
+
+    message: str
+    left_line: int
+    right_line: int
+    left_operation: str
+    right_operation: str
+    left_text: str  # The line itself.
+    right_text: str
+    left_source: str | None = None  # In the program that exported it.
+    right_source: str | None = None
+    left_calls: tuple[int, ...] = ()  # The lines of the calls that lead to it, innermost first.
+    right_calls: tuple[int, ...] = ()
+    error: float | None = None
+    weight: str | None = None  # A weight of the modules' own that differs here.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounding:
+    """What the module with the narrower types loses against its own run in float64."""
+
+    side: Literal["left", "right"]
+    error: float
+    until_line: int | None  # Where the measurement stopped, in a module too large to run whole.
+    line: int | None  # Where the error grows the most,
+    operation: str | None
+    before: float | None  # from this
+    after: float | None  # to this.
+
+
+@dataclass
+class DiffReport:
+    left: str
+    right: str
+    method: str | None = None  # What was run.
+    outputs: list[OutputError] = field(default_factory=list)
+    first_difference: Difference | None = None
+    differing_weights: list[str] = field(default_factory=list)
+    rounding: Rounding | None = None
+    assumed: list[str] = field(default_factory=list)
+    error: str | None = None  # Why it cannot tell.
+    seconds: float = 0.0
+
+    @property
+    def verdict(self) -> Literal["same", "different", "error"]:
+        if self.first_difference:
+            return "different"
+        return "same" if self.method and not self.error else "error"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, **json_safe(asdict(self)), "seconds": round(self.seconds, 2)}
+
+    def headline(self) -> str:
+        if found := self.first_difference:
+            return (
+                f"DIFFERENT at line {found.left_line} of the left and line {found.right_line} of the right: "
+                f"{found.message}."
+            )
+        if self.verdict == "error":
+            return f"CANNOT TELL: {self.error}"
+        return f"SAME{' up to rounding' if self.rounding else ''}: the modules compute the same."
+
+    def rounding_text(self) -> str | None:
+        if not (found := self.rounding):
+            return None
+        extent = f"by its line {found.until_line}" if found.until_line else "at its outputs"
+        text = f"The {found.side} module's types cost it {found.error:.1e} {extent}."
+        if found.line is None:
+            return text
+        place = f"at the {found.operation} on line {found.line}"
+        return f"{text} The error grows most {place}, from {found.before:.1e} to {found.after:.1e}."
+
+    def __str__(self) -> str:
+        return "\n".join("".join(x if x.isprintable() else " " for x in line) for line in self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        if self.verdict == "error":
+            yield self.headline()
+            return
+        weights = ", ".join(self.differing_weights[:8]) + ", ..." * (len(self.differing_weights) > 8)
+        rows = [("Left", self.left), ("Right", self.right), ("Method", self.method), ("Rounding", self.rounding_text())]
+        rows += [("Weights", weights and f"with other values: {weights}"), *(("Assumed", x) for x in self.assumed)]
+        yield from (f"{label:<10}{text}" for label, text in rows if text)
+        if self.outputs:
+            shown = sorted(self.outputs, key=lambda each: each.error <= each.tolerance)[:12]
+            width = max(len(each.name) for each in shown) + 2
+            yield from ("", f"{'Value':<{max(width, 8)}}{'Error':>9}{'Tolerance':>11}")
+            for each in shown:
+                mark = "ok" if each.error <= each.tolerance else "DIFFERS"
+                yield f"{each.name:<{max(width, 8)}}{each.error:>9.1e}{each.tolerance:>11.1e}  {mark}"
+            yield from [f"and {len(self.outputs) - len(shown)} more"] if len(shown) < len(self.outputs) else []
+        yield from ("", self.headline())
+        if found := self.first_difference:
+            if found.error is not None:
+                yield f"The error there is {found.error:.1e} of the values' size."
+            for side in ("left", "right"):
+                line, text, source, calls = (getattr(found, f"{side}_{x}") for x in ("line", "text", "source", "calls"))
+                yield f"  {side:<5} {line:>6} | {text}"
+                yield from (f"{'':>17}called on line {each}" for each in calls)
+                yield from [f"{'':>17}from {source}"] if source else []

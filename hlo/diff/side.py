@@ -1,0 +1,104 @@
+"""One of the two modules under comparison, in the plain form, with where each argument's values come from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from hlo.formats.program import Function, Slot, Weight
+from hlo.ir.builder import without_effects
+from hlo.ir.from_mlir import from_mlir
+from hlo.ir.graph import Graph
+from hlo.ir.operations import line_of
+from hlo.ir.passes.inline import inline
+from hlo.ir.passes.lift import lift
+from hlo.ir.passes.normalise import normalise
+from hlo.ir.passes.specialise import Shape, specialise
+from hlo.ir.passes.unroll import unroll
+from hlo.ir.passes.unshard import takes_tiles, unshard
+from hlo.ir.slice import constant_array
+from hlo.ir.tensors import TensorType
+
+MAX_OPERATIONS = 200_000
+
+
+@dataclass(eq=False)
+class Source:
+    """The values of an argument. Two arguments that are paired have one source."""
+
+    name: str
+    type: TensorType
+    read: Callable[[], np.ndarray] | None = None  # None if they are drawn from a seed.
+    is_own: bool = False  # Whether they came with the module.
+    is_activation: bool = False  # Whether they stand in for the result of a product.
+    dtypes: list[np.dtype] = field(default_factory=list)  # Drawn values are exact in each.
+
+
+@dataclass(eq=False)
+class Parameter:
+    """An argument of a module's function."""
+
+    name: str  # Empty if its exporter gave it none.
+    source: Source
+    slot: Slot | None = None  # If callers pass it.
+
+    @property
+    def label(self) -> str:
+        return f"{self.source.name} ({self.source.type})"
+
+
+@dataclass(frozen=True)
+class Side:
+    graph: Graph
+    sources: list[Source]  # One for each argument of the graph.
+    elided: list[Source]  # Those among them that stand for constants that the file leaves out.
+
+
+class Loaded:
+    """A function at fixed sizes, whose arguments can be paired with another's before it is unsharded."""
+
+    def __init__(self, function: Function, types: Mapping[str, TensorType], context: ir.Context | None) -> None:
+        lowered = function.lower(types)
+        module = lowered.module.in_context(context or lowered.module.parsed.context)
+        graph = specialise(inline(from_mlir(module), MAX_OPERATIONS), lowered.sizes(types, "cpu"))
+        self.graph = unroll(graph)
+        self.takes_tiles = takes_tiles(self.graph)
+        located = module.argument_names(line_of(module.entry().location))
+        names = located if len(located) == len(lowered.arguments) else [""] * len(lowered.arguments)
+        slots = {slot.name: slot for slot in function.inputs}
+        self.parameters = [
+            _weight(each) if isinstance(each, Weight) else _input(slots[each], types[each], name)
+            for each, name in zip(lowered.arguments, names, strict=True)
+            if each is not None
+        ]
+
+    def unshard(self, arguments: Sequence[Shape | None], results: Sequence[Shape | None]) -> None:
+        """Given the whole shapes, for a function that takes one device's tiles."""
+        self.graph = without_effects(normalise(unshard(self.graph, arguments, results)))
+        for parameter, argument in zip(self.parameters, self.graph.arguments, strict=True):
+            parameter.source.type = argument.type
+
+    def side(self) -> Side:
+        graph, constants = lift(self.graph)
+        lifted = [
+            Source(f"the constant on line {node.line}", node.result.type)
+            if node.is_elided
+            else Source(f"the constant on line {node.line}", node.result.type, partial(constant_array, node), True)
+            for node in constants
+        ]
+        elided = [source for source in lifted if not source.is_own]
+        return Side(graph, [parameter.source for parameter in self.parameters] + lifted, elided)
+
+
+def _input(slot: Slot, type: TensorType, located: str) -> Parameter:
+    name = slot.name if slot.name != slot.place else located
+    return Parameter(name, Source(name or slot.place, type), slot)
+
+
+def _weight(weight: Weight) -> Parameter:
+    name = weight.label or f"a weight of type {weight.type}"
+    return Parameter(
+        weight.label, Source(name, weight.type, None if weight.missing else weight.read, not weight.missing)
+    )

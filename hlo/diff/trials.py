@@ -1,0 +1,139 @@
+"""Runs pairs of values in float64 on several draws, and judges whether they agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hlo.diff.feed import Feed, Loader
+from hlo.diff.jitter import Jitter
+from hlo.diff.joint import Joint, Pair
+from hlo.diff.probes import TRIALS, Trial
+from hlo.diff.sketch import sample
+from hlo.ir.dimensions import fan_in
+from hlo.ir.error import relative_error
+from hlo.ir.graph import PRODUCTS, Node, Value, ancestors
+from hlo.ir.interpreter import Interpreter
+
+FLOOR = 1e-10  # What float64 itself may lose in a deep network.
+NOISE_MARGIN = 4  # The tolerance, as a multiple of the noise.
+_MAX_TOLERANCE = 0.5  # Agreement within more than this shows nothing.
+_MAX_GAIN = 1e5  # No network that works makes more than this of a constant's rounding.
+_JITTERED_RUNS = 3  # At most. The shifts of one may happen to cancel.
+_TRIAL_BUDGET = 3.0  # Seconds, by `cost`, for trials beyond the first two.
+
+
+@dataclass
+class Outcome:
+    pair: Pair
+    error: float = 0.0  # Of the trial that came closest to its tolerance, or first passed it.
+    tolerance: float = FLOOR
+    trial: Trial = TRIALS[0]
+    is_finite: bool = False  # Whether any trial gave a finite value.
+    varies: bool = False  # Whether two trials gave different ones.
+    is_constant: bool = False  # Whether no input reaches it in either module.
+    arrays: Sequence[np.ndarray] = ()  # Its values, if they differ.
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def emptiness(self) -> str | None:
+        """Why agreement shows nothing."""
+        if not self.is_finite and not self.is_constant:
+            return f"{self.pair.name} has no finite value in either module"
+        if not self.varies and not self.is_constant:
+            return f"{self.pair.name} did not depend on the inputs in either module"
+        if self.tolerance > _MAX_TOLERANCE:
+            return f"the rounding of the constants alone changes {self.pair.name} entirely"
+        return None
+
+
+def cost(nodes: Sequence[Node]) -> float:
+    """Roughly the seconds that two cores take in float64. It only decides how much to run, so it is not measured."""
+    flops = sum(2 * node.result.type.size * fan_in(node) for node in nodes if node.name in PRODUCTS)
+    leaves = {operand for node in nodes for operand in node.operands if not operand.node}
+    elements = sum(each.type.size for each in (*leaves, *(result for node in nodes for result in node.results)))
+    return flops / 4e10 + elements / 3e8 + len(nodes) / 1e4
+
+
+class Trials:
+    def __init__(self, joint: Joint, feed: Feed) -> None:
+        self.joint, self.jitter, self._feed = joint, Jitter(joint), feed
+        self.count = 0  # Of the trials of the latest comparison.
+
+    def loader(self, trial: Trial, *, redraw: bool = False) -> Loader:
+        return Loader(self._feed, self.joint.sources, trial, redraw)
+
+    def compare(self, pairs: Sequence[Pair], ceiling: float = np.inf) -> list[Outcome]:
+        """Stops at the first trial with a difference. An error above `ceiling` is known not to be noise."""
+        values = [value for pair in pairs for value in self.joint.values(pair)]
+        outcomes = [Outcome(pair, is_constant=not self._inputs(self.joint.values(pair))) for pair in pairs]
+        is_drawn = any(not self.joint.sources[each].read for each in self._inputs(values))
+        wanted = int(np.clip(_TRIAL_BUDGET / (cost(ancestors(values)) + 1e-3), 2, len(TRIALS))) if is_drawn else 1
+        firsts: dict[Pair, np.ndarray] = {}
+        self.count = 0
+        for trial in TRIALS if is_drawn else TRIALS[:3]:
+            if trial.number >= wanted and not any(each.emptiness for each in outcomes):
+                break
+            # With real inputs, further trials only show that the outputs depend on them.
+            is_judged = is_drawn or not trial.number
+            arrays = Interpreter().run(values, self.loader(trial, redraw=not is_judged))
+            for outcome, left in zip(outcomes, arrays[::2], strict=True):
+                _note(outcome, left, firsts, is_judged)
+            if is_judged:
+                self.count += 1
+                self._judge(outcomes, values, arrays, trial, ceiling)
+            if not all(each.agrees for each in outcomes):
+                break
+        return outcomes
+
+    def _inputs(self, values: Sequence[Value]) -> set[Value]:
+        leaves = {*values, *(operand for node in ancestors(values) for operand in node.operands)}
+        return {each for each in leaves if not each.node and not self.joint.sources[each].is_own}
+
+    def _judge(
+        self, outcomes: list[Outcome], values: list[Value], arrays: list[np.ndarray], trial: Trial, ceiling: float
+    ) -> None:
+        errors = np.array([relative_error(right, left) for left, right in zip(arrays[::2], arrays[1::2], strict=True)])
+        if trial.loudness > 1:  # One way to write a softmax overflows here, and another does not.
+            errors[np.isinf(errors) & [_overflows(*each) for each in zip(arrays[::2], arrays[1::2], strict=True)]] = 0
+        tolerances = np.full(len(errors), FLOOR)
+        ceiling = min(ceiling, _MAX_GAIN * max(self.jitter.largest(), FLOOR))
+        for seed in range(_JITTERED_RUNS):
+            # A first measure of the noise may be too low, but not a thousand times.
+            if (errors <= tolerances).all() or (
+                errors > (np.minimum(ceiling, 1000 * tolerances) if seed else ceiling)
+            ).any():
+                break
+            hooks = self.jitter.hooks(self.loader(trial), seed)
+            moved = Interpreter(hooks.observe).run(values, hooks.load)
+            noise = np.array([relative_error(*each) for each in zip(moved, arrays, strict=True)])
+            noise = np.nan_to_num(noise, posinf=0).reshape(-1, 2).sum(axis=1)
+            tolerances = np.maximum(tolerances, FLOOR + NOISE_MARGIN * noise)
+        else:
+            seed = _JITTERED_RUNS
+        if not seed:  # The noise was not measured, so only the errors that it cannot explain count.
+            tolerances[errors > FLOOR] = ceiling
+        for index, (outcome, error, tolerance) in enumerate(zip(outcomes, errors, tolerances, strict=True)):
+            is_void = tolerance > _MAX_TOLERANCE and error <= tolerance and trial.number
+            if not is_void and (not trial.number or error / tolerance > outcome.error / outcome.tolerance):
+                outcome.error, outcome.tolerance, outcome.trial = float(error), float(tolerance), trial
+                outcome.arrays = () if outcome.agrees else arrays[2 * index : 2 * index + 2]
+
+
+def _note(outcome: Outcome, array: np.ndarray, firsts: dict[Pair, np.ndarray], is_judged: bool) -> None:
+    """Records whether the values show anything."""
+    finite = np.asarray(array)[np.isfinite(array)]
+    if not array.size:
+        outcome.is_constant = True
+    elif finite.size:
+        outcome.is_finite |= is_judged
+        summary = np.append(sample(array), finite.sum(dtype=np.complex128))
+        first = firsts.setdefault(outcome.pair, summary)
+        outcome.varies |= bool((np.abs(summary - first) > FLOOR * np.abs(first)).any())
+
+
+def _overflows(left: np.ndarray, right: np.ndarray) -> bool:
+    return not (np.isfinite(left).all() and np.isfinite(right).all())

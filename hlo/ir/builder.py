@@ -1,0 +1,169 @@
+"""Builds a graph node by node, and rewrites one graph into another."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from jaxlib.mlir import ir
+from numpy.typing import DTypeLike
+
+from hlo.ir.graph import Graph, Node, Origin, Value, ancestors
+from hlo.ir.module import Module
+from hlo.ir.tensors import TensorType
+
+AnyType = TensorType | ir.Type | Value  # A value stands for its type.
+# Gives what is to stand for a node's results, or None to keep the node.
+Rule = Callable[["Builder", Node], Value | Sequence[Value] | None]
+
+
+class Builder:
+    """Offers each new node to `rule`, those that the rule adds too. With `merge`, a repeat is not added again."""
+
+    def __init__(self, module: Module, rule: Rule | None = None, *, merge: bool = False) -> None:
+        self.module, self.context = module, module.parsed.context
+        self.origin = Origin(0)  # For the nodes that are added next.
+        self.arguments: list[Value] = []
+        self._rule, self._merge = rule, merge
+        self._nodes: list[Node] = []
+        self._known: dict[Hashable, list[Value]] = {}
+        self._types: dict[TensorType | ir.Type, tuple[TensorType, ir.Type]] = {}
+
+    def argument(self, type: AnyType) -> Value:
+        self.arguments.append(Value(*self._resolve(type), None, len(self.arguments)))
+        return self.arguments[-1]
+
+    def add(
+        self,
+        kind: str,
+        operands: Sequence[Value],
+        types: Iterable[AnyType],
+        attributes: Mapping[str, ir.Attribute] | None = None,
+        regions: Sequence[Graph] = (),
+        captures: int = 0,
+    ) -> list[Value]:
+        origin = self.origin
+        node = Node(kind, kind.partition(".")[2], attributes or {}, list(operands), origin, tuple(regions), captures)
+        node.results = [Value(*self._resolve(type), node, index) for index, type in enumerate(types)]
+        key = node.key(map(id, operands)) if self._merge and not node.has_effect else None
+        if key in self._known:
+            return self._known[key]
+        replacement = self._rule(self, node) if self._rule else None
+        self.origin = origin
+        if replacement is None:
+            node.order, replacement = len(self._nodes), node.results
+            self._nodes.append(node)
+        results = [replacement] if isinstance(replacement, Value) else list(replacement)
+        if key is not None:
+            self._known[key] = results
+        return results
+
+    def copy(
+        self,
+        node: Node,
+        operands: Sequence[Value],
+        types: Iterable[AnyType] | None = None,
+        regions: Sequence[Graph] | None = None,
+    ) -> list[Value]:
+        """The same operation on other operands, at the current origin."""
+        types, regions = node.results if types is None else types, node.regions if regions is None else regions
+        return self.add(node.kind, operands, types, node.attributes, regions, node.captures)
+
+    def splice(self, graph: Graph, operands: Sequence[Value], calls: tuple[int, ...] = ()) -> list[Value]:
+        """Copies a whole graph in, and gives its results."""
+        values = self.splice_nodes(graph.nodes, dict(zip(graph.arguments, operands, strict=True)), calls)
+        return [values[result] for result in graph.results]
+
+    def splice_nodes(
+        self, nodes: Iterable[Node], values: dict[Value, Value], calls: tuple[int, ...] = ()
+    ) -> dict[Value, Value]:
+        """Adds the copy of each result to `values`. A node whose results are there already is left out."""
+        for node in nodes:
+            if not node.results or node.result not in values:
+                self.origin = node.origin._replace(calls=node.origin.calls + calls) if calls else node.origin
+                values.update(zip(node.results, self.copy(node, [values[x] for x in node.operands]), strict=True))
+        return values
+
+    def finish(self, results: Sequence[Value], line: int = 0, *, keep_effects: bool = True) -> Graph:
+        """Leaves out the nodes that no result needs."""
+        effects = [node for node in self._nodes if keep_effects and node.has_effect]
+        live = {*effects, *ancestors([*results, *(operand for node in effects for operand in node.operands)])}
+        return Graph(self.arguments, [node for node in self._nodes if node in live], list(results), self.module, line)
+
+    def op(self, name: str, operands: Sequence[Value], type: AnyType, **attributes: int | Sequence[int]) -> Value:
+        """A StableHLO operation with one result, and attributes that are integers or lists of them."""
+        with self.context:
+            converted = {
+                key: ir.IntegerAttr.get(ir.IntegerType.get_signless(64), each)
+                if isinstance(each, int)
+                else ir.DenseI64ArrayAttr.get(list(each))
+                for key, each in attributes.items()
+            }
+        return self.add(f"stablehlo.{name}", operands, [type], converted)[0]
+
+    def constant(self, array: np.ndarray, shape: tuple[int, ...] | None = None) -> Value:
+        """With a `shape`, one value in every place."""
+        type, ir_type = self._resolve(TensorType(array.shape if shape is None else shape, array.dtype))
+        text = f'dense<"0x{array.tobytes().hex()}">' if array.size else "dense<>"
+        value = ir.Attribute.parse(f"{text} : {ir_type}", self.context)
+        return self.add("stablehlo.constant", [], [type], {"value": value})[0]
+
+    def convert(self, value: Value, dtype: DTypeLike) -> Value:
+        type = value.type._replace(dtype=np.dtype(dtype))
+        return value if type == value.type else self.op("convert", [value], type)
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        type = value.type._replace(shape=tuple(shape))
+        return value if type == value.type else self.op("reshape", [value], type)
+
+    def transpose(self, value: Value, permutation: Sequence[int]) -> Value:
+        if list(permutation) == sorted(permutation):
+            return value
+        type = value.type._replace(shape=tuple(value.shape[axis] for axis in permutation))
+        return self.op("transpose", [value], type, permutation=permutation)
+
+    def slice(self, value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
+        if tuple(shape) == value.shape:
+            return value
+        limits = [start + size for start, size in zip(starts, shape, strict=True)]
+        type = value.type._replace(shape=tuple(shape))
+        return self.op("slice", [value], type, start_indices=starts, limit_indices=limits, strides=[1] * len(shape))
+
+    def slice_axis(self, value: Value, axis: int, start: int, size: int) -> Value:
+        starts = [start if each == axis else 0 for each in range(len(value.shape))]
+        return self.slice(value, starts, value.type.with_size(axis, size).shape)
+
+    def concatenate(self, values: Sequence[Value], axis: int) -> Value:
+        type = values[0].type.with_size(axis, sum(value.shape[axis] for value in values))
+        return values[0] if len(values) == 1 else self.op("concatenate", values, type, dimension=axis)
+
+    def _resolve(self, type: AnyType) -> tuple[TensorType, ir.Type]:
+        if isinstance(type, Value):
+            return type.type, type.ir_type
+        if type not in self._types:
+            is_ours = isinstance(type, TensorType)
+            self._types[type] = (type, type.to_ir(self.context)) if is_ours else (TensorType.or_opaque(type), type)  # type: ignore[union-attr,arg-type,assignment]
+        return self._types[type]
+
+
+def rewrite(graph: Graph, rule: Rule | None, *, merge: bool = False, in_regions: bool = True) -> Graph:
+    """Applies `rule` to every node, operands first."""
+    done: dict[Graph, Graph] = {}
+
+    def visit(graph: Graph) -> Graph:
+        if graph not in done:
+            builder = Builder(graph.module, rule, merge=merge)
+            values = {argument: builder.argument(argument) for argument in graph.arguments}
+            for node in graph.nodes:
+                regions = list(map(visit, node.regions)) if in_regions else None
+                builder.origin = node.origin
+                results = builder.copy(node, [values[operand] for operand in node.operands], regions=regions)
+                values.update(zip(node.results, results, strict=True))
+            done[graph] = builder.finish([values[result] for result in graph.results], graph.line)
+        return done[graph]
+
+    return visit(graph)
+
+
+def without_effects(graph: Graph) -> Graph:
+    """Only what its results need: no assertions, checks or prints."""
+    return replace(graph, nodes=ancestors(graph.results))

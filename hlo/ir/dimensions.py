@@ -1,0 +1,77 @@
+"""The dimension numbers of products and lookups, in StableHLO's spelling or MHLO's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import mhlo, stablehlo
+
+from hlo.ir.graph import Node
+
+
+class DotAxes(NamedTuple):
+    """Of one operand of a product. The result has the batch axes, then the left's free ones, then the right's."""
+
+    batch: list[int]
+    contracted: list[int]
+    free: list[int]
+
+
+def dot_axes(node: Node) -> tuple[DotAxes, DotAxes]:
+    ranks = [len(operand.shape) for operand in node.operands]
+    pairs: list[tuple[list[int], list[int]]] = [([], [ranks[0] - 1]), ([], [0])]
+    if node.name == "dot_general":
+        numbers = _read("DotDimensionNumbers", node.attributes["dot_dimension_numbers"])
+        pairs = [
+            (numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
+            (numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
+        ]
+    left, right = (
+        DotAxes(batch, contracted, [axis for axis in range(rank) if axis not in (*batch, *contracted)])
+        for (batch, contracted), rank in zip(pairs, ranks, strict=True)
+    )
+    return left, right
+
+
+def terms_per_sum(name: str, attributes: Mapping[str, ir.Attribute], left: Sequence[int], right: Sequence[int]) -> int:
+    """How many multiplications make one element of a product or a convolution, given its operands' shapes."""
+    if name == "dot":
+        return left[-1]
+    if name == "dot_general":
+        axes = _read("DotDimensionNumbers", attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
+        return math.prod(left[axis] for axis in axes)
+    features = _read("ConvDimensionNumbers", attributes["dimension_numbers"]).kernel_output_feature_dimension
+    return math.prod(right) // max(1, right[features])
+
+
+def fan_in(node: Node) -> int:
+    return terms_per_sum(node.name, node.attributes, node.operands[0].shape, node.operands[1].shape)
+
+
+def index_limits(node: Node, operand: int) -> list[int]:
+    """For each axis that this operand indexes, how many starts are in range. Empty if it is no index."""
+    shape = node.operands[0].shape
+    if node.name == "gather" and operand == 1:
+        axes = _read("GatherDimensionNumbers", node.attributes["dimension_numbers"]).start_index_map
+        return [shape[axis] - node.numbers("slice_sizes")[axis] + 1 for axis in axes]
+    if node.name == "scatter" and operand == len(node.results):
+        numbers = _read("ScatterDimensionNumbers", node.attributes["scatter_dimension_numbers"])
+        windowed = [
+            x for x in range(len(shape)) if x not in (*numbers.inserted_window_dims, *numbers.input_batching_dims)
+        ]
+        window = dict(
+            zip(windowed, (node.operands[operand + 1].shape[x] for x in numbers.update_window_dims), strict=True)
+        )
+        return [shape[axis] - window.get(axis, 1) + 1 for axis in numbers.scattered_dims_to_operand_dims]
+    if node.name == "torch_index_select" and operand == 1:
+        return [shape[node.number("dim")]]
+    if node.name == "dynamic_slice" and operand > 0:
+        return [shape[operand - 1] - node.result.shape[operand - 1] + 1]
+    if node.name == "dynamic_update_slice" and operand > 1:
+        return [shape[operand - 2] - node.operands[1].shape[operand - 2] + 1]
+    return []
+
+
+def _read(name: str, attribute: ir.Attribute) -> Any:
+    return getattr(mhlo if str(attribute).startswith("#mhlo") else stablehlo, name)(attribute)

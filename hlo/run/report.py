@@ -1,0 +1,80 @@
+"""What `hloserve run` found, as text and as JSON."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hlo.command import json_safe
+from hlo.formats.program import Slot
+from hlo.ir.tensors import TensorType
+from hlo.run.executable import Result
+from hlo.run.expected import Comparison
+from hlo.run.traced import FirstNonfinite
+
+
+@dataclass
+class RunReport:
+    slots: Sequence[Slot]
+    result: Result
+    device: str
+    seconds: float | None = None  # The median of the timed runs.
+    expected: Mapping[str, Comparison] = field(default_factory=dict)
+    is_traced: bool = False
+    first_nonfinite: FirstNonfinite | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(miss.is_rounding for miss in self.result.misses) and all(x.agrees for x in self.expected.values())
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        """Under their keys in an .npz file."""
+        return {_key(slot): np.asarray(self.result.outputs[slot.name]) for slot in self.slots}
+
+    def to_json(self) -> dict[str, Any]:
+        outputs = []
+        for slot, array in zip(self.slots, self.outputs().values(), strict=True):
+            comparison = self.expected.get(slot.name)
+            outputs.append(
+                {"key": _key(slot), "name": slot.name, "type": str(TensorType(array.shape, array.dtype))}
+                | {"nan": int(np.isnan(array).sum()), "infinite": int(np.isinf(array).sum())}
+                | ({"error": comparison.error, "tolerance": comparison.tolerance} if comparison else {})
+            )
+        record = {
+            "passed": self.passed,
+            "device": self.device,
+            "seconds": self.seconds,
+            "outputs": outputs,
+            "checks": self.result.checks,
+            "misses": list(map(str, self.result.misses)),
+        }
+        if self.is_traced:
+            record["first_nonfinite"] = self.first_nonfinite and asdict(self.first_nonfinite)
+        return dict(json_safe(record))
+
+    def lines(self) -> Iterator[str]:
+        for slot, (key, array) in zip(self.slots, self.outputs().items(), strict=True):
+            line = f"{key}: {TensorType(array.shape, array.dtype)}" + (f" ({slot.name})" if slot.name != key else "")
+            if comparison := self.expected.get(slot.name):
+                measured = comparison.problem or f"error {comparison.error:.1e}, tolerance {comparison.tolerance:.1e}"
+                line += f"  {measured}  {'ok' if comparison.agrees else 'DIFFERS'}"
+            yield line
+        if self.seconds is not None:
+            yield f"{1000 * self.seconds:.3f} ms a run on {self.device}"
+        if checks := self.result.checks:
+            yield f"{checks - len(self.result.misses)} of the module's {checks} checks passed"
+        if self.is_traced:
+            yield str(self.first_nonfinite or "No operation makes a NaN or an infinity that reaches an output.")
+
+    def warnings(self) -> Iterator[str]:
+        yield from map(str, self.result.misses)
+        for key, array in self.outputs().items() if not self.is_traced else ():
+            # A mask may well put -inf in an output.
+            counts = {"NaN": np.isnan(array).sum(), "infinite": (np.isinf(array) & (array.real > 0)).sum()}
+            if found := " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count):
+                yield f"warning: {key} has {found} of {array.size:,} values; --trace finds where they begin"
+
+
+def _key(slot: Slot) -> str:
+    return slot.name if slot.is_state else slot.place

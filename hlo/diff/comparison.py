@@ -108,7 +108,9 @@ class Comparison:
         trials = Trials(self._joint, self._feed)
         outcomes = trials.compare(apart or self._pairs)
         for trial in (TRIALS[0], TRIALS[2]):  # The second, if the first gives only NaN.
-            ours, theirs = (run_as_written(*each, self._feed, trial) for each in zip(self._sides, self._outputs, strict=True))
+            ours, theirs = (
+                run_as_written(*each, self._feed, trial) for each in zip(self._sides, self._outputs, strict=True)
+            )
             if is_finite := all(np.isfinite(each).any() for each in ours if each.size):
                 break
         errors = [relative_error(right, left, atol=atol) for left, right in zip(ours, theirs, strict=True)]
@@ -144,9 +146,9 @@ class Comparison:
         self._report.rounding = Rounding(
             side="left" if is_left else "right",
             error=loss.error,
-            until_line=loss.until and loss.until.line,
-            line=loss.node and loss.node.line,
-            operation=loss.node and loss.node.name,
+            until_line=loss.until.line if loss.until else None,
+            line=loss.node.line if loss.node else None,
+            operation=loss.node.name if loss.node else None,
             before=loss.before,
             after=loss.after,
         )
@@ -158,7 +160,11 @@ class Comparison:
         own, other = (joint.left.graph, joint.right.graph) if is_left else (joint.right.graph, joint.left.graph)
         node = loss.node or own.results[0].node
         # A conversion is gone in float64, and its operand stands for it.
-        origins = {node.origin, *(each.node.origin for each in node.operands if each.node and node.name == "convert")} if node else ()
+        origins = (
+            {node.origin, *(each.node.origin for each in node.operands if each.node and node.name == "convert")}
+            if node
+            else ()
+        )
         values = {joint.merged[each.result] for each in own.nodes if each.origin in origins}
         twin = next((each for each in other.nodes if joint.merged[each.result] in values), other.results[0].node)
         places = [Place.of(own, node), Place.of(other, twin)]

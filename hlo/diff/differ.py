@@ -2,12 +2,8 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from hlo.command import check_tolerances
 from hlo.diff.comparison import Comparison, Settings
@@ -16,10 +12,7 @@ from hlo.diff.place import Located, Place
 from hlo.diff.report import DiffReport
 from hlo.formats.program import Function, Program
 from hlo.formats.sources import open_program
-from hlo.ir.error import relative_error
-from hlo.ir.graph import Graph, Node, Origin, Value, ancestors
-from hlo.ir.interpreter import schedule
-from hlo.ir.module import Module
+from hlo.ir.graph import Origin
 from hlo.ir.operations import line_of
 from model.errors import InputError
 

@@ -21,7 +21,7 @@ from hlo.ir.patterns import behind
 from hlo.ir.slice import Array
 
 _FLOAT64 = np.dtype(np.float64)
-_SMALL = 1 << 20  # Elements of an input that is moved by float64's own rounding, to show a module's conditioning.
+_SMALL = 1 << 18  # Elements of an input that is moved by float64's own rounding, to show a module's conditioning.
 
 
 class Jitter:
@@ -93,9 +93,11 @@ class Hooks:
 
     def load(self, argument: Value) -> Array:
         array = self._jitter.move(argument, self._load(argument), self._random)
-        if argument.type.dtype == _FLOAT64 and argument.type.size < _SMALL:
-            return np.asarray(array * (1 + 4 * _epsilon(_FLOAT64) * self._random.uniform(-1, 1, argument.shape)))
-        return array
+        if argument.type.dtype != _FLOAT64 or argument.type.size > _SMALL:
+            return array
+        # A mask must stay exactly 0 and 1.
+        shifts = self._random.uniform(-4, 4, argument.shape) * ~is_exact(np.asarray(array), np.dtype(np.float32))
+        return np.asarray(array * (1 + _epsilon(_FLOAT64) * shifts))
 
     def observe(self, node: Node, operands: Sequence[jax.Array], results: Sequence[jax.Array]) -> Sequence[Array]:
         return [self._jitter.move(*each, self._random) for each in zip(node.results, results, strict=True)]

@@ -7,7 +7,6 @@ the other, which sketches tell whatever their layout.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 
 import jax

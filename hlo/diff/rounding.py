@@ -40,7 +40,9 @@ def narrowness(side: Side) -> tuple[int, int]:
     """Greater for a module with a narrower type, or with more values in it."""
     counts = roundings(side.graph)
     least = min((dtype.itemsize for _, dtype in counts), default=8)
-    return -least, sum(n for (name, dtype), n in counts.items() if dtype.itemsize == least or name == "reduce_precision")
+    return -least, sum(
+        n for (name, dtype), n in counts.items() if dtype.itemsize == least or name == "reduce_precision"
+    )
 
 
 def run_as_written(side: Side, outputs: Sequence[Value], feed: Feed, trial: Trial) -> list[np.ndarray]:
@@ -65,7 +67,9 @@ def measure_loss(side: Side, feed: Feed, trial: Trial, budget: float) -> Loss:
     }
     total = max((errors.get(each, 0.0) for each in outputs), default=0.0)
     steps = [
-        Loss(total, until, node, max((errors.get(each, 0.0) for each in node.operands), default=0.0), errors[node.result])
+        Loss(
+            total, until, node, max((errors.get(each, 0.0) for each in node.operands), default=0.0), errors[node.result]
+        )
         for node in nodes
         if node.result in errors
     ]

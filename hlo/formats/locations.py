@@ -40,11 +40,11 @@ class Locations:
     def _describe(self, location: str, seen: set[str]) -> tuple[str, str]:
         name = ""
         for part in _PART.finditer(location):
-            if part["line"]:
+            if part["line"] and part["text"] != '"-"':  # Which is MLIR's name for a text that it parsed.
                 return name, f"{part['text'][1:-1]}:{part['line']}"
-            if part["text"]:
+            if part["text"] and not part["line"]:
                 name = name or part["text"][1:-1]
-            elif part["alias"] not in seen and len(seen) < _MAX_DEPTH:
+            elif part["alias"] and part["alias"] not in seen and len(seen) < _MAX_DEPTH:
                 seen.add(part["alias"])
                 inner, place = self._describe(self._aliases.get(part["alias"], ""), seen)
                 name = name or inner

@@ -70,7 +70,9 @@ def run_in_float64(text, draws):
             lines.append(f"{name}_n = stablehlo.constant {value} : {narrow}")
             lines.append(f"{name} = stablehlo.convert {name}_n : ({narrow}) -> tensor<{shape}f64>")
         else:
-            lines.append(re.sub(r"(?:f32|bf16|f16)>", "f64>", re.sub(r" \{(?:tt|result_layout)[^{}]*(\{[^}]*\}\")?\}", "", line)))
+            lines.append(
+                re.sub(r"(?:f32|bf16|f16)>", "f64>", re.sub(r" \{(?:tt|result_layout)[^{}]*(\{[^}]*\}\")?\}", "", line))
+            )
     device, options = jax.devices("cpu")[0], get_compile_options(1, 1)
     options.env_option_overrides = [("xla_backend_optimization_level", 0)]
     program = device.client.compile_and_load("\n".join(lines), [device], options)

@@ -85,14 +85,14 @@ def gross_edits(site, rng):
             yield re.sub(rf"{operand}\b", rng.choice(alike[-12:]), site.line, count=1)
     if site.axes:
         yield site.followed_by(f"reverse %m, dims = [{rng.choice(site.axes)}]")
-    if site.type.endswith("f32>"):
+    if site.type.endswith(("f32>", "bf16>")):
         yield site.followed_by("negate %m")
 
 
 def subtle_edits(site, rng):
-    if not site.type.endswith("xf32>"):
+    if not site.type.endswith(("xf32>", "xbf16>")):
         return
-    factor = rng.choice([0.997, 1.003])
+    factor = rng.choice([0.997, 1.003] if site.type.endswith("f32>") else [0.97, 1.03])
     if site.name == "constant":
         yield re.sub(r"dense<(-?\d\.[\dEe+-]+)>", lambda match: f"dense<{float(match[1]) * factor:.9e}>", site.line)
         return
@@ -107,7 +107,7 @@ def subtle_edits(site, rng):
 
 
 def equivalent_edits(site, rng):
-    if not site.type.endswith("xf32>") or site.name == "constant":
+    if not site.type.endswith(("xf32>", "xbf16>")) or site.name == "constant":
         return
     first, last, one = site.operands[0], site.operands[-1], "constant dense<1.0>"
     rewritten = {
@@ -123,7 +123,9 @@ def equivalent_edits(site, rng):
         yield from [site.becomes(*rewritten[site.name])] * 4
     yield site.followed_by("negate %m", "negate %m0")
     yield site.followed_by("constant dense<0.25>", "multiply %m, %m0", "divide %m1, %m0")
-    flat = f"tensor<{np.prod([int(size) for size in re.findall(r'([0-9]+)x', site.type)])}xf32>"
+    flat = (
+        f"tensor<{np.prod([int(size) for size in re.findall(r'([0-9]+)x', site.type)])}x{site.type.rpartition('x')[2]}"
+    )
     yield site.followed_by(f"reshape %m : ({site.type}) -> {flat}", f"reshape %m0 : ({flat}) -> {site.type}")
     if site.axes:
         axis = rng.choice(site.axes)
@@ -135,10 +137,11 @@ KINDS = {"gross": gross_edits, "subtle": subtle_edits, "equivalent": equivalent_
 
 def mutate(text, kind, rng):
     lines = text.split("\n")
-    earlier = dict(re.findall(r"(%arg\d+): (tensor<[\w<>]*>)", lines[1]))
-    sites = {}
+    sites, earlier = {}, {}
     for number, line in enumerate(lines):
-        if match := OPERATION.match(line):
+        if "func.func" in line:
+            earlier = dict(re.findall(r"(%arg\d+): (tensor<[\w<>]*>)", line))
+        elif match := OPERATION.match(line):
             operands = re.findall(r"%\w+", match["rest"])
             sites[number] = Site(line, match["result"], match["name"], operands, match["type"], dict(earlier))
             earlier[match["result"]] = match["type"]

@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 from jaxlib.mlir.dialects import stablehlo
 
 import hlo
-from hlo.diff import differ
 from tests.commands import hloserve
+from tests.hlo import diff_mutations
 from tests.hlo.mutations import dump_text
 
 WIDTH, LAYERS = 12, 3
@@ -409,3 +409,11 @@ def test_verify_against_compares_any_two_modules(tmp_path):
         hloserve("verify", tmp_path / "gpt2", "--against", tmp_path / x, "--json") for x in ("gpt2", "edited")
     )
     assert (same.exit_code, other.exit_code, json.loads(other.stdout)["first_mismatch"]["line"]) == (0, 1, line)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_edits_are_judged_as_float64_judges_them(seed, tmp_path):
+    (tmp_path / "gpt2.mlir").write_text(dump_text("hf_gpt2"))
+    judgement = diff_mutations.judge(seed, {tmp_path / "gpt2.mlir": 1})
+    assert judgement.agrees
+    assert not judgement.changed or judgement.distance <= 2

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import re
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,14 @@ def forms():
     text, module = lowered.as_text(), lowered.compiler_ir()
     portable = stablehlo.serialize_portable_artifact_str(text, "1.0.0")
     module.operation.write_bytecode(bytecode := io.BytesIO())
+    hlo = lowered.compiler_ir("hlo")
+    proto, hlo_text = hlo.as_serialized_hlo_module_proto(), hlo.as_hlo_text(print_large_constants=True)
+    length = [len(proto) >> shift & 127 for shift in (0, 7, 14)]
     return {
+        "HLO text": hlo_text.encode(),
+        "HLO as people save it": b"\xef\xbb\xbf" + f"My model\n```\n{hlo_text}```\n".replace("\n", "\r\n").encode(),
+        "HloModuleProto": proto,
+        "HloProto": bytes([10, length[0] | 128, length[1] | 128, length[2]]) + proto,
         "text": text.encode(),
         "locations": lowered.as_text(debug_info=True).encode(),
         "pretty locations": module.operation.get_asm(enable_debug_info=True, pretty_debug_info=True).encode(),
@@ -53,7 +61,7 @@ def test_every_form_gives_the_result_of_pytorch(forms, tmp_path, subtests):
             np.testing.assert_allclose(run_module(file, X, folder=tmp_path)["output_0"], expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("form", ["text", "bytecode", "portable artifact", "jax.export"])
+@pytest.mark.parametrize("form", ["text", "bytecode", "portable artifact", "jax.export", "HLO text", "HloProto"])
 def test_a_file_that_is_cut_off_is_refused(forms, tmp_path, form):
     (tmp_path / "half").write_bytes(forms[form][: len(forms[form]) * 3 // 4])
     with pytest.raises(InputError, match=r"half: .*(cut off|damaged|whole|no StableHLO)"):
@@ -129,6 +137,13 @@ SPELLINGS = {
         + "}",
         X * 3,
     ),
+    "packed booleans": (
+        function(
+            '%m = stablehlo.constant dense<"0x29"> : tensor<2x3xi1>',
+            f"%y = stablehlo.convert %m : (tensor<2x3xi1>) -> {T}",
+        ),
+        [[1, 0, 0], [1, 0, 1]],
+    ),
     "tuple": (function(f"%y = stablehlo.tuple %x, %x : tuple<{T}, {T}>", result=f"tuple<{T}, {T}>"), X),
     "vendor attribute": (function(f"%y = stablehlo.negate %x {{acme.hint = #acme.fast<yes>}} : {T} loc(#gone)"), -X),
 }
@@ -153,3 +168,19 @@ def test_complex_constants(tmp_path, count):
     (tmp_path / "m.mlir").write_text(jax.jit(lambda x: x * values + values.conj()).lower(values).as_text())
     actual = run_module(tmp_path / "m.mlir", values, folder=tmp_path)["output_0"]
     np.testing.assert_allclose(actual, values * values + values.conj(), rtol=1e-6)
+
+
+def test_an_artifact_that_is_too_new_is_refused_with_both_versions(forms, tmp_path):
+    ours, data = stablehlo.get_current_version(), forms["portable artifact"]
+    for version, new in (("7.0.0", data), ("1.99.0", data.replace(b"exponential_v1", b"exponential_v9"))):
+        (tmp_path / "m").write_bytes(new.replace(b"_v1.0.0", f"_v{version}".encode()))
+        with pytest.raises(InputError, match=f"StableHLO {version} artifact.* up to {ours}"):
+            open_program(tmp_path / "m")
+
+
+def test_hlo_without_its_constants_is_refused(forms, tmp_path):
+    text = re.sub(r"constant\(\{.*\}\)", "constant({...})", forms["HLO text"].decode())
+    (tmp_path / "m").write_text(text)
+    line = text[: text.index("{...}")].count("\n") + 1
+    with pytest.raises(InputError, match=f"line {line}: .*elided.*xla_dump_large_constants"):
+        open_program(tmp_path / "m")

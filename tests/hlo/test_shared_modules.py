@@ -19,6 +19,8 @@ RESULTS = {
     "int64": (np.array([2**40, 1]), [2**41, 2]),
     "lapack_cholesky": (np.float32([[4, 2], [2, 5]]), [[2, 0], [1, 2]]),
     "old_attribute_syntax": (X, X),
+    "packed_booleans": (np.ones((12, 12), np.float32), np.tril(np.ones((12, 12)))),
+    "shape_from_elements": (np.arange(24, dtype=np.float32).reshape(4, 2, 3), np.arange(24).reshape(4, 6)),
     "resource_constant": (X, [2, 5]),
 }
 REFUSALS = {
@@ -74,3 +76,10 @@ def test_inspecting_the_7b_dump(shared):
     weights, attention = 6_738_415_616 - 32000 * 4096, 32 * 2 * 1024 * 4096
     assert main["flops"] == pytest.approx(2 * 800 * (weights + attention), rel=0.01)
     assert (len(main["inputs"]), round(main["bytes"]["inputs"] / 1e9, 1)) == (359, 35.5)
+
+
+def test_every_public_dump_opens(shared):
+    files = (shared / "public_dumps").glob("*.mlir")
+    found = {file.stem: json.loads(hloserve("inspect", file, "--json").stdout)["functions"][0] for file in files}
+    assert "written for 8 devices" in found["llama31_8b_sharded"]["obstacle"]
+    assert found["llama32_3b_one_layer"]["obstacle"] is None

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 with atheris.instrument_imports(include=["hlo"]):
-    from hlo.formats.coreml.metadata import summarise_metadata
     from hlo.formats.sources import open_program
+    from hlo.inspect.coreml_metadata import summarise_metadata
     from hlo.inspect.summary import summarise
     from hlo.verify.weights import own_tokenizer
 

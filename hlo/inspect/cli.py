@@ -21,7 +21,7 @@ def inspect(
     chosen = find_devices(device)[0]
     with about(file):
         if file.suffix.lower() == ".json":
-            from hlo.formats.coreml.metadata import summarise_metadata
+            from hlo.inspect.coreml_metadata import summarise_metadata
 
             summary = summarise_metadata(file, device_name(chosen))
         else:

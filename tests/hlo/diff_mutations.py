@@ -38,6 +38,8 @@ class Subject(NamedTuple):
 
 def draw(type, rng, limit):
     """Made without the probes of `diff`. Vectors are positive, since some are variances."""
+    if type == ((), bool):
+        return np.array(True)  # A flag that a mask is built from.
     if not type.is_float:
         return rng.integers(0, limit, type.shape).astype(type.dtype)
     if sum(size > 1 for size in type.shape) < 2:
@@ -119,7 +121,7 @@ def judge(seed, shares):
     last = first + text.count("\n") - original.count("\n")
     parse_module(text)
     scale = np.abs(expected(path)).mean()
-    changed = not np.allclose(run_in_float64(text, subject(path).draws), expected(path), rtol=0, atol=1e-11 * scale)
+    changed = not np.allclose(run_in_float64(text, subject(path).draws), expected(path), rtol=0, atol=1e-13 * scale)
     with tempfile.TemporaryDirectory() as folder:
         report = diff(save(path, original, Path(folder, "left")), save(path, text, Path(folder, "right")))
     line = report.first_difference and report.first_difference.right_line

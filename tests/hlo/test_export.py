@@ -110,7 +110,9 @@ def test_it_has_no_custom_calls_and_names_its_tensors(bundle):
 def test_a_decode_with_other_weights_than_the_prefill_is_a_mismatch(bundle, tmp_path):
     meta = shutil.copytree(bundle, tmp_path / "copy") / "functions/decode.meta"
     meta.write_text(meta.read_text().replace("layers.1.wk", "layers.1.wv"))
-    assert "decode has another layers.1.wk" in verify_file(tmp_path / "copy").first_mismatch.message
+    assert (
+        "layers.1.wk has other values in its function decode" in verify_file(tmp_path / "copy").first_mismatch.message
+    )
 
 
 @pytest.mark.parametrize(

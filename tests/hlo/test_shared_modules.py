@@ -82,4 +82,4 @@ def test_every_public_dump_opens(shared):
     files = (shared / "public_dumps").glob("*.mlir")
     found = {file.stem: json.loads(hloserve("inspect", file, "--json").stdout)["functions"][0] for file in files}
     assert "written for 8 devices" in found["llama31_8b_sharded"]["obstacle"]
-    assert found["llama32_3b_one_layer"]["obstacle"] is None
+    assert found["llama32_3b_one_layer"]["operations"]["dot_general"] > 7

@@ -76,11 +76,11 @@ class Tokenizer:
         piece = (self.backend.id_to_token(token) if self.backend else None) or ""
         if byte := not self._is_byte_level and _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        if token in self._added:
-            return piece.encode()
-        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+        if not self._is_byte_level:  # Added tokens too: Gemma's runs of spaces are such.
+            return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        if token not in self._added and all(character in _BYTE_OF_CHARACTER for character in piece):
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return piece.encode()
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")

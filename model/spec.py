@@ -82,6 +82,8 @@ class LayerSpec:
 
     def __post_init__(self) -> None:
         _require_positive(self)
+        if (self.window or 0) >= 2**31:
+            raise InputError(f"a window of {self.window} tokens is too wide")
         if self.routing and self.ffn_bias:
             raise InputError("experts with biases are not implemented")
 

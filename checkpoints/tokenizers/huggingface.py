@@ -24,7 +24,7 @@ class _AddedToken(BaseModel):
     lstrip: bool = False
     rstrip: bool = False
     normalized: bool = False
-    special: bool = True
+    special: bool = False
 
 
 class _NamedTemplate(BaseModel):

@@ -163,8 +163,10 @@ class Family(BaseModel):
         return config
 
     def _refuse_what_is_not_read(self) -> None:
+        aliases = [field.validation_alias for field in type(self).model_fields.values()]
+        read = [name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices]
         for key, value in (self.model_extra or {}).items():
-            if key in NEUTRAL_VALUES and value not in (None, *NEUTRAL_VALUES[key]):
+            if key in NEUTRAL_VALUES and key not in read and value not in (None, *NEUTRAL_VALUES[key]):
                 raise InputError(f"{key} is {value!r:.80}, which is not implemented for {self.model_type}")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise InputError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")

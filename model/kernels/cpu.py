@@ -115,7 +115,7 @@ class _CpuLinear:
         weight, epsilon = _norm_arguments(norm)
         call = self.kernels.call("gated", _floats(len(x), _packed(gate.matrix).rows))
         attributes = _format_codes(gate=gate.matrix, up=up.matrix) | {"activation": _activation_code(activation)}
-        return call(self.live, x, weight, *_arrays(gate), *_arrays(up), epsilon=epsilon, **attributes)
+        return call(self.live, x, weight, *_arrays(gate, up), epsilon=epsilon, **attributes)
 
     def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
         stream, scale = residual or _NO_RESIDUAL
@@ -169,7 +169,7 @@ class _CpuLinear:
             x,
             weight,
             stream,
-            *(array for each in projections for array in _arrays(each)),
+            *_arrays(*projections),
             format=np.int32(_packed(projections[0].matrix).format.code),
             epsilon=epsilon,
             scale=np.float32(scale),
@@ -181,8 +181,12 @@ def _packed(matrix: Matrix) -> PackedMatrix:
     return cast(PackedMatrix, matrix)
 
 
-def _arrays(projection: Projection) -> tuple[ArrayLike, ArrayLike]:
-    return _packed(projection.matrix).tiles, _NO_VECTOR if projection.bias is None else projection.bias
+def _arrays(*projections: Projection) -> list[ArrayLike]:
+    """The matrices, and then the biases if any has one. Each argument of a call costs time, even an empty one."""
+    arrays: list[ArrayLike] = [_packed(each.matrix).tiles for each in projections]
+    if any(each.bias is not None for each in projections):
+        arrays += [_NO_VECTOR if each.bias is None else each.bias for each in projections]
+    return arrays
 
 
 def _norm_arguments(norm: Norm | None) -> tuple[ArrayLike, np.float32]:

@@ -71,24 +71,28 @@ class StepProgram:
 
     def describe(self, chunks: Sequence[Chunk], description: np.ndarray) -> None:
         """Fills in zeros. It is one array because each transfer has a fixed cost."""
-        fields, limits = _Fields(*(description[part] for part in self._slices)), self._limits
-        table, window_table = (
-            each.reshape(self.shape.sequences, -1) for each in (fields.page_table, fields.window_table)
-        )
-        row = logit_row = 0
+        limits = self._limits
+        fields: _Fields[list[int]] = _Fields(*([] for _ in _Fields._fields))
+        places = _Fields(*(description[part] for part in self._slices))
+        table, window_table = (each.reshape(self.shape.sequences, -1) for each in (places.page_table, places.window_table))
         for index, (sequence, start, tokens, logits) in enumerate(chunks):
-            end, rows = start + len(tokens), slice(row, row + len(tokens))
-            positions, window = np.arange(start, end), sequence.window
-            fields.tokens[rows], fields.positions[rows], fields.sequences[rows] = tokens, positions, index
-            fields.logit_rows[logit_row : logit_row + logits] = range(rows.stop - logits, rows.stop)
+            end = start + len(tokens)
+            fields.tokens.extend(tokens)
+            fields.positions.extend(range(start, end))
+            fields.sequences.extend([index] * len(tokens))
+            fields.logit_rows.extend(range(len(fields.tokens) - logits, len(fields.tokens)))
             _write_pages(table[index], sequence.pages, pages_for(end), limits.pages)
             if limits.window:
-                fields.window_positions[rows] = positions - window.dropped * PAGE
-                _write_pages(window_table[index], window.pages, pages_for(end) - window.dropped, limits.window_pages)
+                first = sequence.window.dropped * PAGE
+                fields.window_positions.extend(range(start - first, end - first))
+                _write_pages(window_table[index], sequence.window.pages, pages_for(end - first), limits.window_pages)
             if limits.long_after:
-                fields.rope_rows[rows] = positions + (limits.long_after if sequence.is_long else 0)
-            row, logit_row = rows.stop, logit_row + logits
-        fields.counts[:] = row, logit_row
+                offset = limits.long_after if sequence.is_long else 0
+                fields.rope_rows.extend(range(offset + start, offset + end))
+        fields.counts.extend([len(fields.tokens), len(fields.logit_rows)])
+        for place, values in zip(places, fields, strict=True):
+            if values:
+                place[: len(values)] = values
 
     def _run(
         self,

@@ -3,10 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 
-from checkpoints.sources import open_checkpoint
+from checkpoints.sources import open_checkpoint, open_tokenizer
 from model.errors import InputError
 from tests import models
 
@@ -44,6 +46,16 @@ def test_files_saved_on_windows(tiny, folder):
     assert checkpoint.spec == clean.spec
     assert checkpoint.tokenizer.chat_template == models.TEMPLATE
     assert checkpoint.tokenizer.encode(models.CORPUS[1]) == clean.tokenizer.encode(models.CORPUS[1])
+
+
+def test_a_run_of_spaces_that_is_an_added_token_reads_as_spaces(tmp_path):
+    space = "\N{LOWER ONE EIGHTH BLOCK}"
+    reference = transformers.GemmaTokenizer({"<unk>": 0, "a": 1, space: 2, space * 2: 3}, [(space, space)])
+    reference.add_tokens([tokenizers.AddedToken(space * 2, normalized=False)])
+    reference.save_pretrained(tmp_path)
+    ours = open_tokenizer(tmp_path)
+    assert ours.encode("a  a") == reference("a  a").input_ids == [1, 3, 1]
+    assert b"".join(map(ours.token_bytes, [1, 3, 1])).decode() == reference.decode([1, 3, 1]) == "a  a"
 
 
 def test_every_end_token_counts(folder):

@@ -81,7 +81,8 @@ ffi::Error routed(int32_t isa_index, int32_t threads, int32_t gate_format, int32
   const float* added = data_or_null(residual);
   parallel_for(threads, tokens, [&](int64_t t) {
     float* sum = out->typed_data() + t * hidden;
-    added ? std::copy_n(added + t * hidden, hidden, sum) : std::fill_n(sum, hidden, 0.0f);
+    if (added) std::copy_n(added + t * hidden, hidden, sum);
+    else std::fill_n(sum, hidden, 0.0f);
     for (int64_t pair = t * chosen; pair < (t + 1) * chosen; ++pair) {
       const float weight = scale * choices.weights[pair], *result = outer + rows[pair] * hidden;
       for (int64_t i = 0; i < hidden; ++i) sum[i] += weight * result[i];

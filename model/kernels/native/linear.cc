@@ -6,10 +6,16 @@ namespace {
 
 using Packed = ffi::Buffer<ffi::U8, 3>;  // [panels][tiles][tile bytes]
 
-std::optional<Matrix> matrix_for(const Packed& packed, int32_t format, const Vector& bias, const Rows& x, const Rows& out) {
-  std::optional<Matrix> matrix = Matrix::of(packed, format, out.dimensions()[1], x.dimensions()[1]);
-  if (!matrix || out.dimensions()[0] != x.dimensions()[0] || !is_absent_or(bias, matrix->rows)) return {};
-  matrix->bias = data_or_null(bias);
+// `arguments` has `count` packed matrices, and after them a bias for each if any has one.
+std::optional<Matrix> matrix_at(const ffi::RemainingArgs& arguments, size_t index, size_t count, int32_t format,
+                                const Rows& x, const Rows& out) {
+  auto packed = arguments.get<Packed>(index);
+  if (!packed.has_value() || out.dimensions()[0] != x.dimensions()[0]) return {};
+  std::optional<Matrix> matrix = Matrix::of(*packed, format, out.dimensions()[1], x.dimensions()[1]);
+  if (!matrix || arguments.size() == count) return matrix;
+  auto bias = arguments.get<Vector>(count + index);
+  if (!bias.has_value() || !is_absent_or(*bias, matrix->rows)) return {};
+  matrix->bias = data_or_null(*bias);
   return matrix;
 }
 
@@ -18,18 +24,16 @@ Input dense_input(const Count& live, const Rows& x, const Vector& norm, float ep
   return {x.typed_data(), tokens, x.dimensions()[1], {data_or_null(norm), epsilon}, {{0, 0, tokens}}};
 }
 
-// For each matrix and bias in `arguments`: residual + scale * (norm(x) * matrix + bias), or that under a soft cap.
+// For each matrix in `arguments`: residual + scale * (norm(x) * matrix + bias), or that under a soft cap.
 ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float epsilon, float scale, float cap, Count live,
                    Rows x, Vector norm, Rows residual, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   if (!can_run(isa_index, live, x) || !is_absent_or(norm, x.dimensions()[1])) return misfit();
   std::vector<std::pair<Matrix, float*>> parts;
   int64_t panels = 0;
   for (size_t i = 0; i < results.size(); ++i) {
-    auto packed = arguments.get<Packed>(2 * i);
-    auto bias = arguments.get<Vector>(2 * i + 1);
     auto out = results.get<Rows>(i);
-    if (!packed.has_value() || !bias.has_value() || !out.has_value()) return misfit();
-    const std::optional<Matrix> matrix = matrix_for(*packed, format, *bias, x, **out);
+    if (!out.has_value()) return misfit();
+    const std::optional<Matrix> matrix = matrix_at(arguments, i, results.size(), format, x, **out);
     if (!matrix || !is_absent_or(residual, (*out)->element_count())) return misfit();
     parts.emplace_back(*matrix, (*out)->typed_data());
     panels += matrix->panels();
@@ -54,10 +58,9 @@ ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float eps
 }
 
 ffi::Error gated(int32_t isa_index, int32_t threads, int32_t gate_format, int32_t up_format, int32_t activation,
-                 float epsilon, Count live, Rows x, Vector norm, Packed packed_gate, Vector gate_bias, Packed packed_up,
-                 Vector up_bias, ffi::Result<Rows> out) {
-  const std::optional<Matrix> gate = matrix_for(packed_gate, gate_format, gate_bias, x, *out);
-  const std::optional<Matrix> up = matrix_for(packed_up, up_format, up_bias, x, *out);
+                 float epsilon, Count live, Rows x, Vector norm, ffi::RemainingArgs arguments, ffi::Result<Rows> out) {
+  const std::optional<Matrix> gate = matrix_at(arguments, 0, 2, gate_format, x, *out);
+  const std::optional<Matrix> up = matrix_at(arguments, 1, 2, up_format, x, *out);
   if (!can_run(isa_index, live, x) || !is_absent_or(norm, x.dimensions()[1]) || !gate || !up) return misfit();
   gated_product(*supported_isa(isa_index), threads, dense_input(live, x, norm, epsilon), *gate, *up,
                 Activation{activation}, out->typed_data());
@@ -114,10 +117,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_gated, gated,
                                   .Arg<Count>()
                                   .Arg<Rows>()
                                   .Arg<Vector>()
-                                  .Arg<Packed>()
-                                  .Arg<Vector>()
-                                  .Arg<Packed>()
-                                  .Arg<Vector>()
+                                  .RemainingArgs()
                                   .Ret<Rows>());
 EXPORT_HANDLER(hloserve_normalise);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_normalise, normalise,

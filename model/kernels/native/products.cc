@@ -15,28 +15,24 @@ Activations::Activations(const Isa& isa, int threads, Format format, const Input
       format_(format),
       blocks_(ceil_div(input.columns, kBlock)),
       group_size_(is_quantised(format) ? isa.quantised_group : isa.float_group),
-      block_bytes_(is_quantised(format) ? sizeof(QuantisedBlock) : kBlock * sizeof(float)) {
+      block_bytes_(is_quantised(format) ? sizeof(QuantisedBlock) : kBlock * sizeof(float)),
+      panel_bytes_(blocks_ / layout_of(format).blocks * tile_bytes(format)),
+      lines_(ceil_div(panel_bytes_, blocks_ * kLine)) {
   thread_local Scratch scratch;
   data_ = scratch.get<uint8_t>(input.tokens * input.copies * blocks_ * block_bytes_);
-  group_of_row_.resize(input.tokens * input.copies);
-  for (const Run& run : input.runs) cut_into_groups(run);
+  for (const Run& run : input.runs) cut_into_slabs(run);
   parallel_for(threads, ceil_div(input.tokens, group_size_), [&](int64_t task) {
     const int64_t end = std::min(input.tokens, (task + 1) * group_size_);
     for (int64_t token = task * group_size_; token < end; ++token) prepare(input, token);
   });
 }
 
-void Activations::cut_into_groups(const Run& run) {
+void Activations::cut_into_slabs(const Run& run) {
   const int64_t groups = ceil_div(run.count, group_size_);
   const int64_t slabs = ceil_div(groups, std::max<int64_t>(1, kSlabBytes / (group_size_ * blocks_ * block_bytes_)));
   for (int64_t slab = 0; slab < slabs; ++slab) {
-    const int64_t begin = groups * slab / slabs, end = groups * (slab + 1) / slabs;
-    for (int64_t g = begin; g < end; ++g) {
-      const int64_t first = run.first + g * group_size_, size = std::min(group_size_, run.count - g * group_size_);
-      std::fill_n(&group_of_row_[first], size, static_cast<int32_t>(groups_.size()));
-      groups_.push_back({run.expert, first, static_cast<int>(size), g - begin, end - begin});
-    }
-    slabs_.push_back(groups_.size());
+    const int64_t begin = groups * slab / slabs * group_size_, end = groups * (slab + 1) / slabs * group_size_;
+    slabs_.push_back({run.expert, run.first + begin, std::min(end, run.count) - begin});
   }
 }
 
@@ -54,31 +50,34 @@ void Activations::prepare(const Input& input, int64_t token) const {
   int rounded_stride = 0;
   for (int copy = 0; copy < input.copies; ++copy) {
     const int64_t row = input.rows ? input.rows[token * input.copies + copy] : token;
-    const Group& group = groups_[group_of_row_[row]];
-    uint8_t* place = data_ + (group.first * blocks_ + row - group.first) * block_bytes_;
+    const Run& slab = *std::partition_point(slabs_.begin(), slabs_.end(), [row](const Run& each) { return each.first + each.count <= row; });
+    const int64_t index = (row - slab.first) / group_size_, first = slab.first + index * group_size_;
+    const int size = size_of(slab, index);
+    uint8_t* place = data_ + (first * blocks_ + row - first) * block_bytes_;
     auto* blocks = reinterpret_cast<QuantisedBlock*>(place);
     if (!is_quantised(format_)) {
-      for (int64_t b = 0; b < blocks_; ++b) std::memcpy(place + b * group.size * block_bytes_, x + b * kBlock, kBlock * sizeof(float));
+      for (int64_t b = 0; b < blocks_; ++b) std::memcpy(place + b * size * block_bytes_, x + b * kBlock, kBlock * sizeof(float));
     } else if (rounded) {
-      for (int64_t b = 0; b < blocks_; ++b) blocks[b * group.size] = rounded[b * rounded_stride];
+      for (int64_t b = 0; b < blocks_; ++b) blocks[b * size] = rounded[b * rounded_stride];
     } else {
-      isa_.quantise(format_, x, blocks_, blocks, group.size);
-      rounded = blocks, rounded_stride = group.size;
+      isa_.quantise(format_, x, blocks_, blocks, size);
+      rounded = blocks, rounded_stride = size;
     }
   }
 }
 
 void Activations::multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const {
-  const int64_t panel_bytes = matrix.panel_bytes();
-  const uint8_t* weights = matrix.data + (group.expert * matrix.panels() + panel) * panel_bytes;
-  // Fetching the next panel evenly over all the groups keeps memory and arithmetic busy together.
+  const uint8_t* weights = matrix.data + (group.expert * matrix.panels() + panel) * panel_bytes_;
   // A lone group reads each weight once, and needs it only a little ahead. Prefetching past the end is harmless.
-  const int64_t ahead = group.shares == 1 ? kLoneGroupLookahead : panel_bytes;
-  const int64_t lines = ceil_div(panel_bytes, blocks_ * kLine);
-  const int64_t from = ceil_div(lines * group.share, group.shares) * kLine;
-  const int64_t to = ceil_div(lines * (group.share + 1), group.shares) * kLine;
-  isa_.multiply({format_, weights, matrix.tiles, data_ + group.first * blocks_ * block_bytes_, group.size,
-                 weights + ahead + blocks_ * from, to - from, out});
+  const uint8_t* prefetch = weights + kLoneGroupLookahead;
+  int64_t prefetch_bytes = lines_ * kLine;
+  if (group.shares > 1) {  // Fetching the next panel evenly over the groups keeps memory and arithmetic busy together.
+    const int64_t from = ceil_div(lines_ * group.share, group.shares) * kLine;
+    prefetch = weights + panel_bytes_ + blocks_ * from;
+    prefetch_bytes = ceil_div(lines_ * (group.share + 1), group.shares) * kLine - from;
+  }
+  isa_.multiply({format_, weights, matrix.tiles, data_ + group.first * blocks_ * block_bytes_, group.size, prefetch,
+                 prefetch_bytes, out});
   if (!matrix.bias) return;
   const int64_t width = std::min<int64_t>(kPanel, matrix.rows - panel * kPanel);
   for (int t = 0; t < group.size; ++t) {

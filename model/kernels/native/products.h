@@ -40,7 +40,6 @@ struct Matrix {
   const float* bias;  // May be null.
 
   int64_t panels() const { return ceil_div(rows, kPanel); }
-  int64_t panel_bytes() const { return tiles * tile_bytes(format); }
 
   // Nothing unless `packed`, [experts...][panels][tiles][tile bytes], holds matrices of this format and size.
   template <typename Packed>
@@ -84,8 +83,12 @@ class Activations {
   // Calls body(panel, group) for every pair. A thread takes a panel through all the groups of a slab in turn.
   template <typename Body>
   void for_each(int64_t panels, const Body& body) const {
-    parallel_for(threads_, (static_cast<int64_t>(slabs_.size()) - 1) * panels, [&](int64_t task) {
-      for (size_t g = slabs_[task / panels]; g < slabs_[task / panels + 1]; ++g) body(task % panels, groups_[g]);
+    parallel_for(threads_, static_cast<int64_t>(slabs_.size()) * panels, [&](int64_t task) {
+      const Run slab = slabs_[task / panels];
+      const int64_t groups = ceil_div(slab.count, group_size_);
+      for (int64_t g = 0; g < groups; ++g) {
+        body(task % panels, Group{slab.expert, slab.first + g * group_size_, size_of(slab, g), g, groups});
+      }
     });
   }
 
@@ -93,16 +96,18 @@ class Activations {
   void multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const;
 
  private:
-  void cut_into_groups(const Run& run);
+  void cut_into_slabs(const Run& run);
   void prepare(const Input& input, int64_t token) const;
+  int size_of(const Run& slab, int64_t group) const {
+    return static_cast<int>(std::min(group_size_, slab.count - group * group_size_));
+  }
 
   const Isa& isa_;
   int threads_;
   Format format_;
   int64_t blocks_, group_size_, block_bytes_;
-  std::vector<Group> groups_;
-  std::vector<size_t> slabs_{0};  // Where each starts among the groups, and where the last ends.
-  std::vector<int32_t> group_of_row_;
+  int64_t panel_bytes_, lines_;  // Of a matrix in this format, and the cache lines of that for each block.
+  std::vector<Run> slabs_;
   uint8_t* data_;
 };
 

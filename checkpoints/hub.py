@@ -33,7 +33,10 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
     if orbax_folder.MANIFEST in repository.files:
         return repository.fetch(repository.files)
     folder = repository.fetch([huggingface.CONFIG])
-    family, _ = huggingface.read_family(folder)
+    try:
+        family, _ = huggingface.read_family(folder)
+    except InputError as error:  # The path in the cache would tell the user nothing.
+        raise InputError(str(error).replace(str(folder), repository.name)) from error
     if not needs_weights:
         return folder
     if huggingface.SINGLE_FILE in repository.files:
@@ -115,7 +118,7 @@ class _Repository:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        name = self.name
+        name, at = self.name, f" at revision {self._revision}" if self._revision else ""
         try:
             yield
         except errors.HFValidationError as error:
@@ -130,12 +133,11 @@ class _Repository:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             if getattr(response, "status_code", None) in (401, 403, 404):
                 raise InputError(
-                    f"{name} is not a folder here, and the hub will not give a model of that name: "
+                    f"{name} is not a folder here, and the hub will not give a model of that name{at}: "
                     "check the spelling, or run `hf auth login` if it is private or gated"
                 ) from error
             if type(error) in (OSError, PermissionError):  # Such as a full disk.
                 raise InputError(f"{name} cannot be downloaded: {error}") from error
-            at = f" at {self._revision}" if self._revision else ""
             raise InputError(f"{name}{at} is not a folder here or in the cache, and {_why_offline()}") from error
 
 

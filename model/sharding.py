@@ -3,61 +3,19 @@ vocabulary, on any kernels, and the devices add up what each block writes to the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from model.decoder import Decoder
-from model.errors import InputError
 from model.kernels.interface import Experts, Linear, Norm, Projection, Residual
 from model.kernels.xla import add_residual
-from model.spec import Activation, ModelSpec, Routing, WeightSpec
-from model.weights.formats import FORMATS, Format, Tensor
+from model.spec import Activation, Routing
 
 AXIS = "shards"
-
-
-def shard_spec(spec: ModelSpec, shards: int) -> ModelSpec:
-    """What one device runs. A feed-forward or a vocabulary that does not divide is padded with zeros."""
-    if spec.kv_heads % shards:
-        valid = ", ".join(str(count) for count in range(1, spec.kv_heads + 1) if not spec.kv_heads % count)
-        raise InputError(
-            f"tensor_parallel is {shards}, which does not divide the model's {spec.heads} heads and "
-            f"{spec.kv_heads} KV heads; it can be {valid}"
-        )
-    return replace(
-        spec,
-        heads=spec.heads // shards,
-        kv_heads=spec.kv_heads // shards,
-        vocab_size=-(-spec.vocab_size // shards),
-        layers=tuple(replace(layer, ffn_size=-(-layer.ffn_size // shards)) for layer in spec.layers),
-    )
-
-
-def shard_format(stored: Format, shard: WeightSpec) -> Format:
-    """A cut through a quantised block means quantising again, and q8_0 then loses next to nothing."""
-    is_cut = shard.sharded_axis == len(shard.shape) - 1 and shard.shape[-1] % stored.columns
-    return FORMATS["q8_0"] if stored.is_quantised and is_cut else stored
-
-
-def shard_tensor(tensor: Tensor, shard: WeightSpec, index: int) -> Tensor:
-    """One device's part of a whole weight."""
-    if (axis := shard.sharded_axis) is None:
-        return tensor
-    size = shard.shape[axis]
-    if axis == len(shard.shape) - 1 and tensor.format.is_quantised:
-        if size % tensor.format.columns:
-            tensor = tensor.convert(FORMATS["float32"])
-        else:
-            size = size // tensor.format.columns * gguf.GGML_QUANT_SIZES[tensor.format.ggml_type][1]
-    part = tensor.data[(slice(None),) * axis + (slice(index * size, (index + 1) * size),)]
-    if missing := size - part.shape[axis]:
-        part = np.pad(part, [(0, missing * (each == axis)) for each in range(part.ndim)])
-    return Tensor(tensor.format, np.ascontiguousarray(part))
 
 
 def mesh_of(devices: Sequence[jax.Device]) -> Mesh:

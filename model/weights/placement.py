@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from model.devices import own_devices
-from model.sharding import shard_tensor
 from model.spec import ModelSpec, Shape
 from model.weights.formats import Format, Tensor
 from model.weights.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
+from model.weights.shards import shard_tensor
 
 _ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 _CHUNK_ELEMENTS = 1 << 19  # Converted at a time, so that the temporaries stay in the processor's cache.

@@ -15,10 +15,10 @@ from checkpoints.checkpoint import Checkpoint
 from model.errors import InputError
 from model.kernels.interface import Kernels
 from model.paging import PAGE, Limits, pages_for, window_span
-from model.sharding import shard_format, shard_spec
 from model.spec import LayerSpec, ModelSpec
 from model.weights.formats import FORMATS, Format
 from model.weights.placement import placed_bytes
+from model.weights.shards import shard_format, shard_spec
 from server.engine.lookup import MAX_DRAFT
 from server.engine.options import DEFAULT_BATCH, Options
 

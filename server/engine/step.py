@@ -74,7 +74,9 @@ class StepProgram:
         limits = self._limits
         fields: _Fields[list[int]] = _Fields(*([] for _ in _Fields._fields))
         places = _Fields(*(description[part] for part in self._slices))
-        table, window_table = (each.reshape(self.shape.sequences, -1) for each in (places.page_table, places.window_table))
+        table, window_table = (
+            each.reshape(self.shape.sequences, -1) for each in (places.page_table, places.window_table)
+        )
         for index, (sequence, start, tokens, logits) in enumerate(chunks):
             end = start + len(tokens)
             fields.tokens.extend(tokens)

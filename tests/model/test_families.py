@@ -1,5 +1,6 @@
 """Every family against transformers, from its checkpoint to its tokens."""
 
+import gc
 import json
 
 import numpy as np
@@ -17,7 +18,7 @@ from model.kernels.xla import XlaKernels
 from model.weights.formats import FORMATS
 from server import Engine
 from tests import models
-from tests.commands import hloserve, run_module
+from tests.commands import hloserve, run_module, server_process
 from tests.families import (
     FAMILIES,
     PROMPT,
@@ -27,6 +28,7 @@ from tests.families import (
     rewrite_as_transformers_4,
     save_random,
 )
+from tests.hlo.test_export import logits_by_iree
 from tests.server.engine import test_accelerated
 from tests.server.engine.test_engine import metric, requests, together
 
@@ -186,6 +188,25 @@ def test_an_export_agrees_with_transformers(kind, tmp_path):
     np.testing.assert_allclose(outputs["output_0"][0], saved.logits(PROMPT[:80]), rtol=0, atol=1e-3)
 
 
+@slow
+def test_an_exported_mixture_runs_in_iree_and_generates_by_itself(tmp_path):
+    saved = save_random(tmp_path / "source", "qwen3_moe")
+    hloserve("export", saved.folder, out := tmp_path / "out", "--length", 8, "--max-context", 32)
+    np.testing.assert_allclose(logits_by_iree(out, PROMPT[:10]), saved.logits(PROMPT[:10]), rtol=0, atol=1e-3)
+    body = {"inputs": PROMPT[:4], "parameters": {"max_new_tokens": 3, "details": True}}
+    with server_process(out, "--execute-module") as server, server.client() as http:
+        tokens = http.post("/generate", json=body).json()["details"]["tokens"]
+    assert [token["id"] for token in tokens] == saved.greedy(PROMPT[:4], 3)
+
+
+def test_the_verifier_does_not_take_another_familys_weights_for_a_llamas(tiny, tmp_path):
+    """Granite's tensors have a Llama's names and shapes."""
+    hloserve("export", tiny.folder, tmp_path / "out", "--length", 4, "--max-context", 8)
+    models.save_tiny(tmp_path / "granite", "granite", attention_multiplier=0.25, residual_multiplier=0.5)
+    with pytest.raises(InputError, match="differs from one in residual_scale"):
+        Engine(tmp_path / "out", weights=tmp_path / "granite")
+
+
 def test_an_expert_that_no_token_chooses_is_never_read(tmp_path):
     save_random(tmp_path, "mixtral", num_local_experts=4, num_experts_per_tok=2)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -214,6 +235,8 @@ def test_a_real_model_chats_with_its_own_template(name):
         assert engine.encode(text, is_templated=True) == expected
         assert all(engine.tokenizer.encode(each) == reference(each).input_ids for each in models.CORPUS)
         reply = engine.generate(expected, max_new_tokens=40)
+    del engine  # Both models at once might not fit.
+    gc.collect()
     assert ("Paris" in reply.text, reply.finish_reason) == (True, "eos_token")
     model = models.Saved(None, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
     scores = log_probabilities(model.logits(expected + reply.token_ids))[len(expected) - 1 : -1]

@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from model.kernels.gpu import GpuKernels
-from model.sharding import shard_format, shard_tensor
 from model.spec import WeightSpec
 from model.weights.formats import FORMATS, Tensor
+from model.weights.shards import shard_format, shard_tensor
 from server import Engine
 from server.engine.peers import SILENCE_SECONDS
 from tests import models

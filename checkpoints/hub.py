@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
-from checkpoints.formats import huggingface, orbax_folder
+from checkpoints.formats import huggingface, orbax_folder, peft
 from checkpoints.formats.gguf_config import families_of
 from checkpoints.formats.gguf_file import part_names
 from checkpoints.formats.gguf_header import first_value
@@ -46,6 +46,14 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
     else:
         raise repository.lacks(f"{huggingface.SINGLE_FILE} (pickled .bin weights are not read)")
     return repository.fetch([*_tokenizer_files(repository), *weights])
+
+
+def fetch_adapter(source: str) -> Path:
+    if not (address := _ADDRESS.fullmatch(source)) or any(address.groups()[1:]):
+        raise _not_an_id(source)
+    repository = _Repository(address[1], None)
+    peft.read_config(repository.fetch([peft.CONFIG]))
+    return repository.fetch([peft.WEIGHTS])
 
 
 def fetch_tokenizer(source: str) -> Path:

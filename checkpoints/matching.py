@@ -49,11 +49,16 @@ def match_tensors(spec: ModelSpec, found: Mapping[str, StoredTensor], names: Wei
     return {name: tensors[name] for name in spec.weights}
 
 
+def pair_order(spec: ModelSpec, dims: int) -> np.ndarray:
+    """The rows of a head whose RoPE turns two halves of its first `dims`, in the order that turns adjacent pairs."""
+    return np.r_[halves_to_pairs(np.arange(dims), dims), dims : spec.head_dim]
+
+
 def rotate_pairs(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """For formats whose RoPE turns two halves: reorders the rows of q and k as they are read."""
 
     def reordered(stored: StoredTensor, dims: int) -> StoredTensor:
-        head = np.r_[halves_to_pairs(np.arange(dims), dims), dims : spec.head_dim]
+        head = pair_order(spec, dims)
 
         def read() -> Tensor:
             data = stored.read().data

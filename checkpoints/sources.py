@@ -6,13 +6,14 @@ from pathlib import Path
 from checkpoints import hub
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.files import local_path, reading
-from checkpoints.formats import huggingface, meta, orbax_folder
+from checkpoints.formats import huggingface, meta, orbax_folder, peft
 from checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
 from checkpoints.tokenizer import Tokenizer
 from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
 from checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
 from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
-from model.errors import InputError
+from model.errors import InputError, about
+from model.weights.adapters import Adapter
 
 
 def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision: str | None = None) -> Checkpoint:
@@ -59,6 +60,14 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
     if not tokenizer.backend:
         raise InputError(f"{source} has no tokenizer")
     return tokenizer
+
+
+def open_adapter(name: str, source: str | Path, base: Checkpoint) -> Adapter:
+    with about(f"the adapter {name}"):
+        if name == base.name:
+            raise InputError("that is the base model's name")
+        path = _existing(source) or hub.fetch_adapter(str(source))
+        return peft.open_peft(path.parent if path.name in (peft.CONFIG, peft.WEIGHTS) else path, name, base.spec)
 
 
 def _existing(source: str | Path) -> Path | None:

@@ -14,6 +14,7 @@ from flax import nnx
 
 from model.kernels.interface import Attend, Experts, Linear, Norm, Projection, Residual
 from model.spec import LayerSpec, ModelSpec, split_name
+from model.weights.adapters import SUFFIX, LowRank
 from model.weights.packed import Matrix, take_rows
 
 Cache = TypeVar("Cache")
@@ -34,10 +35,11 @@ class RMSNorm(nnx.Module):
 
 
 class Dense(nnx.Module):
-    """Holds a matrix, and its bias if it has one."""
+    """Holds the matrix of a role, with its bias and its adapters if it has any."""
 
-    def __init__(self, matrix: Matrix, bias: Matrix | None = None) -> None:
-        self.projection = nnx.Param(Projection(matrix, cast(jax.Array | None, bias)))
+    def __init__(self, weights: Weights, role: str, bias: str = "", *, tied_to: str | None = None) -> None:
+        vector, low_rank = cast(jax.Array | None, weights.get(bias)), cast(LowRank | None, weights.get(role + SUFFIX))
+        self.projection = nnx.Param(Projection(weights[tied_to or role], vector, low_rank))
 
     def get(self) -> Projection:
         return self.projection.get_value()
@@ -58,12 +60,12 @@ class Attention(nnx.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, weights: Weights) -> None:
         self.head_dim, self.clip = spec.head_dim, layer.qkv_clip
         self.norm = RMSNorm(spec, weights.get("attention_norm"))
-        self.q = Dense(weights["wq"], weights.get("bq"))
-        self.k = Dense(weights["wk"], weights.get("bk"))
-        self.v = Dense(weights["wv"], weights.get("bv"))
+        self.q = Dense(weights, "wq", "bq")
+        self.k = Dense(weights, "wk", "bk")
+        self.v = Dense(weights, "wv", "bv")
         self.q_norm = RMSNorm(spec, weights.get("q_norm"), is_sharded=layer.qk_norm == "whole")
         self.k_norm = RMSNorm(spec, weights.get("k_norm"), is_sharded=layer.qk_norm == "whole")
-        self.output = Dense(weights["wo"], weights.get("bo"))
+        self.output = Dense(weights, "wo", "bo")
         self.add = ResidualAdd(spec, layer, weights.get("attention_post_norm"))
 
     @jax.named_scope("attention")
@@ -83,9 +85,9 @@ class FeedForward(nnx.Module):
     def __init__(self, spec: ModelSpec, layer: LayerSpec, weights: Weights) -> None:
         self.activation = layer.activation
         self.norm = RMSNorm(spec, weights.get("ffn_norm"))
-        self.gate = Dense(weights["w_gate"], weights.get("b_gate"))
-        self.up = Dense(weights["w_up"], weights.get("b_up"))
-        self.down = Dense(weights["w_down"], weights.get("b_down"))
+        self.gate = Dense(weights, "w_gate", "b_gate")
+        self.up = Dense(weights, "w_up", "b_up")
+        self.down = Dense(weights, "w_down", "b_down")
         self.add = ResidualAdd(spec, layer, weights.get("ffn_post_norm"))
 
     @jax.named_scope("feed_forward")
@@ -99,7 +101,7 @@ class RoutedFeedForward(nnx.Module):
         assert layer.routing
         self.activation, self.routing = layer.activation, layer.routing
         self.norm = RMSNorm(spec, weights.get("ffn_norm"))
-        self.router = Dense(weights["router"])
+        self.router = Dense(weights, "router")
         self.experts = nnx.Param(Experts(weights["expert_gate"], weights["expert_up"], weights["expert_down"]))
         self.add = ResidualAdd(spec, layer, weights.get("ffn_post_norm"))
 
@@ -134,7 +136,7 @@ class Head(nnx.Module):
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         self.scale, self.cap = spec.logit_scale, spec.logit_cap
         self.norm = RMSNorm(spec, weights["final_norm"])
-        self.output = Dense(weights["embedding" if spec.tied_embeddings else "head"])
+        self.output = Dense(weights, "head", tied_to="embedding" if spec.tied_embeddings else None)
 
     @jax.named_scope("head")
     def __call__(self, x: jax.Array, linear: Linear) -> jax.Array:

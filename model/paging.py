@@ -35,6 +35,7 @@ class Limits(NamedTuple):
     window: int | None = None  # If set, the sliding-window layers have pages of their own, and see this far back.
     window_pages: int = 0
     long_after: int | None = None  # A text that grows past this length has other RoPE frequencies from its start.
+    adapters: tuple[str, ...] = ()  # Their names.
 
 
 class StepShape(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -50,6 +51,9 @@ def serve(
     revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
+    lora: Annotated[
+        list[str] | None, option("LORA", "Serve this PEFT adapter as the model NAME.", metavar="NAME=SOURCE")
+    ] = None,
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
     max_queue: Annotated[int, option("MAX_QUEUE", "Requests that may wait; more get a 429.")] = Options.max_queue,
@@ -97,6 +101,7 @@ def serve(
         threads=threads,
         speculate=speculate,
         revision=revision,
+        lora=_named_adapters(lora or ()),
         device=device,
         tensor_parallel=tensor_parallel,
     )
@@ -130,6 +135,16 @@ def serve(
         from server.replicas import serve_replicas
 
         serve_replicas(settings, replicas)
+
+
+def _named_adapters(options: Sequence[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, source in (each.partition("=") for each in options):
+        if not name or not source:
+            raise InputError(f"--lora takes NAME=SOURCE, not {name}{'=' if source else ''}{source}")
+        if adapters.setdefault(name, source) is not source:
+            raise InputError(f"--lora names {name} twice")
+    return adapters
 
 
 def generate(

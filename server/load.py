@@ -110,10 +110,10 @@ def _with_weights(examined: VerifiedModule) -> Program:
 
 def _check_outcome(service: Service, settings: Settings, reasons: str) -> None:
     options = settings.options
-    tunes = options.quant or options.dtype or options.tensor_parallel > 1
+    tunes = options.quant or options.dtype or options.lora or options.tensor_parallel > 1
     if tunes and (settings.execute_module or not service.engine):
         raise InputError(
-            f"--quant, --dtype and --tensor-parallel are for a decoder on the tuned path. {reasons}".strip()
+            f"--quant, --dtype, --lora and --tensor-parallel are for a decoder on the tuned path. {reasons}".strip()
         )
     if not service.engine and settings.execute_module:
         raise InputError(reasons)

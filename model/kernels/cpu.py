@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
 from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
+from model.weights.adapters import Selection
 from model.weights.packed import Matrix, PackedMatrix
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
@@ -24,6 +25,7 @@ _HANDLERS = ("project", "gated", "routed", "normalise", "attend", "reserve")
 # A custom call has no optional arguments, so an empty array stands for none.
 _NO_VECTOR, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 _NO_ROTATIONS = np.zeros((0, 0), np.complex64)
+_NO_ADAPTERS = np.zeros(0, np.int32), _NO_VECTOR
 _NO_RESIDUAL = _NO_ROWS, 1.0
 
 
@@ -62,8 +64,8 @@ class CpuKernels(Kernels):
         isa = instruction_sets().index(self.instruction_set)
         return partial(call, isa=np.int32(isa), threads=np.int32(self.threads))
 
-    def linear(self, live: jax.Array) -> Linear:
-        return _CpuLinear(self, live)
+    def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
+        return _CpuLinear(self, live, adapters)
 
     def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -97,6 +99,7 @@ class CpuKernels(Kernels):
 class _CpuLinear:
     kernels: CpuKernels
     live: jax.Array
+    adapters: Selection | None
 
     def project(
         self,
@@ -115,7 +118,8 @@ class _CpuLinear:
         weight, epsilon = _norm_arguments(norm)
         call = self.kernels.call("gated", _floats(len(x), _packed(gate.matrix).rows))
         attributes = _format_codes(gate=gate.matrix, up=up.matrix) | {"activation": _activation_code(activation)}
-        return call(self.live, x, weight, *_arrays(gate, up), epsilon=epsilon, **attributes)
+        arrays = *self._step(), x, weight, *_arrays(gate, up)
+        return call(*arrays, epsilon=epsilon, places=self._places([gate, up]), **attributes)
 
     def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
         stream, scale = residual or _NO_RESIDUAL
@@ -165,7 +169,7 @@ class _CpuLinear:
         """For projections of one format."""
         weight, epsilon = _norm_arguments(norm)
         return self.kernels.call("project", [_floats(len(x), _packed(each.matrix).rows) for each in projections])(
-            self.live,
+            *self._step(),
             x,
             weight,
             stream,
@@ -174,7 +178,17 @@ class _CpuLinear:
             epsilon=epsilon,
             scale=np.float32(scale),
             cap=np.float32(cap or 0),
+            places=self._places(projections),
         )
+
+    def _step(self) -> tuple[ArrayLike, ...]:
+        return self.live, *((self.adapters.chosen, self.adapters.table) if self.adapters else _NO_ADAPTERS)
+
+    def _places(self, projections: Sequence[Projection]) -> np.ndarray:
+        """[projections][adapters][start, rank], as native/low_rank.h reads it."""
+        places = [each.low_rank.places if each.low_rank and self.adapters else () for each in projections]
+        untouched = ((0, 0),) * max(map(len, places))
+        return np.array([each or untouched for each in places], np.int64).ravel()
 
 
 def _packed(matrix: Matrix) -> PackedMatrix:

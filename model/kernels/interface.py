@@ -11,6 +11,7 @@ import numpy as np
 
 from model.paging import Limits, Step, StepShape
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
+from model.weights.adapters import LowRank, Selection
 from model.weights.packed import Matrix
 
 Cache = TypeVar("Cache")
@@ -25,10 +26,11 @@ class Norm(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """What a linear layer is made of. Whatever else adds to its product belongs here, beside the bias."""
+    """What a linear layer is made of."""
 
     matrix: Matrix
     bias: jax.Array | None = None
+    low_rank: LowRank | None = None
 
 
 class Experts(NamedTuple):
@@ -100,7 +102,7 @@ class Kernels(ABC):
         """Those to compile, cheapest first. Any step fits the last."""
 
     @abstractmethod
-    def linear(self, live: jax.Array) -> Linear:
+    def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
         """Linear layers for inputs whose first `live` rows matter. The other output rows are undefined."""
 
     @abstractmethod

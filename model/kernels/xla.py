@@ -14,6 +14,7 @@ from model.kernels.routing import mix_experts
 from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 from model.rope import rotate
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
+from model.weights.adapters import Selection
 from model.weights.packed import PackedMatrix
 
 _CHUNK_PAGES = 8
@@ -43,6 +44,7 @@ def _scaled(x: jax.Array, scale: float) -> jax.Array:
 @dataclass(frozen=True)
 class XlaLinear:
     unpacked: DTypeLike = np.float32  # What a quantised matrix becomes on its way into a product.
+    adapters: Selection | None = None
 
     def project(
         self,
@@ -87,9 +89,11 @@ class XlaLinear:
         return add_residual(rms_norm(x.reshape(*x.shape[:-1], -1, len(norm.weight)), norm).reshape(x.shape), residual)
 
     def _apply(self, x: jax.Array, projection: Projection) -> jax.Array:
-        matrix, bias = projection
+        matrix, bias, low_rank = projection
         weight = matrix.unpack().astype(self.unpacked) if isinstance(matrix, PackedMatrix) else matrix
         product = jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+        if low_rank and self.adapters:
+            product += low_rank.apply(x, self.adapters)
         return product if bias is None else product + bias
 
 
@@ -162,8 +166,8 @@ class XlaKernels(Kernels):
     def step_shapes(self, limits: Limits) -> list[StepShape]:
         return whole_table_shapes(limits, (1, 8))
 
-    def linear(self, live: jax.Array) -> Linear:
-        return XlaLinear(jnp.bfloat16 if self.is_accelerated else np.float32)
+    def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
+        return XlaLinear(jnp.bfloat16 if self.is_accelerated else np.float32, adapters)
 
     def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
         return partial(_paged_attention, step, layer, rotations)

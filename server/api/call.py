@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Call:
         self._held: list[tuple[int, Token | GenerationError]] = []
         self._event_loop = asyncio.get_running_loop()
         delivers = [partial(self._deliver, index) for index in range(len(requests))]
-        self.generations = model.engine.submit(requests, delivers)
+        self.generations = model.engine.submit([replace(each, adapter=model.adapter) for each in requests], delivers)
         self.completions = [Completion([]) for _ in requests]
         http.state.generations = self.generations  # The gate cancels them however the reply ends.
 

@@ -22,6 +22,7 @@ class TextModel:
     name: str
     engine: Engine
     chat: Chat
+    adapter: int = 0  # As in `Request`.
 
 
 class TextModels(dict[str, TextModel]):
@@ -55,7 +56,8 @@ class Service:
     def text_models(self) -> TextModels:
         if not (engine := self.engine):
             raise InputError(self.no_engine)
-        return TextModels({engine.name: TextModel(engine.name, engine, Chat(engine))})
+        chat, names = Chat(engine), [engine.name, *engine.limits.adapters]
+        return TextModels({name: TextModel(name, engine, chat, number) for number, name in enumerate(names)})
 
     @property
     def trouble(self) -> str | None:

@@ -15,6 +15,7 @@ from model.devices import device_name, own_devices
 from model.errors import InputError
 from model.paging import pages_for
 from model.sharding import join
+from model.weights.adapters import SUFFIX, lay_out, pack_adapters
 from model.weights.packed import Matrix
 from server.engine import scheduler
 from server.engine.peers import Peers
@@ -41,6 +42,16 @@ class DecoderRunner:
             + " on each" * (len(devices) > 1),
         )
         weights = jax.tree.map(partial(join, devices), *shards)
+        self._adapter_table = None
+        if plan.adapters:
+            tables = (
+                jax.device_put(pack_adapters(plan.adapters, plan.shard, devices.index(each), plan.adapter_dtype), each)
+                for each in own_devices(devices)
+            )
+            self._adapter_table = join(devices, *tables)
+            weights = weights | {
+                name + SUFFIX: low_rank for name, low_rank in lay_out(plan.adapters, plan.shard)[0].items()
+            }
         # Flattened once: walking the modules would cost more than a small model's whole step.
         self._weights, structure = jax.tree.flatten(Decoder(plan.shard, weights))
         self._rope_tables = [
@@ -56,7 +67,7 @@ class DecoderRunner:
         ]
 
     def arguments(self, description: np.ndarray) -> tuple:
-        return self._weights, self._rope_tables, self._caches, self._chosen, description
+        return self._weights, (self._rope_tables, self._adapter_table), self._caches, self._chosen, description
 
     def compile(self) -> None:
         lowered = (each.function.lower(*self.arguments(np.zeros(each.length, np.int32))) for each in self.programs)

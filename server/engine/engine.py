@@ -30,7 +30,7 @@ class Engine:
     """Loads and compiles a model, then generates. Calls from several threads are batched together.
 
     `options` are revision, quant, dtype, device, tensor_parallel, max_batch, max_context, max_queue, threads and
-    speculate, as for `hloserve serve`.
+    speculate, as for `hloserve serve`, and lora, which maps each adapter's name to its source.
     """
 
     def __init__(
@@ -80,6 +80,7 @@ class Engine:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        adapter: str | None = None,
     ) -> Iterator[Token]:
         """Greedy unless the temperature is above 0. Leaving the iterator early cancels the request."""
         if max_new_tokens is not None and _integer("max_new_tokens", max_new_tokens) < 1:
@@ -92,6 +93,7 @@ class Engine:
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             ignore_eos=ignore_eos,
             logprobs=0,
+            adapter=self._adapter_number(adapter),
         )
         self._check(request)  # Now, and not when the first token is asked for.
         return self._tokens(request)
@@ -122,6 +124,13 @@ class Engine:
         ]
         self.loop.submit(generations)
         return generations
+
+    def _adapter_number(self, name: str | None) -> int:
+        if name not in (names := (None, *self.limits.adapters)):
+            raise InputError(
+                f"there is no adapter named {name!r}; there is {', '.join(self.limits.adapters) or 'none'}"
+            )
+        return names.index(name)
 
     def _tokens(self, request: Request) -> Iterator[Token]:
         events: queue.SimpleQueue[Token | GenerationError] = queue.SimpleQueue()

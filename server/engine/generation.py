@@ -28,7 +28,7 @@ class Generation:
         self, request: Request, tokenizer: Tokenizer, deliver: Deliver, *, speculate: bool, on_device: bool
     ) -> None:
         self.request = request
-        self.sequence = Sequence(list(request.prompt), needs_all_logits=request.score_prompt)
+        self.sequence = Sequence(list(request.prompt), adapter=request.adapter, needs_all_logits=request.score_prompt)
         self.sequence.max_length = len(request.prompt) + request.max_new_tokens
         needs_host = request.grammar or request.steer or request.min_new_tokens or request.sampling.needs_host
         if on_device and not needs_host:

@@ -1,6 +1,8 @@
 """What an operator may choose about an engine. None leaves the choice to the memory plan."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, get_args
 
 from hlo.command import Dtype, Platform
@@ -31,11 +33,14 @@ class Options:
     device: Platform | None = None
     tensor_parallel: int = 1
     revision: str | None = None  # A branch, tag or commit of a model on the hub.
+    lora: Mapping[str, str | Path] = field(default_factory=dict)  # PEFT adapters, by the name that requests give.
 
     def __post_init__(self) -> None:
         for name, choices in (("quant", get_args(Quant)), ("dtype", get_args(Dtype)), ("device", get_args(Platform))):
             if getattr(self, name) not in (None, *choices):
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        if not isinstance(self.lora, Mapping) or not all(isinstance(name, str) and name for name in self.lora):
+            raise InputError("lora must map each adapter's name to its folder or hub id")
         for name, (low, high) in _LIMITS.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise InputError(f"{name} must be between {low} and {high}, not {value}")

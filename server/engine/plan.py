@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from model.errors import InputError
 from model.kernels.interface import Kernels
 from model.paging import PAGE, Limits, pages_for, window_span
 from model.spec import LayerSpec, ModelSpec
+from model.weights.adapters import Adapter, lay_out
 from model.weights.formats import FORMATS, Format
 from model.weights.placement import placed_bytes
 from model.weights.shards import shard_format, shard_spec
@@ -43,6 +44,7 @@ class Plan:
     max_batch: int
     max_context: int
     memory: int
+    adapters: Sequence[Adapter] = ()
     pages: int = 0  # In each layer that attends to the whole text.
     window_pages: int = 0  # In each that attends to a sliding window.
 
@@ -63,6 +65,7 @@ class Plan:
             window=self.window,
             window_pages=self.window_pages,
             long_after=long_after if long_after and long_after < self.max_context else None,
+            adapters=tuple(each.name for each in self.adapters),
         )
 
     @property
@@ -104,7 +107,13 @@ class Plan:
         sizes: Counter[str] = Counter()
         for name, weight in self.shard.weights.items():
             sizes[self.formats[name].name] += placed_bytes(self.formats[name], weight.shape)
+        if self.adapters:
+            sizes[self.adapter_dtype.name] += lay_out(self.adapters, self.shard)[1] * self.adapter_dtype.itemsize
         return sizes
+
+    @property
+    def adapter_dtype(self) -> np.dtype:
+        return FORMATS["float32" if self.cache_dtype == np.float32 else "bfloat16"].dtype
 
     @property
     def cache_bytes(self) -> int:
@@ -183,7 +192,9 @@ class Plan:
         )
 
 
-def make_plan(checkpoint: Checkpoint, options: Options, memory: int, kernels: Kernels) -> Plan:
+def make_plan(
+    checkpoint: Checkpoint, options: Options, memory: int, kernels: Kernels, adapters: Sequence[Adapter] = ()
+) -> Plan:
     spec, float32 = checkpoint.spec, FORMATS["float32"]
     if (options.max_context or 0) > spec.max_positions:
         raise InputError(f"max_context is {options.max_context}, but the model has {spec.max_positions} positions")
@@ -211,6 +222,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, memory: int, kernels: Ke
         max_batch=options.max_batch or DEFAULT_BATCH,
         max_context=options.max_context or spec.max_positions,
         memory=memory,
+        adapters=adapters,
     )
     wide = replace(plan, formats=dict.fromkeys(formats, float32))
     is_plain_cpu = not kernels.is_accelerated and not kernels.packs_floats  # Which is slow on less than float32.

@@ -6,6 +6,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 from checkpoints.checkpoint import Checkpoint
+from checkpoints.sources import open_adapter
 from hlo.ir.xla import first_line
 from model import machine
 from model.devices import device_memory, find_devices, own_devices, platform_of
@@ -61,11 +62,12 @@ def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> Deco
             "The CPU kernels were not built, so this runs on plain XLA: several times slower, and with weights "
             "widened to float32 where they fit. To build them, install a C++ compiler and reinstall hloserve."
         )
-    runner = _start(checkpoint, make_plan(checkpoint, options, memory, kernels), options, peers)
+    adapters = [open_adapter(name, source, checkpoint) for name, source in options.lora.items()]
+    runner = _start(checkpoint, make_plan(checkpoint, options, memory, kernels, adapters), options, peers)
     if not runner:
         gc.collect()  # A failure's traceback holds the first runner, and the device has no room for two.
         plain = XlaKernels(is_accelerated=kernels.is_accelerated)
-        runner = _start(checkpoint, make_plan(checkpoint, options, memory, plain), options, peers)
+        runner = _start(checkpoint, make_plan(checkpoint, options, memory, plain, adapters), options, peers)
     assert runner
     runner.warm_up()
     return runner

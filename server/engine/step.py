@@ -15,6 +15,7 @@ from model.kernels.interface import Attend
 from model.paging import PAGE, Step, StepShape, pages_for, window_span
 from model.rope import rope_table
 from model.spec import LayerSpec
+from model.weights.adapters import Selection, lay_out
 from server.engine.plan import Plan
 from server.engine.scheduler import Chunk
 
@@ -33,6 +34,7 @@ class _Fields(NamedTuple, Generic[Part]):
     window_positions: Part  # Counted from the first page that the window still holds.
     window_table: Part
     rope_rows: Part  # In the tables of `rope_tables`.
+    adapters: Part  # Each token's.
 
 
 def rope_tables(plan: Plan) -> list[np.ndarray]:
@@ -42,7 +44,9 @@ def rope_tables(plan: Plan) -> list[np.ndarray]:
 
 
 class StepProgram:
-    """`function` takes the flattened model, the RoPE tables, the caches, the last choices and a description."""
+    """`function` takes the flattened model, the tables (RoPE's, and the adapters'), the caches, the last choices
+    and a description.
+    """
 
     def __init__(self, plan: Plan, shape: StepShape, structure: Any, devices: Sequence[jax.Device]) -> None:
         self.shape, self._plan, self._structure = shape, plan, structure
@@ -59,6 +63,7 @@ class StepProgram:
             window_positions=shape.tokens if limits.window else 0,
             window_table=shape.sequences * window_pages,
             rope_rows=shape.tokens if limits.long_after else 0,
+            adapters=shape.tokens if limits.adapters else 0,
         )
         self._slices = [slice(*ends) for ends in pairwise([0, *accumulate(self._lengths)])]
         self.length = sum(self._lengths)
@@ -91,6 +96,8 @@ class StepProgram:
             if limits.long_after:
                 offset = limits.long_after if sequence.is_long else 0
                 fields.rope_rows.extend(range(offset + start, offset + end))
+            if limits.adapters:
+                fields.adapters.extend([sequence.adapter] * len(tokens))
         fields.counts.extend([len(fields.tokens), len(fields.logit_rows)])
         for place, values in zip(places, fields, strict=True):
             if values:
@@ -99,7 +106,7 @@ class StepProgram:
     def _run(
         self,
         weights: list[jax.Array],
-        tables: list[jax.Array],
+        tables: tuple[list[jax.Array], jax.Array | None],
         caches: list[jax.Array],
         chosen: jax.Array | None,
         description: jax.Array,
@@ -109,13 +116,18 @@ class StepProgram:
         tokens = fields.tokens
         if chosen is not None:
             tokens = jnp.where(tokens < 0, chosen[jnp.maximum(~tokens, 0)], tokens)
-        linear, attends = plan.kernels.linear(fields.counts[0]), self._attends(fields, tables)
+        ropes, adapter_table = tables
+        adapters = None if adapter_table is None else Selection(adapter_table, fields.adapters)
+        linear = plan.kernels.linear(fields.counts[0], adapters)
         if plan.shards == 1:
-            hidden, caches = model(tokens, caches, linear, attends)
+            x = model.embedding(tokens)
         else:
-            x = sharding.embed(model, tokens, plan.shard.vocab_size)
-            hidden, caches = model.layers(x, caches, sharding.ShardedLinear(linear), attends)
-        logits = model.head(hidden[fields.logit_rows], plan.kernels.linear(fields.counts[1]))
+            x, linear = sharding.embed(model, tokens, plan.shard.vocab_size), sharding.ShardedLinear(linear)
+        if adapters and (low_rank := lay_out(plan.adapters, plan.shard)[0].get("embedding")):
+            x += low_rank.look_up(tokens, adapters) * plan.spec.embedding_scale
+        hidden, caches = model.layers(x, caches, linear, self._attends(fields, ropes))
+        adapters = adapters._replace(chosen=adapters.chosen[fields.logit_rows]) if adapters else None
+        logits = model.head(hidden[fields.logit_rows], plan.kernels.linear(fields.counts[1], adapters))
         return logits if plan.shards == 1 else sharding.whole_logits(logits, plan.spec.vocab_size), caches
 
     def _attends(self, fields: _Fields[jax.Array], tables: list[jax.Array]) -> list[Attend[jax.Array]]:

@@ -55,6 +55,13 @@ struct QueryGroup {
   float cap = 0;   // If not 0, the soft cap on the scores.
 };
 
+// Rows of one of an adapter's two matrices, in bfloat16 if narrow and otherwise in float32.
+struct Factors {
+  const uint8_t* data;
+  int64_t rank;
+  bool is_narrow;
+};
+
 struct Isa {
   const char* name;
   int float_group, quantised_group, query_group;  // How many rows fit in the registers at once.
@@ -65,6 +72,8 @@ struct Isa {
   void (*soft_cap)(float* x, int count, float cap);
   void (*store)(const HeadPages&, int position, const float* key, const float* value);
   void (*attend)(const HeadPages&, const QueryGroup&);
+  void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
+  void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
 };
 
 // The instruction sets that this processor runs, fastest first; null past the last.

@@ -24,9 +24,21 @@ Input dense_input(const Count& live, const Rows& x, const Vector& norm, float ep
   return {x.typed_data(), tokens, x.dimensions()[1], {data_or_null(norm), epsilon}, {{0, 0, tokens}}};
 }
 
+// Gives each of a kernel's matrices its adapters, which `held` keeps. False if they do not fit.
+bool adapt(const Adapters& adapters, const std::vector<Matrix*>& matrices, Input& input, std::vector<LowRank>& held) {
+  held.reserve(adapters.places.size() ? matrices.size() : 0);  // So that none moves.
+  for (size_t i = 0; adapters.places.size() && i < matrices.size(); ++i) {
+    std::optional<LowRank> low_rank = LowRank::of(adapters, i, matrices.size(), matrices[i]->rows, input.columns, input.tokens);
+    if (!low_rank) return false;
+    if (low_rank->is_used()) input.low_ranks.push_back(matrices[i]->low_rank = &held.emplace_back(std::move(*low_rank)));
+  }
+  return true;
+}
+
 // For each matrix in `arguments`: residual + scale * (norm(x) * matrix + bias), or that under a soft cap.
-ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float epsilon, float scale, float cap, Count live,
-                   Rows x, Vector norm, Rows residual, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float epsilon, float scale, float cap,
+                   ffi::Span<const int64_t> places, Count live, Choices chosen, ffi::AnyBuffer table, Rows x, Vector norm,
+                   Rows residual, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   if (!can_run(isa_index, live, x) || !is_absent_or(norm, x.dimensions()[1])) return misfit();
   std::vector<std::pair<Matrix, float*>> parts;
   int64_t panels = 0;
@@ -38,11 +50,15 @@ ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float eps
     parts.emplace_back(*matrix, (*out)->typed_data());
     panels += matrix->panels();
   }
-  if (parts.empty()) return misfit();
+  Input rows = dense_input(live, x, norm, epsilon);
+  std::vector<Matrix*> matrices;
+  for (auto& part : parts) matrices.push_back(&part.first);
+  std::vector<LowRank> low_ranks;
+  if (parts.empty() || !adapt({chosen, table, places}, matrices, rows, low_ranks)) return misfit();
 
   const Isa& isa = *supported_isa(isa_index);
   const float* added = data_or_null(residual);
-  const Activations input(isa, threads, Format{format}, dense_input(live, x, norm, epsilon));
+  const Activations input(isa, threads, Format{format}, rows);
   input.for_each(panels, [&](int64_t panel, const Group& group) {
     auto part = parts.begin();
     for (; panel >= part->first.panels(); ++part) panel -= part->first.panels();
@@ -58,12 +74,15 @@ ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float eps
 }
 
 ffi::Error gated(int32_t isa_index, int32_t threads, int32_t gate_format, int32_t up_format, int32_t activation,
-                 float epsilon, Count live, Rows x, Vector norm, ffi::RemainingArgs arguments, ffi::Result<Rows> out) {
-  const std::optional<Matrix> gate = matrix_at(arguments, 0, 2, gate_format, x, *out);
-  const std::optional<Matrix> up = matrix_at(arguments, 1, 2, up_format, x, *out);
+                 float epsilon, ffi::Span<const int64_t> places, Count live, Choices chosen, ffi::AnyBuffer table, Rows x,
+                 Vector norm, ffi::RemainingArgs arguments, ffi::Result<Rows> out) {
+  std::optional<Matrix> gate = matrix_at(arguments, 0, 2, gate_format, x, *out);
+  std::optional<Matrix> up = matrix_at(arguments, 1, 2, up_format, x, *out);
   if (!can_run(isa_index, live, x) || !is_absent_or(norm, x.dimensions()[1]) || !gate || !up) return misfit();
-  gated_product(*supported_isa(isa_index), threads, dense_input(live, x, norm, epsilon), *gate, *up,
-                Activation{activation}, out->typed_data());
+  Input rows = dense_input(live, x, norm, epsilon);
+  std::vector<LowRank> low_ranks;
+  if (!adapt({chosen, table, places}, {&*gate, &*up}, rows, low_ranks)) return misfit();
+  gated_product(*supported_isa(isa_index), threads, rows, *gate, *up, Activation{activation}, out->typed_data());
   return ffi::Error::Success();
 }
 
@@ -101,7 +120,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_project, project,
                                   .Attr<float>("epsilon")
                                   .Attr<float>("scale")
                                   .Attr<float>("cap")
+                                  .Attr<ffi::Span<const int64_t>>("places")
                                   .Arg<Count>()
+                                  .Arg<Choices>()
+                                  .Arg<ffi::AnyBuffer>()
                                   .Arg<Rows>()
                                   .Arg<Vector>()
                                   .Arg<Rows>()
@@ -114,7 +136,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_gated, gated,
                                   .Attr<int32_t>("up_format")
                                   .Attr<int32_t>("activation")
                                   .Attr<float>("epsilon")
+                                  .Attr<ffi::Span<const int64_t>>("places")
                                   .Arg<Count>()
+                                  .Arg<Choices>()
+                                  .Arg<ffi::AnyBuffer>()
                                   .Arg<Rows>()
                                   .Arg<Vector>()
                                   .RemainingArgs()

@@ -45,6 +45,7 @@ void Activations::prepare(const Input& input, int64_t token) const {
     if (input.norm.weight) isa_.normalise(row, input.norm.weight, input.norm.epsilon, input.columns);
     x = row;
   }
+  for (LowRank* low_rank : input.low_ranks) low_rank->shrink(isa_, token, x);
   // A token is rounded once, however many experts it goes to.
   const QuantisedBlock* rounded = nullptr;
   int rounded_stride = 0;
@@ -76,8 +77,10 @@ void Activations::multiply(const Matrix& matrix, int64_t panel, const Group& gro
     prefetch = weights + panel_bytes_ + blocks_ * from;
     prefetch_bytes = ceil_div(lines_ * (group.share + 1), group.shares) * kLine - from;
   }
+  for (int t = 0; matrix.low_rank && t < group.size; ++t) matrix.low_rank->prefetch(group.first + t, panel);
   isa_.multiply({format_, weights, matrix.tiles, data_ + group.first * blocks_ * block_bytes_, group.size, prefetch,
                  prefetch_bytes, out});
+  for (int t = 0; matrix.low_rank && t < group.size; ++t) matrix.low_rank->expand(isa_, group.first + t, panel, out + t * kPanel);
   if (!matrix.bias) return;
   const int64_t width = std::min<int64_t>(kPanel, matrix.rows - panel * kPanel);
   for (int t = 0; t < group.size; ++t) {

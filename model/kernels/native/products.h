@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "handler.h"
+#include "low_rank.h"
 
 namespace hloserve {
 
@@ -37,7 +38,8 @@ struct Matrix {
   Format format;
   const uint8_t* data;
   int64_t rows, tiles;
-  const float* bias;  // May be null.
+  const float* bias;            // May be null,
+  LowRank* low_rank = nullptr;  // and so may this.
 
   int64_t panels() const { return ceil_div(rows, kPanel); }
 
@@ -66,6 +68,7 @@ struct Input {
   std::vector<Run> runs;
   const int32_t* rows = nullptr;
   int copies = 1;
+  std::vector<LowRank*> low_ranks = {};  // Of the matrices that it goes into.
 };
 
 // As many rows as the inner loops take at once, and which share of the next panel to fetch while working on them.
@@ -92,7 +95,7 @@ class Activations {
     });
   }
 
-  // Writes [group.size][kPanel] products, with the matrix's bias added.
+  // Writes [group.size][kPanel] products, with the matrix's bias and its adapters' products added.
   void multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const;
 
  private:

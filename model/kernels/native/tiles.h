@@ -3,13 +3,15 @@
 
 #include "attention_tiles.h"
 #include "linear_tiles.h"
+#include "low_rank_tiles.h"
 
 namespace hloserve {
 namespace {
 
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQuantisedGroup <= kMaxGroup && kQueryGroup <= kMaxGroup);
-  return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, gate, soft_cap, store, attend};
+  return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, gate, soft_cap,
+          store, attend, shrink, expand};
 }
 
 }  // namespace

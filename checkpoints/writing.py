@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,14 +54,16 @@ def _staged(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Elsewhere Ctrl-C ends a command at once. Here there is something to remove first."""
-    if is_fatal := signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    """Elsewhere Ctrl-C and SIGTERM end a command at once. Here there is something to remove first."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [each for each in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(each) is signal.SIG_DFL]
+    for each in fatal:
+        signal.signal(each, signal.default_int_handler)
     try:
         yield
     finally:
-        if is_fatal:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
 
 
 @contextmanager

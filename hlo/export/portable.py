@@ -13,6 +13,7 @@ from checkpoints.tokenizers.huggingface import store_tokenizer
 from checkpoints.writing import new_folder
 from hlo.export.presets import cache_ports
 from hlo.formats import bundle
+from hlo.formats.checksums import write_checksums
 from hlo.formats.read import parse_module
 from hlo.verify import flax_model
 from hlo.verify.signature import Port, Signature
@@ -59,6 +60,7 @@ def write_bundle(
                 np.save(file, value.astype(port.type.dtype))
         manifest = bundle.Manifest(max_positions=_positions(config, slots), **store_tokenizer(folder, tokenizer))
         (folder / bundle.MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        write_checksums(folder)
 
 
 def _positions(spec: ModelSpec, slots: int) -> int:

@@ -12,8 +12,9 @@ from pydantic import BaseModel, PositiveInt
 
 from checkpoints.files import read_json, reading
 from checkpoints.tokenizers.stored import StoredTokenizer
+from hlo.formats.checksums import check_checksums
 from hlo.formats.names import make_slots, output_slots, tensor_types
-from hlo.formats.program import Function, Lowered, Program, Weight
+from hlo.formats.program import Function, Lowered, Program, Weight, unless_changed
 from hlo.formats.read import read_module
 from hlo.ir.tensors import TensorType
 from model.errors import InputError
@@ -46,6 +47,17 @@ def read_manifest(folder: Path) -> Manifest | None:
     return read_json(folder / MANIFEST, Manifest, version=FORMAT_VERSION) if (folder / MANIFEST).is_file() else None
 
 
+def check_bundle(folder: Path) -> None:
+    """Against its checksums, if it has any."""
+    files = [
+        *folder.glob(MANIFEST),
+        *folder.glob("tokenizer.json"),
+        *folder.glob("functions/*"),
+        *folder.glob("data/*"),
+    ]
+    check_checksums(folder, [file.relative_to(folder).as_posix() for file in files if not file.name.startswith(".")])
+
+
 def open_bundle(folder: Path) -> Program:
     is_ours = read_manifest(folder) is not None
     names = ["prefill", "decode"] if is_ours else sorted(meta.stem for meta in folder.glob("functions/*.meta"))
@@ -75,7 +87,10 @@ def _function(folder: Path, name: str) -> Function:
         for each, type in pairs
     ]
     unused = frozenset(f"input_{each.position}" for each, _ in meta.unused_inputs if each.type_ == "input_arg")
-    return Function(name, inputs, output_slots(module.entry()), lambda _: Lowered(module, arguments), unused)
+    weights = tuple(each for each in arguments if isinstance(each, Weight))
+    return Function(
+        name, inputs, output_slots(module.entry()), lambda _: Lowered(module, arguments), unused, weights=weights
+    )
 
 
 def _weight(folder: Path, location: Location, type: TensorType) -> Weight:
@@ -87,7 +102,7 @@ def _weight(folder: Path, location: Location, type: TensorType) -> Weight:
             file, type, partial(_read_array, file, type), f"{file.parent} is missing; export with the weights"
         )
     _read_array(file, type)  # Only its header, so that a damaged bundle is refused at once.
-    return Weight(file, type, partial(_read_array, file, type), label=location.name)
+    return Weight(file, type, unless_changed(file, partial(_read_array, file, type)), label=location.name, is_file=True)
 
 
 def _read_array(file: Path, type: TensorType) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from checkpoints.files import reading
 from hlo.ir.module import Module
 from hlo.ir.tensors import ANY, TensorType
 from model.errors import InputError
@@ -29,6 +30,7 @@ class Weight:
     bits: int = field(default=32, compare=False)  # Of precision, if it was compressed.
     label: str = field(default="", compare=False)  # What its exporter called it.
     parts: tuple["Weight", ...] = field(default=(), compare=False)  # Its codes and its scales, if it has its own.
+    is_file: bool = field(default=False, compare=False)  # Whether `read` maps a file of the program's.
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Weight":
@@ -37,6 +39,23 @@ class Weight:
     @classmethod
     def zeros(cls, type: TensorType) -> "Weight":
         return cls(type, type, lambda: np.zeros(*type))
+
+
+def unless_changed(file: Path, read: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+    """Reads a file only as it is now. What is verified and what is loaded are then the same."""
+
+    def version() -> tuple[int, ...]:
+        with reading(file):
+            status = file.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def read_unchanged() -> np.ndarray:
+        if version() != opened:
+            raise InputError(f"{file} has changed since it was opened")
+        return read()
+
+    opened = version()
+    return read_unchanged
 
 
 @dataclass(frozen=True)
@@ -106,6 +125,7 @@ class Function:
     usual_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     ranges: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)  # Each size's least, and most or ANY.
     own_dump: Callable[[], Dump] | None = None
+    weights: tuple[Weight, ...] = ()  # Those that come with it.
 
     def example(self) -> dict[str, TensorType]:
         """Types that the inputs may well have."""

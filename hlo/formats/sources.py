@@ -36,7 +36,8 @@ def is_program(path: Path) -> bool:
     return not start.startswith(b"GGUF") and (is_hlo_proto(start) or any(sign in start for sign in _SIGNS))
 
 
-def open_program(path: Path) -> Program:
+def open_program(path: Path, *, as_it_is: bool = False) -> Program:
+    """`as_it_is` skips a bundle's checksums, for comparing one that has been edited."""
     path = local_path(path)
     with about(path):
         if path.suffix.lower() in _UNCOMPILED:
@@ -48,6 +49,8 @@ def open_program(path: Path) -> Program:
 
             return open_coreml(path)
         if path.is_dir():
+            if not as_it_is:
+                bundle.check_bundle(path)
             return bundle.open_bundle(path)
         module, exported = read_module(path)
         names = ["main"] if (exported or module.chosen) and "main" in module.public() else module.public()

@@ -1,16 +1,20 @@
 """A program's weights on a device, each once, however many functions and sizes use it."""
 
-from collections.abc import Hashable, Sequence
+import tempfile
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate
 from threading import Lock
 
 import jax
 import numpy as np
+from rich.filesize import decimal
 
 from hlo.formats.program import Weight
 from hlo.ir.graph import Node
 from hlo.ir.slice import constant_array
 from hlo.ir.xla import to_device
 from model.devices import device_memory
+from model.errors import InputError
 
 
 class WeightStore:
@@ -18,11 +22,33 @@ class WeightStore:
         self.device, self.memory = device, device_memory(device)
         self.arrays: dict[Hashable, jax.Array] = {}
         self.lock = Lock()
+        self._kept: dict[Weight, np.ndarray] = {}
+
+    def keep(self, weights: Iterable[Weight]) -> None:
+        """Copies those that are not loaded yet to a file without a name, where nobody can change or remove them."""
+        waiting = [each for each in dict.fromkeys(weights) if each.is_file and each not in self.arrays]
+        if not (size := sum(each.type.nbytes for each in waiting)):
+            return
+        try:
+            with tempfile.TemporaryFile() as file:
+                for each in waiting:
+                    file.write(np.ascontiguousarray(each.read()).reshape(-1).view(np.uint8).data)
+                file.flush()
+                memory = np.memmap(file, mode="r")
+        except OSError as error:
+            raise InputError(
+                f"cannot keep a copy of {decimal(size)} of weights in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR to a folder with room"
+            ) from error
+        for each, end in zip(waiting, accumulate(each.type.nbytes for each in waiting), strict=True):
+            self._kept[each] = memory[end - each.type.nbytes : end].view(each.type.dtype).reshape(each.type.shape)
 
     def weight(self, weight: Weight) -> jax.Array:
         if weight not in self.arrays:
             # A copy, or a mapped file that someone rewrites would change the model while it is served.
-            self.arrays[weight] = to_device(np.array(weight.read()), self.device)
+            self.arrays[weight] = to_device(
+                np.array(self._kept.pop(weight) if weight in self._kept else weight.read()), self.device
+            )
         return self.arrays[weight]
 
     def constants(self, constants: Sequence[Node]) -> list[jax.Array]:

@@ -39,7 +39,7 @@ def verify_file(
     program = checkpoint = None
     with _into(report):
         checkpoint = open_checkpoint(weights) if isinstance(weights, str) else weights
-        program = source if isinstance(source, Program) else open_program(source)
+        program = source if isinstance(source, Program) else open_program(source, as_it_is=bool(against))
         _verify(program.function(), report, checkpoint, full)
         for companion in program.companions:
             with _into(other := Report(f"its function {companion}")):
@@ -68,11 +68,11 @@ def _into(report: Report) -> Iterator[None]:
 
 def _check_against(program: Program, against: Path, report: Report, checkpoint: Checkpoint | None) -> None:
     """Two Llamas may differ in their signatures. Any other two modules are compared as they are."""
-    other = verify_file(against, weights=checkpoint)
+    other = verify_file(other_program := open_program(against, as_it_is=True), weights=checkpoint)
     if report.verdict == "match":
         _compare_with(other, report)
     elif not checkpoint and (other.verdict != "match" or report.verdict == "error"):
-        compared = diff(program, against)
+        compared = diff(program, other_program)
         reason = report.error or (report.first_mismatch and report.first_mismatch.message)
         if found := compared.first_difference:
             message = f"it differs from line {found.right_line} of {against}: {found.message}"

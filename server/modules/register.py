@@ -12,7 +12,7 @@ from server.modules.served import ModuleMetrics, ServedModel
 
 def make_models(
     program: Program,
-    residence: WeightStore,
+    store: WeightStore,
     axis: int | None,
     options: Options,
     metrics: ModuleMetrics,
@@ -24,7 +24,7 @@ def make_models(
     groups = {program.name: entry_functions(program)} if has_entry else {}
     if len(program.functions) > 1:
         groups |= {f"{program.name}.{name}": [function] for name, function in program.functions.items()}
-    executables = {name: Executable(function, residence) for name, function in program.functions.items()}
+    executables = {name: Executable(function, store) for name, function in program.functions.items()}
     models, refused = {}, {}
     for name, functions in groups.items():
         model, is_entry = Model([executables[each.name] for each in functions]), name == program.name
@@ -38,4 +38,6 @@ def make_models(
             continue
         with about(name):
             models[name] = ServedModel(name, model, axis if is_entry or not has_entry else None, options, metrics)
+    if models:
+        store.keep(weight for function in program.functions.values() for weight in function.weights)
     return models, refused

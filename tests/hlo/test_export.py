@@ -1,20 +1,30 @@
 """Exported bundles: served here, run as they are, and compiled by IREE."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import iree.compiler
 import iree.runtime
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from hlo.formats.sources import open_program
+from hlo.run.model import load_model
+from hlo.run.weight_store import WeightStore
 from hlo.verify.verifier import verify_file
 from model.errors import InputError
 from server import Engine
+from server.engine.options import Options
+from server.modules.register import make_models
+from server.modules.served import ModuleMetrics
 from tests import models
 from tests.commands import hloserve, run_module
 
@@ -107,8 +117,58 @@ def test_it_has_no_custom_calls_and_names_its_tensors(bundle):
         assert function["custom_calls"] == {}
 
 
+def without_checksums(bundle, copy):
+    return shutil.copytree(bundle, copy, ignore=shutil.ignore_patterns("SHA256SUMS"))
+
+
+def test_a_flipped_bit_in_any_file_is_found(bundle, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "copy")
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=copy, check=True)
+    for file in filter(Path.is_file, copy.rglob("*")):
+        data = file.read_bytes()
+        file.write_bytes(data[:-2] + bytes([data[-2] ^ 1]) + data[-1:])
+        with pytest.raises(InputError, match=re.escape(str(file)) + ".* damaged"):
+            Engine(copy)
+        file.write_bytes(data)
+
+
+def test_what_was_verified_is_served_whatever_becomes_of_the_files(tiny, bundle, tmp_path):
+    program = open_program(copy := shutil.copytree(bundle, tmp_path / "copy"))
+    models, _ = make_models(program, WeightStore(jax.devices()[0]), None, Options(), ModuleMetrics(), is_spare=True)
+    with (copy / "data/final_norm").open("r+b") as file:
+        file.seek(-64, 2)
+        file.write(bytes(64))
+    shutil.rmtree(copy)
+    model = models["copy"].model
+    arrays = {slot.name: np.zeros(*slot.type) for slot in model.inputs}
+    logits = model(arrays).outputs["logits"]
+    models["copy"].worker.stop(seconds=1)
+    np.testing.assert_allclose(logits[0], tiny.logits([0] * logits.shape[1]), atol=1e-3)
+
+
+def test_a_file_that_changes_between_opening_and_loading_is_refused(bundle, tmp_path):
+    program = open_program(copy := shutil.copytree(bundle, tmp_path / "copy"))
+    shutil.copyfile(copy / "data/layers.0.ffn_norm", copy / "data/final_norm")
+    with pytest.raises(InputError, match="final_norm has changed"):
+        load_model(program, jax.devices()[0]).warm_up()
+
+
+def test_a_terminated_export_leaves_nothing(tmp_path):
+    code = """if True:
+        import os, pathlib, signal, sys, time
+        from checkpoints.writing import new_folder
+
+        with new_folder(pathlib.Path(sys.argv[1])) as folder:
+            (folder / "part").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(10)
+    """
+    assert subprocess.run([sys.executable, "-c", code, tmp_path / "out"], capture_output=True).returncode
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_decode_with_other_weights_than_the_prefill_is_a_mismatch(bundle, tmp_path):
-    meta = shutil.copytree(bundle, tmp_path / "copy") / "functions/decode.meta"
+    meta = without_checksums(bundle, tmp_path / "copy") / "functions/decode.meta"
     meta.write_text(meta.read_text().replace("layers.1.wk", "layers.1.wv"))
     assert (
         "layers.1.wk has other values in its function decode" in verify_file(tmp_path / "copy").first_mismatch.message
@@ -124,7 +184,7 @@ def test_a_decode_with_other_weights_than_the_prefill_is_a_mismatch(bundle, tmp_
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused(bundle, tmp_path, file, change, message):
-    path = shutil.copytree(bundle, tmp_path / "copy") / file
+    path = without_checksums(bundle, tmp_path / "copy") / file
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(InputError, match=message):
         Engine(tmp_path / "copy")

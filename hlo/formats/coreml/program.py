@@ -86,4 +86,5 @@ def _function(converter: Converter) -> Function:
         usual_shapes=mil.default_shapes,
         ranges=mil.ranges,
         own_dump=partial(make_dump, converter),
+        weights=tuple(weights),
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from checkpoints.files import reading
 from hlo.formats.coreml.mil import Blob, Literal, Type
-from hlo.formats.program import Weight
+from hlo.formats.program import Weight, unless_changed
 from hlo.ir.tensors import TensorType
 from model.errors import InputError
 
@@ -74,7 +74,7 @@ def stored_weight(type: Type, blob: Blob, folder: Path) -> Weight:
     if not file.exists():
         return Weight(key, stored, read, f"its weights, {file}, are missing; name the whole .mlmodelc folder")
     read()  # Only its record, so that a damaged file is refused at once.
-    return Weight(key, stored, read)
+    return Weight(key, stored, unless_changed(file, read), is_file=True)
 
 
 def _read(file: Path, offset: int, type: Type, stored: TensorType) -> np.ndarray:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
+
 from model.errors import InputError
 
 Shape = tuple[int, ...]
@@ -204,6 +206,11 @@ class ModelSpec:
         return weights
 
 
+def usual_score_scale(head_dim: int) -> float:
+    """1 / sqrt(head_dim). The root is rounded to float32, as it was for the checkpoints of format version 1."""
+    return 1 / float(np.float32(math.sqrt(head_dim)))
+
+
 def plain_decoder(
     *,
     layers: int,
@@ -218,7 +225,7 @@ def plain_decoder(
     if not 0 < layers <= MAX_LAYERS:
         raise InputError(f"a model has 1 to {MAX_LAYERS} layers, not {layers}")
     rope = Rope(dims=head_dim, theta=rope_theta, stretch=tuple(rope_stretch))
-    layer = LayerSpec(rope=rope, score_scale=head_dim**-0.5, ffn_size=ffn_size, qkv_bias=qkv_bias)
+    layer = LayerSpec(rope=rope, score_scale=usual_score_scale(head_dim), ffn_size=ffn_size, qkv_bias=qkv_bias)
     return ModelSpec(layers=(layer,) * layers, head_dim=head_dim, **model)
 
 

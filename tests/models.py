@@ -67,7 +67,8 @@ def save_tiny(folder, kind="llama", shard="1GB", dtype=torch.float32, **settings
     ).eval()
     with torch.no_grad():  # The usual start, with unit norms and zero biases, would hide mistakes.
         for name, weight in model.named_parameters():
-            weight.normal_(float("norm" in name), 0.3 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
+            is_gain = "norm" in name and not kind.startswith("gemma")  # Gemma adds the 1 itself.
+            weight.normal_(float(is_gain), 0.3 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
             weight.copy_(weight.to(dtype))
     model.save_pretrained(
         folder,

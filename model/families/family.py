@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, 
 
 from model.errors import InputError
 from model.families.rope_config import RopeConfig
-from model.spec import MAX_LAYERS, Activation, LayerSpec, ModelSpec, Rope
+from model.spec import MAX_LAYERS, Activation, LayerSpec, ModelSpec, Rope, usual_score_scale
 
 # For each role, what a file may call it; the first name that the file has is taken. Roles that come to the same name
 # are rows of one fused tensor, in the spec's order. A name with {expert} stands for a tensor for each expert.
@@ -115,7 +115,7 @@ class Family(BaseModel):
         return LayerSpec(
             rope=self.rope(is_sliding=bool(window)),
             window=window,
-            score_scale=self.head_size**-0.5,
+            score_scale=usual_score_scale(self.head_size),
             ffn_size=self.intermediate_size,
             activation=ACTIVATIONS[self.hidden_act],
         )

@@ -70,12 +70,17 @@ def json_objects(before: str, after: str, separator: str | None, key: str = "arg
     return CallFormat(f'{before}{{"name": "', f'", "{key}": ', f"}}{after}", between)
 
 
-def in_tags(opening: str, closing: str) -> tuple[CallFormat, ...]:
-    """Each call's JSON between a pair of tags. Some models put a list there."""
-    opening, closing = f"{opening}\n", f"\n{closing}"
-    return json_objects(opening, closing, f"{closing}\n{opening}"), json_objects(f"{opening}[", f"]{closing}", ", ")
+def after_tag(opening: str, closing: str | None) -> tuple[CallFormat, ...]:
+    """The ways to put calls' JSON after a tag: each between a pair of them, or all in one list."""
+    listed = json_objects(f"{opening}[", "]", ", ")
+    if not closing:
+        return (listed,)
+    paired = json_objects(f"{opening}\n", f"\n{closing}", f"\n{closing}\n{opening}\n")
+    return paired, listed, replace(listed, closing=f"{listed.closing}\n{closing}")
 
 
+# The most widespread format. A model whose template shows no call may write this, whatever it was told.
+COMMON = after_tag("<tool_call>", "</tool_call>")
 # Small models often leave out their tags, and reply with nothing but the call.
 BARE = tuple(json_objects("", "", None, key) for key in ("arguments", "parameters"))
 

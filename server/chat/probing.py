@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 from checkpoints.chat_template import render_chat
 from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
-from server.chat.call_format import BARE, CALL_ID, ArgumentTags, CallFormat, in_tags, json_objects
+from server.chat.call_format import BARE, CALL_ID, COMMON, ArgumentTags, CallFormat, after_tag
 from server.engine.grammar import TAG
-
-DEFAULT_CALL_TAGS = ("<tool_call>", "</tool_call>")  # For a template that has no way to call tools.
 
 _SAMPLE = "SampleText"
 _NAME = "sample_function"
@@ -50,18 +48,23 @@ class Conventions:
 def probe(tokenizer: Tokenizer) -> Conventions:
     template = _Template(tokenizer)
     system, answer = {"role": "system", "content": _SAMPLE}, {"role": "assistant", "content": "Answer"}
-    call, result = _calls({}), {"role": "tool", "name": _NAME, "tool_call_id": CALL_ID, "content": _SAMPLE}
+    call, result = _calls({}), {"name": _NAME, "tool_call_id": CALL_ID, "content": _SAMPLE}
     with_tools = template.render([_QUESTION], _TOOLS)
     written = _written_format(template, tokenizer)
+    as_result, as_user = (
+        template.render([_QUESTION, call if written else answer, result | {"role": role}], _TOOLS)
+        for role in ("tool", "user")
+    )
     formats = (written, written.without_id()) if written else _described_formats(with_tools)
     return Conventions(
-        call_formats=tuple(dict.fromkeys([*(formats or in_tags(*DEFAULT_CALL_TAGS)), *BARE])),
+        call_formats=tuple(dict.fromkeys([*formats, *(() if written else COMMON), *BARE])),
         thinking=_thinking_tags(template, tokenizer),
         writes_system=_SAMPLE in template.render([system, _QUESTION]),
         writes_later_system=_SAMPLE in template.render([_QUESTION, answer, system, _QUESTION]),
         writes_tools=bool(formats) and _NAME in with_tools,
         writes_calls=bool(written),
-        writes_results=_SAMPLE in template.render([_QUESTION, call if written else answer, result], _TOOLS),
+        # A result that looks just like a user's message would be answered as one.
+        writes_results=_SAMPLE in as_result and as_result != as_user,
         needs_short_ids=bool(written) and not template.reply(_calls({}, id=f"call_{'0' * 24}")),
     )
 
@@ -127,7 +130,7 @@ def _described_formats(prompt: str) -> tuple[CallFormat, ...]:
     if not opening:
         return ()
     closing = next((tag for tag in tags if tag != opening == tag.replace("/", "")), None)
-    return in_tags(opening, closing) if closing else (json_objects(f"{opening}[", "]", ", "),)
+    return after_tag(opening, closing)
 
 
 def _thinking_tags(template: _Template, tokenizer: Tokenizer) -> ThinkingTags | None:

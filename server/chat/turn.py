@@ -59,10 +59,10 @@ class Turn:
         text = chat.render(chat.shortened(conversation) if conversation.drops_oldest else conversation)
         self.prompt = chat.engine.encode(text, is_templated=True)
         self.needs_grammar = bool(conversation.tools or conversation.output_format)
-        # A forced call takes the model's own format. The variants are for a model that starts one by itself.
+        # Where the whole reply is constrained, a bare call would compete with the model's own format and with JSON.
         formats = chat.conventions.call_formats if conversation.tools else ()
         is_forced = conversation.requires_call or conversation.output_format
-        self._formats = [each for each in formats if not is_forced or each.opening == formats[0].opening]
+        self._formats = [each for each in formats if not is_forced or each.marker or each.opening == formats[0].opening]
         self._layout = self._lay_out(chat.conventions, text)
         self._grammar: Grammar | None = None
         self._schemas: dict[str, Any] = {}

@@ -134,8 +134,9 @@ def test_a_model_that_writes_at_random_still_makes_valid_calls(scripted, chat, s
         ("Reply with <|tool_call|> and a list.", "<|tool_call|>[{0}, {1}]"),
         ("Put calls in <tool_call></tool_call>.", "<tool_call>\n{0}\n</tool_call>\n<tool_call>{1}</tool_call>"),
         (None, "<tool_call>[{0}, {1}]</tool_call>"),
+        ("Reply with <|tool_call|> and a list.", "<tool_call>[{0}, {1}]"),
     ],
-    ids=["a marker", "a pair of tags", "no word of tools"],
+    ids=["a marker", "a pair of tags", "no word of tools", "not as it was told"],
 )
 def test_templates_that_do_not_write_calls(scripted, chat, instructions, output):
     scripted.use(template(tools=f"{instructions} {{{{ tools | tojson }}}}" if instructions else ""))
@@ -145,7 +146,10 @@ def test_templates_that_do_not_write_calls(scripted, chat, instructions, output)
     assert "get_weather" in scripted.prompts[0]
 
     chat("Fine.", messages=[*QUESTION, chat.reply.choices[0].message], tools=TOOLS)
-    assert all(text in scripted.prompts[-1] for text in [*objects, output.partition(">")[0]])
+    assert all(
+        text in scripted.prompts[-1]
+        for text in [*objects, "<|tool_call|>[" if "|" in str(instructions) else "<tool_call>\n"]
+    )
 
 
 def test_a_template_that_takes_only_alternating_turns_gets_everything_as_text(scripted, chat):
@@ -159,6 +163,12 @@ def test_a_template_that_takes_only_alternating_turns_gets_everything_as_text(sc
     first, second, third, _ = scripted.prompts[0].split("</s>")
     assert all(text in first for text in ("Be brief.", "get_weather", "Weather?"))
     assert ("東京" in second, "Sunny" in third, "Noon" in third) == (True, True, True)
+
+
+def test_a_result_is_marked_if_the_template_would_pass_it_off_as_the_users(scripted, chat):
+    scripted.use(THINKING.replace("{{ m.role }}", "{{ m.role | replace('tool', 'user') }}"))
+    chat("Fine.", messages=[*QUESTION, calling(as_json(CALLS[1:])), {"role": "tool", "content": "Noon"}], tools=TOOLS)
+    assert "user\n<tool_response>Noon</tool_response>" in scripted.prompts[0]
 
 
 def test_a_call_that_the_model_starts_by_itself_is_held_to_the_schema(scripted, chat):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -37,13 +38,18 @@ class Body(BaseModel):
     def _sort_out_other_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _field_names(cls)
         for name in (name for name, value in body.items() if name not in known and value is not None):
             if name not in cls.unsupported:
                 _log_once(name)
             elif body[name] not in cls.unsupported[name]:
                 raise PydanticCustomError("unsupported", "is not supported", {"field": name})
         return {name: value for name, value in body.items() if name in known}
+
+
+@cache
+def _field_names(kind: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 def _log_once(name: str) -> None:

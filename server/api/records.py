@@ -40,13 +40,6 @@ class Recorder:
         given = Headers(scope=scope).get("x-request-id", "")
         id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
         start, status, reset = time.monotonic(), _UNANSWERED, logs.request_id.set(id)
-        is_recorded = False
-
-        def record() -> None:
-            nonlocal is_recorded
-            if not is_recorded:
-                is_recorded = True
-                self._record(scope, id, status, time.monotonic() - start)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -56,7 +49,7 @@ class Recorder:
                 if scope["path"].startswith("/v1/messages"):
                     headers["request-id"] = id  # Where Anthropic's clients look.
             elif not message.get("more_body"):
-                record()  # Before the last of the reply, which ends its span.
+                _trace(scope, id)  # The last of the reply ends the span.
             await send(message)
 
         try:
@@ -69,10 +62,11 @@ class Recorder:
                 scope, receive, send_with_id
             )
         finally:
-            record()
+            _trace(scope, id)
+            self._log_and_count(scope, status, time.monotonic() - start)
             logs.request_id.reset(reset)
 
-    def _record(self, scope: Scope, id: str, status: int, seconds: float) -> None:
+    def _log_and_count(self, scope: Scope, status: int, seconds: float) -> None:
         path, state = scope["path"], scope.get("state", {})
         model, generations = state.get("model", ""), state.get("generations", [])
         # Labels come from the routes and the served models, never from the request, so their number is bounded.
@@ -84,12 +78,20 @@ class Recorder:
         fields = request | {"seconds": round(seconds, 3), "model": model or None} | counts
         level = logging.DEBUG if path in PROBE_PATHS else logging.INFO
         logger.log(level, "%s", " ".join(line), extra={"fields": fields})
-        if (span := trace.get_current_span()).is_recording():
-            span.set_attributes({"hloserve.request_id": id} | ({"gen_ai.response.model": model} if model else {}))
-            if generations:
-                span.set_attribute("gen_ai.usage.input_tokens", counts["prompt_tokens"])
-                span.set_attribute("gen_ai.usage.output_tokens", counts["generated_tokens"])
-                _trace_phases(generations[0])
+
+
+def _trace(scope: Scope, id: str) -> None:
+    if not (span := trace.get_current_span()).is_recording():
+        return
+    state = scope.get("state", {})
+    span.set_attribute("hloserve.request_id", id)
+    if model := state.get("model"):
+        span.set_attribute("gen_ai.response.model", model)
+    if generations := state.get("generations"):
+        counts = _token_counts(generations)
+        span.set_attribute("gen_ai.usage.input_tokens", counts["prompt_tokens"])
+        span.set_attribute("gen_ai.usage.output_tokens", counts["generated_tokens"])
+        _trace_phases(generations[0])
 
 
 def _token_counts(generations: Sequence[Generation]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ MAX_TENSOR_JSON_BYTES = 64 << 20
 MAX_HELD_TEXT_BYTES = 1 << 28
 MAX_HELD_TENSOR_BYTES = 1 << 30
 MAX_NESTING = 64
+MAX_CONTAINERS = 20_000
 JSON_LENGTH = "Inference-Header-Content-Length"  # Triton's header for a body that has binary tensors after its JSON.
 
 _EXPANSION_STEP = 1 << 20
@@ -50,8 +51,8 @@ class Uploads:
                     raise HTTPException(429, message, {"Retry-After": "1"})
                 body += part
                 self._held[kind] += len(part)
-            if kind == "text" and body.count(b"[") + body.count(b"{") > MAX_NESTING < _nesting(body):
-                raise HTTPException(422, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
+            if kind == "text":
+                _check_structure(body)
             yield body
         finally:
             self._held[kind] -= len(body)
@@ -92,7 +93,13 @@ async def _expanded(parts: AsyncIterator[bytes], encoding: str | None) -> AsyncI
         raise HTTPException(422, f"the body's {encoding} is cut off")
 
 
-def _nesting(body: bytearray) -> int:
+def _check_structure(body: bytearray) -> None:
+    """Each object and array is parsed and validated on the event loop, so their number bounds the time for that."""
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return
     code = np.frombuffer(b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2]), np.uint8)  # Without its strings.
-    steps = np.isin(code, list(b"[{")).astype(np.int32) - np.isin(code, list(b"]}"))
-    return int(steps.cumsum().max(initial=0))
+    opens = np.isin(code, list(b"[{"))
+    if (opens.astype(np.int32) - np.isin(code, list(b"]}"))).cumsum().max(initial=0) > MAX_NESTING:
+        raise HTTPException(422, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
+    if opens.sum() > MAX_CONTAINERS:
+        raise HTTPException(422, f"the body has more than the limit of {MAX_CONTAINERS:,} objects and arrays")

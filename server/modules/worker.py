@@ -58,19 +58,23 @@ class Worker:
 
     def _run(self) -> None:
         while tasks := self._next_batch():
-            self._run_began = start = time.monotonic()
-            live = [task for task in tasks if task.future.set_running_or_notify_cancel()]
-            if live:
-                self._on_run(live)
-            try:
-                results: list = live[0].run([task.arrays for task in live]) if live else []
-            except Exception as error:
-                results = [error] * len(live)
-            self._run_began, now = None, time.monotonic()
-            self._expected = min(self._capacity // tasks[0].rows, len(tasks) + len(self._waiting))
-            self._deadline = now + min(_LONGEST_WAIT, _PATIENCE * (now - start))
-            for task, result in zip(live, results, strict=True):
-                (task.future.set_exception if isinstance(result, Exception) else task.future.set_result)(result)
+            self._run_batch(tasks)
+            tasks.clear()  # Or their tensors would be held until the next request comes.
+
+    def _run_batch(self, tasks: list[Task]) -> None:
+        self._run_began = start = time.monotonic()
+        live = [task for task in tasks if task.future.set_running_or_notify_cancel()]
+        if live:
+            self._on_run(live)
+        try:
+            results: list = live[0].run([task.arrays for task in live]) if live else []
+        except Exception as error:
+            results = [error] * len(live)
+        self._run_began, now = None, time.monotonic()
+        self._expected = min(self._capacity // tasks[0].rows, len(tasks) + len(self._waiting))
+        self._deadline = now + min(_LONGEST_WAIT, _PATIENCE * (now - start))
+        for task, result in zip(live, results, strict=True):
+            (task.future.set_exception if isinstance(result, Exception) else task.future.set_result)(result)
 
     def _next_batch(self) -> list[Task]:
         """A lone client never waits. Several do, briefly, or they would settle into taking turns in half batches."""

@@ -87,11 +87,12 @@ def test_requests_that_wait_to_be_tokenised_have_a_limit(smollm, smollm_http, mo
         (b" " * 2_000_001, 413, "2,000,000"),
         (iter([b" " * 10**6] * 3), 413, "2,000,000"),
         (b"[" * 100_000, 422, "64 levels"),
+        (b"[" + b"{}," * 20_000 + b"1]", 422, "20,000 objects"),
         (b'{"inputs": ', 422, "not JSON"),
         (b"", 422, "the body"),
         (b"\xff\xff\xff", 400, "body"),
     ],
-    ids=["large", "large in chunks", "deep", "cut off", "empty", "binary"],
+    ids=["large", "large in chunks", "deep", "wide", "cut off", "empty", "binary"],
 )
 def test_bodies_past_the_limits(tiny_http, content, status, named):
     reply = tiny_http.post("/generate", content=content)

@@ -1,5 +1,7 @@
 """The same application as several replicas under Ray Serve."""
 
+import asyncio
+import contextlib
 import gc
 import logging
 import os
@@ -21,7 +23,7 @@ from server.api.service import Service
 from server.engine.options import DEFAULT_BATCH
 from server.engine.peers import find_peers
 from server.load import load
-from server.serve import announce, announce_address, listen
+from server.serve import announce, announce_address, finish_requests, listen
 from server.settings import Settings
 from server.sources import open_sources
 
@@ -46,6 +48,9 @@ class Replica:
     def __serve_build_asgi_app__(self) -> Any:
         return create_app(self._service, self._settings.api_key, self._settings.allowed_origins)
 
+    async def drain(self) -> None:
+        await asyncio.to_thread(finish_requests, self._service, self._settings.drain_timeout)
+
     def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
         if self._service.fault:
@@ -64,6 +69,8 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
         _reach(os.environ["RAY_ADDRESS"])
     import ray  # It reads those as it is imported.
     from ray import serve
+    from ray.exceptions import RayError
+    from ray.serve.exceptions import RayServeException
 
     local: dict[str, Any] = {"address": "local", "include_dashboard": False}
     try:
@@ -73,12 +80,13 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, signal.default_int_handler)
     is_shared = not is_own and bool(serve.status().proxies)  # Serve has one address for all its applications.
+    handle = None
     try:
         if not is_shared:
             with listen(settings) as probe:
                 port = probe.getsockname()[1]
             serve.start(http_options={"host": settings.host, "port": port}, logging_config={"log_level": "WARNING"})
-        _deploy(settings, replicas, is_own)
+        handle = _deploy(settings, replicas, is_own)
         if is_shared:
             logger.info("Ready at the address on which the cluster's Ray Serve already listens, not --host and --port")
         else:
@@ -87,6 +95,10 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
             time.sleep(0.5)
     except KeyboardInterrupt:
         logger.info("Stopping once the requests in flight are done.")
+        # Ray's own drain would cut streams off without a word. It takes over if a replica does not answer.
+        with contextlib.suppress(TimeoutError, RayError, RayServeException):
+            if handle:
+                handle.broadcast("drain").results(timeout_s=settings.drain_timeout + _REACH_SECONDS)
     finally:
         if _NAME in serve.status().applications:
             serve.delete(_NAME)
@@ -105,7 +117,7 @@ def _reach(address: str) -> None:
         raise InputError(f"the Ray cluster at RAY_ADDRESS cannot be reached: {error}") from error
 
 
-def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
+def _deploy(settings: Settings, replicas: int, is_own: bool) -> Any:
     import ray
     from ray import serve
 
@@ -138,7 +150,7 @@ def _deploy(settings: Settings, replicas: int, is_own: bool) -> None:
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
     try:
-        serve.run(
+        return serve.run(
             deployment.bind(replace(settings, options=replace(options, threads=threads)), replicas, Path.cwd()),
             name=_NAME,
         )

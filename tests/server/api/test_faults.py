@@ -319,3 +319,17 @@ def test_the_drain_fails_readiness_at_once_and_ends_each_stream_with_its_error(t
 def test_timeouts_must_make_sense(wrong):
     with pytest.raises(InputError, match=next(iter(wrong)).replace("_", "-")):
         Settings(sources=(), **wrong)
+
+
+@pytest.mark.slow
+def test_replicas_end_their_streams_with_an_error_too():
+    body = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with (
+        server_process("--replicas", 1, "--max-context", 2048, "--drain-timeout", 1) as server,
+        server.client() as http,
+    ):
+        with http.stream("POST", "/v1/completions", json=body) as reply:
+            server.process.terminate()
+            events = [line for line in reply.iter_lines() if line]
+        assert json.loads(events[-1].removeprefix("data: "))["error"]["message"] == "the server is stopping"
+        assert server.process.wait(60) == 0

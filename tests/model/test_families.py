@@ -146,7 +146,7 @@ def test_tokens_are_the_same_alone_and_in_any_batch(kind, tmp_path):
         assert metric(engine, "preemptions_total") > 0
 
 
-@quick_for("olmoe", "granite", "gemma2")
+@quick_for("olmoe", "granite")
 def test_two_devices_agree_with_transformers(kind, tmp_path):
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 72, "head_dim": 12}
     rope = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}} if kind == "phi3" else {}
@@ -156,7 +156,8 @@ def test_two_devices_agree_with_transformers(kind, tmp_path):
         assert errors_beside_transformers(engine, saved).max() < 1e-3
 
 
-@quick_for("mixtral")
+@slow
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_plain_xla_agrees_with_transformers(kind, tmp_path):
     saved = save_random(tmp_path, kind, seed=2)
     with test_accelerated.start(tmp_path, XlaKernels()) as engine:
@@ -175,7 +176,7 @@ def test_a_converted_checkpoint_is_served_in_its_format(kind, format, tolerance,
         assert np.median(errors_beside_transformers(engine, saved)) < tolerance
 
 
-@quick_for("qwen3_moe", "gemma3_text")
+@quick_for("qwen3_moe")
 def test_an_export_agrees_with_transformers(kind, tmp_path):
     saved = save_random(tmp_path / "source", kind)
     hloserve("export", saved.folder, tmp_path / "out", "--length", 80, "--max-context", 96)

@@ -67,6 +67,13 @@ def place_weights(
     return list(shards.values())
 
 
+def place_table(table: np.ndarray, device: jax.Device) -> jax.Array:
+    """A flat array that every step reads."""
+    memory = _Arena([table.nbytes]).take(table.nbytes).view(table.dtype)
+    memory[:] = table
+    return jax.device_put(memory, device, may_alias=True)
+
+
 def _pack_panels(tensor: Tensor, format: Format, tiles: np.ndarray, count: int, first: int) -> None:
     rows = Tensor(tensor.format, tensor.data[first * PANEL : (first + count) * PANEL])
     tiles[first : first + count] = pack_tiles(rows.convert(format))

@@ -17,6 +17,7 @@ from model.paging import pages_for
 from model.sharding import join
 from model.weights.adapters import SUFFIX, lay_out, pack_adapters
 from model.weights.packed import Matrix
+from model.weights.placement import place_table
 from server.engine import scheduler
 from server.engine.peers import Peers
 from server.engine.plan import Plan
@@ -45,7 +46,7 @@ class DecoderRunner:
         self._adapter_table = None
         if plan.adapters:
             tables = (
-                jax.device_put(pack_adapters(plan.adapters, plan.shard, devices.index(each), plan.adapter_dtype), each)
+                place_table(pack_adapters(plan.adapters, plan.shard, devices.index(each), plan.adapter_dtype), each)
                 for each in own_devices(devices)
             )
             self._adapter_table = join(devices, *tables)

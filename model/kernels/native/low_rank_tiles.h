@@ -16,7 +16,11 @@ INLINE Floats load_factors(const uint8_t* factors, int64_t index) {
 template <bool IsNarrow, int Rows>
 INLINE void shrink_rows(const uint8_t* down, int64_t first, const float* x, int64_t columns, float* out) {
   Floats sums[Rows] = {};
-  for (int64_t i = 0; i < columns; i += kLanes) {
+  // The rows are too short for the processor to see them coming, so the next ones are fetched in one stream.
+  constexpr int kBytes = IsNarrow ? 2 : 4, kStep = Rows * kLanes * kBytes;
+  const uint8_t* next = down + (first + Rows) * columns * kBytes;
+  for (int64_t i = 0; i < columns; i += kLanes, next += kStep) {
+    UNROLL for (int byte = 0; byte < kStep; byte += kLine) __builtin_prefetch(next + byte);
     const Floats value = load<Floats>(x + i);
     UNROLL for (int r = 0; r < Rows; ++r) {
       sums[r] = multiply_add(load_factors<IsNarrow>(down, (first + r) * columns + i), value, sums[r]);

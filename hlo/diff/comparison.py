@@ -1,7 +1,7 @@
 """Compares two functions whose arguments are paired: decides what to run, and fills in the report."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -75,6 +75,8 @@ class Comparison:
             self._judge_in_float64(apart)
         else:
             report.method = "apart from their types, they are the same operation for operation"
+        if apart and not report.first_difference:
+            report.assumed += [each for each in self._feed.assumptions() if each not in report.assumed]
         if is_retyped and not report.first_difference:
             loss = self._add_rounding(TRIALS[0])
             if loss.error > MAX_ROUNDING and not self._settings.has_tolerance:
@@ -105,21 +107,22 @@ class Comparison:
     def _judge_as_written(self, apart: list[Pair]) -> None:
         """The user's tolerance is for the outputs as the modules themselves compute them."""
         report, rtol, atol = self._report, self._settings.rtol or 0.0, self._settings.atol or 0.0
-        trials = Trials(self._joint, self._feed)
-        outcomes = trials.compare(apart or self._pairs)
-        for trial in (TRIALS[0], TRIALS[2]):  # The second, if the first gives only NaN.
+        outcomes = Trials(self._joint, self._feed, rtol=rtol, atol=atol).compare(apart or self._pairs)
+        failing = [each.trial for each in outcomes if not each.agrees]
+        for trial in failing[:1] or (TRIALS[0], TRIALS[2]):  # The last, if the first gives only NaN.
             ours, theirs = (
                 run_as_written(*each, self._feed, trial) for each in zip(self._sides, self._outputs, strict=True)
             )
-            if is_finite := all(np.isfinite(each).any() for each in ours if each.size):
+            if all(np.isfinite(each).any() for each in ours if each.size):
                 break
         errors = [relative_error(right, left, atol=atol) for left, right in zip(ours, theirs, strict=True)]
         report.method = f"both were run whole in their own types, with rtol {rtol:g} and atol {atol:g}"
         report.outputs += [OutputError(each.name, error, rtol) for each, error in zip(self._pairs, errors, strict=True)]
         if max(errors, default=0) <= rtol:
-            self._require_evidence(outcomes if all(each.agrees for each in outcomes) or not is_finite else [])
+            self._require_evidence([replace(each, tolerance=0) for each in outcomes if not failing])
             return
-        self._locate_first(trials, outcomes)
+        trials = Trials(self._joint, self._feed)
+        self._locate_first(trials, outcomes if failing else trials.compare(apart) if apart else [])
         if not report.first_difference:
             self._blame(self._add_rounding(trial), "only rounding parts them, and it grows most here")
 

@@ -1,10 +1,12 @@
 """Gives the arguments of a graph their values in a trial."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from hlo.diff.joint import Joint
+from hlo.diff.pairing import some_of
 from hlo.diff.probes import Probe, Trial
 from hlo.diff.side import Source
 from hlo.ir.graph import Value
@@ -22,6 +24,14 @@ class Feed:
             if source not in self._probes and not source.is_own:
                 probe = Probe(joint.graph, argument, is_activation=source.is_activation)
                 self._probes[source] = len(self._probes), probe
+
+    def assumptions(self) -> list[str]:
+        """Where the draws leave out values that an argument's type has."""
+        names = defaultdict(list)
+        for source, (_, probe) in self._probes.items():
+            if probe.assumption and not source.read and not source.is_activation:
+                names[probe.assumption].append(source.name)
+        return [f"drawn as {kind}: {some_of(each)}" for kind, each in names.items()]
 
     def values(self, source: Source, trial: Trial, dtype: np.dtype, *, redraw: bool = False) -> np.ndarray:
         """With `redraw`, also an input that the user gave is drawn."""

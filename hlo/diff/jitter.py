@@ -76,7 +76,9 @@ class Jitter:
             return joint.sources[value].is_own
         if value in joint.constants:
             return node.name not in LAYOUT
-        return node.name == "convert" and node.operands[0].type.is_float and node.operands[0].type.dtype.itemsize > 1
+        # A conversion to 8 bits is a quantisation, not a rounding.
+        types = [each.type for each in (value, *node.operands)]
+        return node.name == "convert" and all(each.is_float and each.dtype.itemsize > 1 for each in types)
 
     def _constant_uses(self, side: WideSide) -> Iterator[tuple[Value, Node]]:
         for node in (node for node in side.graph.nodes if node.name not in VIEWS):

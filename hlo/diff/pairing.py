@@ -123,9 +123,9 @@ def _pair_parameters(left: Loaded, right: Loaded, assumed: list[str]) -> list[tu
         if len(first) == len(second):
             by_position = list(zip(first, second, strict=True))
             if renamed := [f"{a.name} with {b.name}" for a, b in by_position if a.name and b.name]:
-                assumed.append(f"arguments with different names were paired by position: {_some(renamed)}")
+                assumed.append(f"arguments with different names were paired by position: {some_of(renamed)}")
             return pairs + by_position
-    lists = [f"{len(side)} ({_some([each.label for each in side])})" if side else "none" for side in unknown]
+    lists = [f"{len(side)} ({some_of([each.label for each in side])})" if side else "none" for side in unknown]
     beyond = f"beyond the {len(pairs)} with the same name, " if pairs else ""
     raise InputError(f"the arguments cannot be paired: {beyond}the left takes {lists[0]}, and the right {lists[1]}")
 
@@ -233,5 +233,5 @@ def _with_sources(side: Side, replacements: Mapping[Source, Source]) -> Side:
     return replace(side, sources=[replacements.get(each, each) for each in side.sources])
 
 
-def _some(items: Sequence[str]) -> str:
+def some_of(items: Sequence[str]) -> str:
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

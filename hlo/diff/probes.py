@@ -17,6 +17,9 @@ VIEWS = LAYOUT - {"concatenate"} | {"convert"}  # These pass an argument's value
 _CARRIERS = VIEWS | {"concatenate", "dynamic_slice", "gather"}
 _INDEX_ARITHMETIC = _CARRIERS | {"add", "subtract", "multiply", "select", "clamp", "maximum", "minimum", "pad"}
 _NEEDS_POSITIVE = frozenset({"sqrt", "rsqrt", "log", "log_plus_one", "lgamma", "digamma"})
+_COMPARISONS = frozenset({"compare", "clamp", "maximum", "minimum"})
+_BITWISE = frozenset({"and", "or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic", "popcnt"})
+_LARGEST_EDGE = 1e7  # Anything larger is a mask's.
 _MASK_FILL = 1e4  # A constant at least this large is what a mask writes.
 _CHUNK = 1 << 16
 _SPREAD = 2**15 / 3**0.5  # Of a uniform int16.
@@ -64,21 +67,61 @@ class Probe:
         self._graph, self._argument = graph, argument
         uses = list(_uses(graph, argument, _CARRIERS))
         self._limit = self._fan_in = None
-        self._is_gain = self._is_positive = self._is_mask = False
+        self._is_gain = self._is_positive = self._is_mask = self._is_written_at = self._accumulates = self._is_bits = (
+            False
+        )
         if argument.type.is_inexact:
             self._is_positive = any(map(_needs_positive, _uses(graph, argument, _CARRIERS | {"add", "multiply"}, 2)))
             if not is_activation:
                 self._fan_in = max((size for use in uses if (size := self._weight_fan_in(use))), default=None)
                 self._is_gain = any(self._scales(use) for use in uses)
         else:
-            limits = (max(each) for use in _uses(graph, argument, _INDEX_ARITHMETIC, 6) if (each := _limits(use)))
-            self._limit = min(limits, default=None)
+            indexing = [use for use in _uses(graph, argument, _INDEX_ARITHMETIC, 6) if _limits(use)]
+            self._limit = min((max(_limits(use)) for use in indexing), default=None)
+            scatters = [use.node for use in indexing if use.node.name == "scatter"]
+            self._is_written_at, self._accumulates = bool(scatters), any(node.regions[0].nodes for node in scatters)
+            self._is_bits = any(use.node.name in _BITWISE for use in uses)
             self._is_mask = any(map(_fills, _uses(graph, argument, _INDEX_ARITHMETIC | {"compare", "not", "and"}, 6)))
+        self._edges = self._find_edges(list(_uses(graph, argument, _CARRIERS | {"maximum", "minimum", "abs"}, 2)))
+
+    @property
+    def assumption(self) -> str | None:
+        if self._is_positive:
+            return "positive"
+        return "indices in range" if self._limit else "masks of 0 and 1" if self._is_mask else None
 
     def draw(self, seed: object, trial: Trial, type: TensorType) -> np.ndarray:
-        seed = seed, trial.number
+        values = self._draw(seed := (seed, trial.number), trial, type)
+        if trial.loudness > 1 and self._edges:  # Each once, or a sort would have ties to break.
+            random = np.random.default_rng(zlib.crc32(repr(seed).encode()))
+            count = min(len(self._edges), max(1, values.size // 2), values.size)
+            values.reshape(-1)[random.choice(values.size, count, replace=False)] = random.permutation(self._edges)[
+                :count
+            ]
+        return values
+
+    def _find_edges(self, uses: list[_Use]) -> list[float]:
+        """Values that chance would miss: those at and beyond what the argument is compared with or clamped to."""
+        type, bounds = self._argument.type, set()
+        for use in (use for use in uses if use.node.name in _COMPARISONS):
+            for constant in (_constant_behind(operand) for operand in use.node.operands):
+                bounds.update(() if constant is None else constant[:1][np.abs(constant[:1]) < _LARGEST_EDGE].tolist())
+        if type.is_float:
+            edges = {edge for bound in bounds for edge in (bound, 2 * bound)}
+            edges |= set() if self._fan_in or self._is_gain else {0.0, 0.5, -1.5, 2.5}
+            largest = min(float(jnp.finfo(type.dtype).max), _LARGEST_EDGE)
+            return sorted(each for each in edges if abs(each) < largest and (each > 0 or not self._is_positive))
+        if not type.is_integer or self._is_mask:
+            return []
+        info = jnp.iinfo(type.dtype)
+        low, high = (0, min(self._limit - 1, info.max)) if self._limit else (info.min, info.max)
+        # An index is not planted at 0, where its wrap-around compares it, since that would repeat one.
+        edges = {int(bound) + step for bound in bounds if bound or not self._limit for step in (-1, 0, 1)}
+        return sorted(each for each in edges if low <= each <= high and not self._is_written_at)
+
+    def _draw(self, seed: object, trial: Trial, type: TensorType) -> np.ndarray:
         if type.dtype.kind == "c":
-            parts = self.draw(seed, trial, TensorType((*type.shape, 2), np.finfo(type.dtype).dtype))
+            parts = self._draw(seed, trial, TensorType((*type.shape, 2), np.finfo(type.dtype).dtype))
             return parts.view(type.dtype).reshape(type.shape)
         if not type.is_float:
             return np.asarray(self._integers(np.random.default_rng(zlib.crc32(repr(seed).encode())), trial, type))
@@ -105,9 +148,13 @@ class Probe:
         info = jnp.iinfo(type.dtype)
         if self._limit:  # Distinct where they can be, since the order of two writes to one place is not defined.
             limit = min(self._limit, info.max + 1)
+            if self._accumulates and trial.number % 2:  # But that of two additions is.
+                limit = min(limit, max(1, type.size // 2))
             return np.asarray(random.choice(limit, type.shape, replace=type.size > limit)).astype(type.dtype)
         if info.bits <= 8:
             return random.integers(info.min, info.max + 1, type.shape, np.int16).astype(type.dtype)
+        if self._is_bits and trial.loudness > 1:
+            return random.integers(info.min, info.max, type.shape, type.dtype, endpoint=True)
         most = min(info.max, max(2, int(4 * trial.loudness**2)))
         least = -most if trial.loudness > 1 and info.min < 0 else int(trial.is_positive)
         return random.integers(least, most + 1, type.shape).astype(type.dtype)

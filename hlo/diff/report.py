@@ -76,7 +76,8 @@ class DiffReport:
             )
         if self.verdict == "error":
             return f"CANNOT TELL: {self.error}"
-        return f"SAME{' up to rounding' if self.rounding else ''}: the modules compute the same."
+        caveat = " This is a test, not a proof." if self.outputs else ""
+        return f"SAME{' up to rounding' if self.rounding else ''}: the modules compute the same.{caveat}"
 
     def rounding_text(self) -> str | None:
         if not (found := self.rounding):

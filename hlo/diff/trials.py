@@ -14,11 +14,13 @@ from hlo.ir.dimensions import fan_in
 from hlo.ir.error import relative_error
 from hlo.ir.graph import PRODUCTS, Node, Value, ancestors
 from hlo.ir.interpreter import Interpreter
+from hlo.ir.slice import Array
 
 FLOOR = 1e-10  # What float64 itself may lose in a deep network.
 NOISE_MARGIN = 4  # The tolerance, as a multiple of the noise.
 _MAX_TOLERANCE = 0.5  # Agreement within more than this shows nothing.
 _MAX_GAIN = 1e5  # No network that works makes more than this of a constant's rounding.
+_EXPONENT_RANGE = 700
 _JITTERED_RUNS = 3  # At most. The shifts of one may happen to cancel.
 _TRIAL_BUDGET = 3.0  # Seconds, by `cost`, for trials beyond the first two.
 
@@ -59,7 +61,9 @@ def cost(nodes: Sequence[Node]) -> float:
 
 
 class Trials:
-    def __init__(self, joint: Joint, feed: Feed) -> None:
+    def __init__(self, joint: Joint, feed: Feed, *, rtol: float = 0.0, atol: float = 0.0) -> None:
+        """Differences within `rtol` and `atol` are allowed beside the noise."""
+        self._floor, self._atol = max(FLOOR, rtol), atol
         self.joint, self.jitter, self._feed = joint, Jitter(joint), feed
         self.count = 0  # Of the trials of the latest comparison.
 
@@ -82,7 +86,8 @@ class Trials:
             arrays = Interpreter().run(values, self.loader(trial, redraw=not is_judged))
             for outcome, left in zip(outcomes, arrays[::2], strict=True):
                 _note(outcome, left, firsts, is_judged)
-            if is_judged:
+            # A user's relative tolerance is meant for values of the usual size.
+            if is_judged and (trial.loudness >= 1 or self._floor == FLOOR):
                 self.count += 1
                 self._judge(outcomes, values, arrays, trial, ceiling)
             if not all(each.agrees for each in outcomes):
@@ -93,14 +98,30 @@ class Trials:
         leaves = {*values, *(operand for node in ancestors(values) for operand in node.operands)}
         return {each for each in leaves if not each.node and not self.joint.sources[each].is_own}
 
+    def _overflows(self, values: Sequence[Value], trial: Trial) -> bool:
+        """Whether an exponential leaves the range of float64."""
+        found = []
+
+        def observe(node: Node, operands: Sequence[Array], results: Sequence[Array]) -> None:
+            if node.name.startswith("exponential"):
+                found.append(bool((np.isfinite(operands[0]) & (np.abs(operands[0]) > _EXPONENT_RANGE)).any()))
+
+        Interpreter(observe).run(values, self.loader(trial))
+        return any(found)
+
     def _judge(
         self, outcomes: list[Outcome], values: list[Value], arrays: list[np.ndarray], trial: Trial, ceiling: float
     ) -> None:
-        errors = np.array([relative_error(right, left) for left, right in zip(arrays[::2], arrays[1::2], strict=True)])
-        if trial.loudness > 1:  # One way to write a softmax overflows here, and another does not.
-            errors[np.isinf(errors) & [_overflows(*each) for each in zip(arrays[::2], arrays[1::2], strict=True)]] = 0
-        tolerances = np.full(len(errors), FLOOR)
-        ceiling = min(ceiling, _MAX_GAIN * max(self.jitter.largest(), FLOOR))
+        pairs = list(zip(arrays[::2], arrays[1::2], strict=True))
+        errors = np.array([relative_error(right, left, atol=self._atol) for left, right in pairs])
+        # One way to write a softmax overflows on large values, and another does not.
+        if trial.loudness > 1 and np.isinf(errors).any() and self._overflows(values, trial):
+            both = [np.isfinite(left) & np.isfinite(right) for left, right in pairs]
+            errors = np.array(
+                [relative_error(y[x], z[x], atol=self._atol) for x, (z, y) in zip(both, pairs, strict=True)]
+            )
+        tolerances = np.full(len(errors), self._floor)
+        ceiling = self._floor + min(ceiling, _MAX_GAIN * max(self.jitter.largest(), FLOOR))
         for seed in range(_JITTERED_RUNS):
             # A first measure of the noise may be too low, but not a thousand times.
             if (errors <= tolerances).all() or (
@@ -111,11 +132,11 @@ class Trials:
             moved = Interpreter(hooks.observe).run(values, hooks.load)
             noise = np.array([relative_error(*each) for each in zip(moved, arrays, strict=True)])
             noise = np.nan_to_num(noise, posinf=0).reshape(-1, 2).sum(axis=1)
-            tolerances = np.maximum(tolerances, FLOOR + NOISE_MARGIN * noise)
+            tolerances = np.maximum(tolerances, self._floor + NOISE_MARGIN * noise)
         else:
             seed = _JITTERED_RUNS
         if not seed:  # The noise was not measured, so only the errors that it cannot explain count.
-            tolerances[errors > FLOOR] = ceiling
+            tolerances[errors > self._floor] = ceiling
         for index, (outcome, error, tolerance) in enumerate(zip(outcomes, errors, tolerances, strict=True)):
             is_void = tolerance > _MAX_TOLERANCE and error <= tolerance and trial.number
             if not is_void and (not trial.number or error / tolerance > outcome.error / outcome.tolerance):
@@ -133,7 +154,3 @@ def _note(outcome: Outcome, array: np.ndarray, firsts: dict[Pair, np.ndarray], i
         summary = np.append(sample(array), finite.sum(dtype=np.complex128))
         first = firsts.setdefault(outcome.pair, summary)
         outcome.varies |= bool((np.abs(summary - first) > FLOOR * np.abs(first)).any())
-
-
-def _overflows(left: np.ndarray, right: np.ndarray) -> bool:
-    return not (np.isfinite(left).all() and np.isfinite(right).all())

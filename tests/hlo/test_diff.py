@@ -294,6 +294,26 @@ def test_a_run_that_shows_nothing_is_never_called_the_same(diff, left, right, re
         assert reason in diff(text_of(left, f32(4)), text_of(right, f32(4)), *options)["error"]
 
 
+INTEGERS = jax.ShapeDtypeStruct((4, 8), np.int32)
+RARE = {
+    "a branch": (lambda x: jnp.clip(x, 0, 6), lambda x: jnp.maximum(x, 0), f32(4, 8)),
+    "a NaN": (lambda x: jnp.where(x > 20, x, 2 * x), lambda x: jnp.where(x > 20, jnp.nan, 2 * x), f32(4, 8)),
+    "a clipped weight": (lambda x, w: x @ w, lambda x, w: x @ jnp.clip(w, -0.1, 0.1), f32(2, 512), f32(512, 8)),
+    "a boundary": (lambda x: (x >= 0) + x, lambda x: (x > 0) + x, f32(4, 8)),
+    "one id": (lambda x: x * (x != 50256), lambda x: x * (x != 50257), INTEGERS),
+    "high bits": (lambda x: x & 0xFFFF, lambda x: x & 0xFFFFFF, INTEGERS),
+    "a repeated index": (lambda x, i: x.at[i].add(1), lambda x, i: x.at[i].set(x[i] + 1), f32(1000, 8), INTEGERS),
+    "8 bits": (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype) * 2, lambda x: x * 2, f32(4, 8)),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_a_difference_that_few_inputs_show(diff, name):
+    left, right, *arguments = RARE[name]
+    for options in ((), ("--rtol", 1e-6)):
+        assert diff(text_of(left, *arguments), text_of(right, *arguments), *options)["verdict"] == "different"
+
+
 def test_real_inputs(diff, tmp_path):
     left, right = text_of(lambda x: jnp.minimum(x, 1e5), f32(4)), text_of(lambda x: jnp.minimum(x, 2e5), f32(4))
     for values, verdict in (([1, 2, 3, 4], "same"), ([1, 2, 3, 3e5], "different"), ([1, 2], "error")):
@@ -309,7 +329,9 @@ def test_probes_keep_variances_positive_and_indices_in_range(diff):
         return table.at[indices].get(mode="clip") / jnp.sqrt(jnp.maximum(variance, 0) + 1e-5)
 
     arguments = f32(7, 3), jax.ShapeDtypeStruct((20,), np.int32), f32(3)
-    assert diff(text_of(left, *arguments), text_of(right, *arguments))["verdict"] == "same"
+    report = diff(text_of(left, *arguments), text_of(right, *arguments))
+    assert report["verdict"] == "same"
+    assert report["assumed"] == ["drawn as indices in range: input_1", "drawn as positive: input_2"]
 
 
 def test_arguments_are_paired_by_name_and_else_by_position(diff):

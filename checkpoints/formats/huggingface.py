@@ -1,5 +1,7 @@
 """A Hugging Face folder: config.json and safetensors, in one file or in shards."""
 
+import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from model.families import read_config
 from model.families.family import Family
 from model.spec import ModelSpec
 from model.weights.formats import FORMATS, Tensor
+
+logger = logging.getLogger("hloserve")
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = [SINGLE_FILE, INDEX, "model-*.safetensors"]
@@ -51,8 +55,9 @@ def open_huggingface(folder: Path, name: str) -> Checkpoint:
     family, spec = read_family(folder)
     files = [SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in_use(folder, family)
     found = {key: tensor for file in files for key, tensor in _list_tensors(folder / file, family).items()}
-    if spec.tied_embeddings:
-        _drop_tied_head(found, family)
+    if spec.tied_embeddings and not _drop_tied_head(found, family):
+        logger.warning("%s ties its embeddings, but holds a head that differs from them. That head is used.", name)
+        spec = replace(spec, tied_embeddings=False)
     tensors = rotate_pairs(spec, match_tensors(spec, found, family.weight_names))
     return Checkpoint(name, spec, tensors, read_tokenizer(folder, family.eos_token_id))
 
@@ -68,12 +73,14 @@ def shards_in_use(folder: Path, family: Family) -> list[str]:
     return names
 
 
-def _drop_tied_head(found: dict[str, StoredTensor], family: Family) -> None:
-    """A tied table may be saved under either name, or under both."""
-    if head := found.pop(name_in_file("head", family.weight_names), None):
+def _drop_tied_head(found: dict[str, StoredTensor], family: Family) -> bool:
+    """A tied table may be saved under either name, or under both. False if the two differ, and then both stay."""
+    if head := found.get(name := name_in_file("head", family.weight_names)):
         embedding = found.setdefault(name_in_file("embedding", family.weight_names), head)
         if embedding is not head and embedding.read().data.tobytes() != head.read().data.tobytes():
-            raise InputError(f"tie_word_embeddings is true, but {head.stored_name} differs from the embedding")
+            return False
+        del found[name]
+    return True
 
 
 def _list_tensors(file: Path, family: Family) -> dict[str, StoredTensor]:

@@ -14,7 +14,7 @@ _END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_tur
 # For each of a template's variables, the key of its id.
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 # GGUF cannot say that a special token swallows the spaces after it. llama.cpp goes by these in the model's name.
-_STRIPPING_NAMES, _NEVER_STRIPPING = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
+_STRIPPING_NAMES, _NEVER_STRIPPING = ("phi-3", "phi3", "phi 3"), ("<unk>", "<s>", "<|endoftext|>")
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:

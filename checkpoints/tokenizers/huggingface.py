@@ -15,7 +15,8 @@ from checkpoints.tokenizers.stored import StoredTokenizer
 VOCABULARY, PIECES = "tokenizer.json", "tokenizer.model"
 _SETTINGS, _SPECIAL_TOKENS, _GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-SETTINGS_FILES = [_SETTINGS, _SPECIAL_TOKENS, _GENERATION, *_TEMPLATES.values()]
+_ADDED_TOKENS = "added_tokens.json"
+SETTINGS_FILES = [_SETTINGS, _ADDED_TOKENS, _SPECIAL_TOKENS, _GENERATION, *_TEMPLATES.values()]
 
 
 class _AddedToken(BaseModel):
@@ -37,6 +38,7 @@ class _Settings(BaseModel):
 
     added_tokens_decoder: dict[int, _AddedToken] | None = None
     extra_special_tokens: dict[str, str | _AddedToken] | list[Any] | None = None
+    additional_special_tokens: list[Any] | None = None
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
     # These count only without a tokenizer.json, whose own post-processor says what to add.
     add_bos_token: bool | None = None
@@ -63,7 +65,14 @@ def read_tokenizer(folder: Path, configured_end: int | list[int] | None = None) 
     assert bare.backend
 
     named = bare.template_tokens | _named_tokens(folder, settings)
-    _add_tokens(bare.backend, settings, named.values())
+    if settings.added_tokens_decoder is None and (folder / _ADDED_TOKENS).exists():
+        older = read_json(folder / _ADDED_TOKENS, RootModel[dict[str, int]]).root
+        bare.backend.add_tokens(
+            [text for text in sorted(older, key=older.__getitem__) if bare.backend.token_to_id(text) is None]
+        )
+    lists = settings.additional_special_tokens, settings.extra_special_tokens
+    listed = [text for each in lists if isinstance(each, list) for text in each if isinstance(text, str)]
+    _add_tokens(bare.backend, settings, [*named.values(), *listed])
     end_ids.update(_as_ids(bare.backend.token_to_id(named.get("eos_token", ""))))
     return Tokenizer(bare.backend, frozenset(end_ids), _chat_template(folder, settings), named)
 

@@ -29,13 +29,15 @@ class Rule(NamedTuple):
     splits: list[str]  # Cut the text into words, one after another, before merging.
     ignore_merges: bool = False  # Whether a word that is in the vocabulary is taken whole.
     adds_first: bool = False  # Whether a prompt starts with the first token, if the file does not say.
+    composes: bool = False  # Whether a text is first put in Unicode's composed form, NFC.
 
 
 _RULES = {
     ("gpt-2", "olmo"): Rule([_GPT2_WORDS]),
     ("smollm", "refact", "starcoder"): Rule([_ONE_DIGIT, _GPT2_WORDS]),
-    ("qwen2", "deepseek-r1-qwen"): Rule([_WORDS.replace("DIGITS", _ONE_DIGIT)]),
-    ("dbrx", "smaug-bpe"): Rule([_WORDS.replace("DIGITS", _THREE_DIGITS)]),
+    ("qwen2", "deepseek-r1-qwen"): Rule([_WORDS.replace("DIGITS", _ONE_DIGIT)], composes=True),
+    ("dbrx",): Rule([_WORDS.replace("DIGITS", _THREE_DIGITS)]),
+    ("smaug-bpe",): Rule([_WORDS.replace("DIGITS", _THREE_DIGITS)], ignore_merges=True),
     ("llama3", "llama-v3", "llama-bpe", "falcon3"): Rule([_WORDS.replace("DIGITS", _THREE_DIGITS)], True, True),
     ("tekken",): Rule([_CASED_WORDS.replace("DIGITS", _ONE_DIGIT).replace("SUFFIX", "")], True, True),
     ("gpt-4o",): Rule(
@@ -55,6 +57,8 @@ def byte_level(pieces: Sequence[str], merges: Sequence[str], rule: Rule) -> toke
     pairs = [(first, second) for first, _, second in (merge.partition(" ") for merge in merges)]
     tokenizer = tokenizers.Tokenizer(models.BPE(_ids(pieces), pairs, ignore_merges=rule.ignore_merges))
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.splits]
+    if rule.composes:
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

@@ -15,7 +15,16 @@ _FIELDS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "yarn": (
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+        "truncate",
+        "attn_factor",
+    ),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
 _COMMON_FIELDS = (
@@ -39,6 +48,7 @@ class RopeConfig(BaseModel):
     original_max_position_embeddings: PositiveInt | None = None
     factor: PositiveFloat | None = None
     attention_factor: PositiveFloat | None = None
+    attn_factor: PositiveFloat = 1  # Corrects YaRN's own scale. DeepSeek's distilled Qwen3 sets it to undo that.
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
     beta_slow: NonNegativeFloat | None = None
@@ -67,7 +77,9 @@ class RopeConfig(BaseModel):
             case "yarn":
                 turns = self.beta_slow or 1, self.beta_fast or 32
                 stretch = yarn_stretch(rope, factor, *turns, trained, truncate=self.truncate)
-                return replace(rope, stretch=stretch, scale=self.attention_factor or self._yarn_scale(factor))
+                return replace(
+                    rope, stretch=stretch, scale=self.attention_factor or self._yarn_scale(factor) * self.attn_factor
+                )
             case "longrope":
                 scale = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
                 return replace(

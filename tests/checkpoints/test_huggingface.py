@@ -86,7 +86,6 @@ def test_every_end_token_counts(folder):
         ({"intermediate_size": 97}, r"gate_proj.weight has shape \[96, 64\].*\[97, 64\]"),
         ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
         ({"num_hidden_layers": 1}, "no place.*model.layers.1"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )
 def test_a_configuration_that_does_not_hold_is_refused_by_name(folder, change, named):
@@ -122,3 +121,14 @@ def test_an_index_cannot_leave_its_folder(folder):
 def test_a_missing_path(source):
     with pytest.raises(InputError, match="no such file or folder"):
         open_checkpoint(source)
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_used_as_transformers_uses_it(tmp_path):
+    models.save_tiny(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    reference = models.Saved(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    tokens = list(range(5, 12))
+    np.testing.assert_allclose(
+        models.dense_logits(open_checkpoint(tmp_path), tokens), reference.logits(tokens), atol=1e-4
+    )

@@ -65,6 +65,7 @@ class _Message:
             "cache_read_input_tokens": counts.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": counts.output,
+            "output_tokens_details": {"thinking_tokens": self._reply.reasoning_tokens},
         }
 
 

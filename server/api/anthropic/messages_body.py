@@ -52,6 +52,7 @@ class ToolResultBlock(Body):
     tool_use_id: str
     content: Text | None = None
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
 
 
 Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
@@ -60,6 +61,8 @@ Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Fi
 class InputMessage(Body):
     role: Literal["system", "user", "assistant"]
     content: str | Items[Block]
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"clear_at": ("never",)}
 
     def messages(self) -> Iterator[Message]:
         """One for each block."""
@@ -74,7 +77,8 @@ class InputMessage(Body):
                     yield Message("assistant", calls=(ToolCall(block.id, block.name, arguments),))
                 case ToolResultBlock():
                     text = _text_of(block.content)  # No chat template has a flag for a tool that failed.
-                    yield Message("tool", f"Error: {text}" if block.is_error else text, call_id=block.tool_use_id)
+                    has_failed = block.is_error or block.status == "failed"
+                    yield Message("tool", f"Error: {text}" if has_failed else text, call_id=block.tool_use_id)
 
 
 class ClientTool(Body):
@@ -82,7 +86,14 @@ class ClientTool(Body):
     name: ToolName
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: Items[dict[str, Any]] | None = None
     strict: bool | None = None
+
+    def tool(self) -> Tool:
+        """No chat template has a place for examples but the description."""
+        examples = f"Example inputs: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        description = f"{self.description or ''}\n{examples}".lstrip() if self.input_examples else self.description
+        return Tool(self.name, description, self.input_schema, bool(self.strict))
 
 
 class ToolChoice(Body):
@@ -120,6 +131,7 @@ class CountBody(SamplingBody):
         **SamplingBody.unsupported,
         "container": (),
         "mcp_servers": ([],),
+        "thread": (),
     }
 
     def conversation(self) -> Conversation:
@@ -127,7 +139,7 @@ class CountBody(SamplingBody):
         blocks = [message for each in self.messages for message in each.messages()]
         messages = join_turns([*system, *blocks], ["system", "user", "assistant"])
         choice, config = self.tool_choice or ToolChoice(type="auto"), self.output_config or OutputConfig()
-        tools = [Tool(each.name, each.description, each.input_schema, bool(each.strict)) for each in self.tools or ()]
+        tools = [each.tool() for each in self.tools or ()]
         mode, names = _TOOL_MODES[choice.type], [choice.name or ""] if choice.type == "tool" else None
         thinking, output = self.thinking or Thinking(type="disabled"), config.format or self.output_format
         effort = {"reasoning_effort": config.effort} if config.effort else {}
@@ -146,3 +158,5 @@ class CountBody(SamplingBody):
 class MessagesBody(CountBody):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     stop_sequences: Items[str] | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {**CountBody.unsupported, "compaction": ()}

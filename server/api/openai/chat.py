@@ -147,9 +147,9 @@ class ChatBody(CommonBody):
 
 
 class _Choice:
-    def __init__(self, tokenizer: Tokenizer, reply: Reply, *, streaming: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, reply: Reply, *, streaming: bool, is_opened: bool) -> None:
         self._tokenizer, self._reply, self._streaming = tokenizer, reply, streaming
-        self._role = {"role": "assistant"}  # For the first chunk only.
+        self._role = {} if is_opened else {"role": "assistant"}  # For the first chunk only.
         self._calls_begun = 0
 
     @property
@@ -208,6 +208,11 @@ async def chat_completions(body: ChatBody, models: ReadyModels, http: fastapi.Re
     turn = await prepare_turn(model, body.conversation())
     requests = body.requests(model.engine, turn.prompt, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
     call = Call(http, model, [turn.complete(each) for each in requests], streaming=streaming)
-    choices = [_Choice(model.engine.tokenizer, turn.new_reply(), streaming=streaming) for _ in requests]
+    # OpenAI's client counts the scores in a later choice's first chunk twice, so that chunk must have none.
+    is_opened = streaming and len(requests) > 1
+    opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    choices = [
+        _Choice(model.engine.tokenizer, turn.new_reply(), streaming=streaming, is_opened=is_opened) for _ in requests
+    ]
     kind = "chat.completion.chunk" if streaming else "chat.completion"
-    return await respond(call, body, choices, id_prefix="chatcmpl", kind=kind)
+    return await respond(call, body, choices, id_prefix="chatcmpl", kind=kind, opening=opening if is_opened else None)

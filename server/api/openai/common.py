@@ -35,10 +35,11 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema", "regex"]
     json_schema: NamedSchema | None = None
     regex: str | None = None
-    value: dict[str, Any] | None = Field(None, alias="schema")  # Where llama-server takes it.
+    value: dict[str, Any] | None = Field(None, alias="schema")  # Where llama-server takes it,
+    hub_value: dict[str, Any] | None = Field(None, alias="value")  # and where huggingface_hub moves it.
 
     def output_format(self) -> OutputFormat | None:
-        schema = self.json_schema.value if self.json_schema else self.value
+        schema = self.json_schema.value if self.json_schema else self.value or self.hub_value
         if (self.type == "regex") != (self.regex is not None):
             raise FieldError("response_format", "response_format.regex goes with the type regex, and only with it")
         if self.type != "json_object" and (self.type == "json_schema") != (schema is not None):
@@ -95,8 +96,9 @@ def token_name(tokenizer: Tokenizer, id: int) -> str:
 
 
 async def respond(
-    call: Call, body: CommonBody, choices: Sequence[Choice], *, id_prefix: str, kind: str
+    call: Call, body: CommonBody, choices: Sequence[Choice], *, id_prefix: str, kind: str, opening: Json | None = None
 ) -> fastapi.Response:
+    """If there is an `opening`, each choice's stream begins with it."""
     envelope = {
         "id": f"{id_prefix}-{uuid.uuid4().hex}",
         "object": kind,
@@ -120,6 +122,12 @@ async def respond(
         return {"usage": fields}
 
     async def events() -> AsyncIterator[Json | str]:
+        for index in range(len(choices)) if opening else ():
+            yield (
+                envelope
+                | {"choices": [{"index": index, **(opening or {})}]}
+                | (usage() if options.continuous_usage_stats else {})
+            )
         async for index, token in call.tokens():
             yield envelope | {"choices": [choice(index, [token])]} | (usage() if options.continuous_usage_stats else {})
         if options.include_usage:

@@ -118,6 +118,10 @@ class ReasoningOptions(Body):
     effort: str | None = None
 
 
+class CacheOptions(Body):
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"prewarm": (False,)}
+
+
 class ResponsesBody(SamplingBody):
     input: str | Items[Item] | None = None
     instructions: str | None = None
@@ -133,6 +137,7 @@ class ResponsesBody(SamplingBody):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    prompt_cache_options: CacheOptions | None = None
     include: Items[str] | None = None
     metadata: dict[str, Any] | None = None
 

@@ -137,6 +137,8 @@ def test_structured_output(scripted):
         ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt is too long"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        ({"extra_body": {"thread": {"type": "continue"}}}, "thread"),
+        ({"messages": [{"role": "system", "content": "x", "clear_at": "next_user_message"}]}, "clear_at"),
     ],
 )
 def test_errors_have_the_protocols_shape(create, fields, named):

@@ -193,3 +193,19 @@ def test_the_hub_client_can_send_a_reply_back(smollm_http):
     client = huggingface_hub.InferenceClient(base_url=str(smollm_http.base_url))
     first = client.chat_completion(QUESTION, max_tokens=3).choices[0].message
     assert client.chat_completion([*QUESTION, first, *QUESTION], max_tokens=3).choices[0].message.role == "assistant"
+
+
+def test_streamed_choices_keep_their_own_scores(smollm_http):
+    fields = {"model": "any", "messages": QUESTION, "max_tokens": 3, "n": 2, "logprobs": True, "seed": 1}
+    with client_of(smollm_http).chat.completions.stream(**fields) as stream:
+        snapshot = list(stream) and stream.current_completion_snapshot
+    for choice in snapshot.choices:
+        assert choice.message.role == "assistant"
+        assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
+
+
+def test_the_hubs_client_keeps_its_schema(smollm_http):
+    format = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
+    client = huggingface_hub.InferenceClient(base_url=str(smollm_http.base_url), token=False)
+    reply = client.chat_completion(QUESTION, response_format=format, max_tokens=40, temperature=0)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), WEATHER)

@@ -134,7 +134,7 @@ def test_longrope_changes_its_factors_when_a_text_outgrows_the_trained_context(t
                 text.append(token.id)
 
 
-@quick_for("gemma3_text", "qwen3_moe")
+@quick_for("qwen3_moe")
 def test_tokens_are_the_same_alone_and_in_any_batch(kind, tmp_path):
     save_random(tmp_path, kind)
     settings = requests(8)
@@ -146,7 +146,7 @@ def test_tokens_are_the_same_alone_and_in_any_batch(kind, tmp_path):
         assert metric(engine, "preemptions_total") > 0
 
 
-@quick_for("olmoe", "granite")
+@quick_for("olmoe")
 def test_two_devices_agree_with_transformers(kind, tmp_path):
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 72, "head_dim": 12}
     rope = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}} if kind == "phi3" else {}

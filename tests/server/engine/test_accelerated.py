@@ -60,7 +60,8 @@ def test_batched_requests_across_every_compiled_size_give_the_tokens_of_transfor
     assert_follows_transformers(engine, tiny, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["phi3", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["phi3", "qwen3_moe"])
 def test_windows_longrope_and_experts_hold_while_decodes_are_queued_ahead(kind, tmp_path):
     window = {"sliding_window": 9} | ({} if kind == "phi3" else {"use_sliding_window": True})
     saved = save_random(tmp_path, kind, num_hidden_layers=2, **window)
@@ -118,7 +119,7 @@ def test_cudnn_is_absent_here_so_plain_xla_serves_quantised_weights_and_says_so(
         ("float32", 2e-5, {}),
         ("bfloat16", 0.04, {}),
         ("float32", 2e-5, LAYERS["window"] | LAYERS["partial RoPE"] | {"score_scale": 0.3}),
-        ("float32", 2e-5, LAYERS["capped"] | LAYERS["no RoPE"]),
+        pytest.param("float32", 2e-5, LAYERS["capped"] | LAYERS["no RoPE"], marks=pytest.mark.slow),
     ],
 )
 def test_attention_agrees_with_its_definition_in_a_cache_full_of_nans(monkeypatch, kernels, dtype, tolerance, layer):

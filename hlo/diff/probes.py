@@ -102,7 +102,7 @@ class Probe:
 
     def _find_edges(self, uses: list[_Use]) -> list[float]:
         """Values that chance would miss: those at and beyond what the argument is compared with or clamped to."""
-        type, bounds = self._argument.type, set()
+        type, bounds = self._argument.type, set[float]()
         for use in (use for use in uses if use.node.name in _COMPARISONS):
             for constant in (_constant_behind(operand) for operand in use.node.operands):
                 bounds.update(() if constant is None else constant[:1][np.abs(constant[:1]) < _LARGEST_EDGE].tolist())

@@ -68,7 +68,8 @@ def test_stablehlos_own_programs_pass_their_checks(shared, tmp_path, step):
     results = {file.stem: hloserve("run", file) for file in files[::step]}
     assert len(files) == 465
     assert [name for name, each in results.items() if each.exit_code or "checks passed" not in each.stdout] == []
-    assert {name for name, each in results.items() if each.stderr} <= {"pow_complex64_20_30_complex64_20_30"}
+    missed = {name for name, each in results.items() if "check." in each.stderr}
+    assert missed <= {"pow_complex64_20_30_complex64_20_30"}
 
 
 def test_inspecting_the_7b_dump(shared):

@@ -206,6 +206,6 @@ def test_streamed_choices_keep_their_own_scores(smollm_http):
 
 def test_the_hubs_client_keeps_its_schema(smollm_http):
     format = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
-    client = huggingface_hub.InferenceClient(base_url=str(smollm_http.base_url), token=False)
+    client = huggingface_hub.InferenceClient(base_url=str(smollm_http.base_url))
     reply = client.chat_completion(QUESTION, response_format=format, max_tokens=40, temperature=0)
     jsonschema.validate(json.loads(reply.choices[0].message.content), WEATHER)

@@ -34,6 +34,16 @@ def dot_axes(node: Node) -> tuple[DotAxes, DotAxes]:
     return left, right
 
 
+def convolution_axes(node: Node) -> tuple[list[int], list[int], list[int]]:
+    """The axes of its input, its weights and its result, each in the order: batch or outputs, space, channels."""
+    n = _read("ConvDimensionNumbers", node.attributes["dimension_numbers"])
+    return (
+        [n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension],
+        [n.kernel_output_feature_dimension, *n.kernel_spatial_dimensions, n.kernel_input_feature_dimension],
+        [n.output_batch_dimension, *n.output_spatial_dimensions, n.output_feature_dimension],
+    )
+
+
 def terms_per_sum(name: str, attributes: Mapping[str, ir.Attribute], left: Sequence[int], right: Sequence[int]) -> int:
     """How many multiplications make one element of a product or a convolution, given its operands' shapes."""
     if name == "dot":

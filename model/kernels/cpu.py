@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from model.kernels.calls import Call
 from model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
 from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
@@ -21,7 +22,10 @@ from model.weights.packed import Matrix, PackedMatrix
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
 _VECTOR = 16  # A head is cached in whole vectors.
-_HANDLERS = ("project", "gated", "routed", "normalise", "attend", "reserve")
+_HANDLERS = (
+    *("project", "gated", "routed", "normalise", "attend", "reserve"),  # The decoder's.
+    *("dense", "convolve", "slide", "map_rows", "flash", "flash_packed"),  # Those of model.kernels.calls.
+)
 # A custom call has no optional arguments, so an empty array stands for none.
 _NO_VECTOR, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 _NO_ROTATIONS = np.zeros((0, 0), np.complex64)
@@ -61,8 +65,15 @@ class CpuKernels(Kernels):
 
     def call(self, handler: str, results: Any, aliases: dict[int, int] | None = None) -> Any:
         call = jax.ffi.ffi_call(f"hloserve_{handler}", results, input_output_aliases=aliases)
-        isa = instruction_sets().index(self.instruction_set)
-        return partial(call, isa=np.int32(isa), threads=np.int32(self.threads))
+        return partial(call, **self.attributes())
+
+    def attributes(self) -> dict[str, Any]:
+        """Those that every custom call has."""
+        return {"isa": np.int32(instruction_sets().index(self.instruction_set)), "threads": np.int32(self.threads)}
+
+    def run(self, call: Call) -> list[jax.Array]:
+        operands = (_NO_VECTOR if each is None else each for each in call.operands)
+        return self.call(call.handler, [_floats(*shape) for shape in call.results])(*operands, **call.attributes)
 
     def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
         return _CpuLinear(self, live, adapters)

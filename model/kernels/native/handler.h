@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "isa.h"
+#include "scratch.h"
 #include "threads.h"
 
 // The library hides every symbol but the handlers.
@@ -18,27 +19,22 @@ namespace hloserve {
 namespace ffi = xla::ffi;
 
 using Rows = ffi::Buffer<ffi::F32, 2>;
+using Array = ffi::Buffer<ffi::F32>;  // Of any rank.
+using Numbers = ffi::Span<const int64_t>;
 using Count = ffi::Buffer<ffi::S32, 0>;
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// XLA has no optional arguments, so an empty buffer stands for none.
+template <typename Buffer>
+const float* data_or_null(const Buffer& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+template <typename Buffer>
+bool is_absent_or(const Buffer& buffer, size_t count) {
+  return buffer.element_count() == 0 || buffer.element_count() == count;
+}
 
 // Every kernel is told its instruction set and its threads.
 inline auto bind_kernel() { return ffi::Ffi::Bind().Attr<int32_t>("isa").Attr<int32_t>("threads"); }
-
-// Memory that is kept from call to call, aligned to a cache line.
-class Scratch {
- public:
-  template <typename T>
-  T* get(int64_t count) {
-    lines_.resize(std::max<size_t>(lines_.size(), ceil_div(count * sizeof(T), kLine)));
-    return reinterpret_cast<T*>(lines_.data());
-  }
-
- private:
-  struct alignas(kLine) Line {
-    char bytes[kLine];
-  };
-  std::vector<Line> lines_;
-};
 
 }  // namespace hloserve

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "dense_isa.h"
 #include "formats.h"
 
 namespace hloserve {
@@ -74,6 +75,7 @@ struct Isa {
   void (*attend)(const HeadPages&, const QueryGroup&);
   void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
   void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
+  DenseIsa dense;
 };
 
 // The instruction sets that this processor runs, fastest first; null past the last.

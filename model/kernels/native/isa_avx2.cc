@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 8;
-constexpr int kFloatGroup = 6, kQuantisedGroup = 4, kQueryGroup = 6, kValueVectors = 2;
+constexpr int kFloatGroup = 6, kQuantisedGroup = 4, kQueryGroup = 6, kValueVectors = 2, kTileVectors = 2;
 constexpr unsigned kByteZeroPoint = 0;
 #define SUMS_IN_SHORTS
 

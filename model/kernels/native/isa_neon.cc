@@ -2,7 +2,7 @@
 #include <arm_neon.h>
 
 constexpr int kLanes = 4;
-constexpr int kFloatGroup = 8, kQuantisedGroup = 4, kQueryGroup = 6, kValueVectors = 4;
+constexpr int kFloatGroup = 8, kQuantisedGroup = 4, kQueryGroup = 6, kValueVectors = 4, kTileVectors = 4;
 constexpr unsigned kByteZeroPoint = 0;
 
 #include "tiles.h"

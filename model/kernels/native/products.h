@@ -11,17 +11,6 @@ namespace hloserve {
 
 using Vector = ffi::Buffer<ffi::F32, 1>;
 
-// XLA has no optional arguments, so an empty buffer stands for none.
-template <typename Buffer>
-const float* data_or_null(const Buffer& buffer) {
-  return buffer.element_count() ? buffer.typed_data() : nullptr;
-}
-
-template <typename Buffer>
-bool is_absent_or(const Buffer& buffer, size_t count) {
-  return buffer.element_count() == 0 || buffer.element_count() == count;
-}
-
 inline bool can_run(int32_t isa_index, const Count& live, const Rows& x) {
   return supported_isa(isa_index) && *live.typed_data() >= 0 && *live.typed_data() <= x.dimensions()[0];
 }

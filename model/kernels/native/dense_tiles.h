@@ -1,0 +1,219 @@
+// The inner loops of a product of many rows with a strip of weights, for any vector width.
+//
+// A lane is an output, and the rows are read where they lie. Each output is summed in the same order however many
+// rows go with it, which keeps results independent of the batch.
+#pragma once
+
+#include "row_tiles.h"
+
+namespace hloserve {
+namespace {
+
+constexpr int kTileRows = 6, kTileColumns = kTileVectors * kLanes;
+constexpr int kLineFloats = 16;
+
+template <int Count>
+struct Constant {
+  static constexpr int value = Count;
+};
+
+// Calls body(Constant<count>), for a count from 1 to Most.
+template <int Most, typename Body>
+INLINE void with_constant(int64_t count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(Constant<Most>{});
+}
+
+// Calls body(first, size) for groups of nearly equal size. A last group of one row would leave the processor idle.
+template <typename Body>
+INLINE void in_groups(int64_t count, Body body) {
+  const int64_t groups = (count + kTileRows - 1) / kTileRows, size = groups ? count / groups : 0, longer = count - size * groups;
+  for (int64_t group = 0, first = 0; group < groups; first += size + (group++ < longer)) body(first, size + (group < longer));
+}
+
+// Fetches the next weights into the second-level cache a few lines at a time, since all at once would stall the arithmetic.
+struct Prefetcher {
+  const uint8_t *next, *end;
+  int64_t lines;  // For each call.
+
+  INLINE void advance() {
+    for (int64_t line = 0; line < lines && next < end; ++line, next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+template <int Rows, int Vectors>
+OWN_FUNCTION void multiply_float_tile(const StripProduct& product, int64_t first, int column, Prefetcher& prefetcher) {
+  Floats sums[Rows][Vectors] = {};
+  const float* weights = reinterpret_cast<const float*>(product.weights) + column;
+  const uint8_t* const* rows = product.rows + first;
+  Prefetcher ahead = prefetcher;
+  for (const Stretch *stretch = product.stretches, *end = stretch + product.stretch_count; stretch < end; ++stretch) {
+    const float* x[Rows];
+    UNROLL for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const float*>(rows[r]);
+    const auto add = [&](int64_t i) __attribute__((always_inline)) {
+      Floats w[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(weights + v * kLanes);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(x[r][i]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], value, sums[r][v]);
+      }
+      weights += kStrip;
+    };
+    int64_t i = stretch->offset / 4;
+    const int64_t last = i + stretch->length;
+    while (i + kLineFloats <= last) {
+      ahead.advance();
+      UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[Rows + r] + 4 * i);
+      _Pragma("GCC unroll 4") for (int step = 0; step < kLineFloats; ++step) add(i + step);
+      i += kLineFloats;
+    }
+    for (; i < last; ++i) add(i);
+  }
+  prefetcher = ahead;
+  float* out = product.sums + first * kStrip + column;
+  if (!product.is_first) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += load<Floats>(out + r * kStrip + v * kLanes);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) save(out + r * kStrip + v * kLanes, sums[r][v]);
+  }
+}
+
+// The integer sums fill the registers, so the float sums stay in the first-level cache.
+template <int Rows, int Vectors>
+OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first, int column, Prefetcher& prefetcher) {
+  float* out = product.sums + first * kStrip + column;
+  for (int r = 0; product.is_first && r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) save(out + r * kStrip + v * kLanes, Floats{});
+  }
+  const uint8_t* tile = product.weights;
+  const uint8_t* const* rows = product.rows + first;
+  Prefetcher ahead = prefetcher;
+  for (const Stretch *stretch = product.stretches, *end = stretch + product.stretch_count; stretch < end; ++stretch) {
+    const int64_t last = stretch->offset + stretch->length * sizeof(ByteBlock);
+    for (int64_t offset = stretch->offset; offset < last; offset += sizeof(ByteBlock), tile += kByteTile) {
+      ahead.advance();
+      const ByteBlock* x[Rows];
+      Ints dots[Rows][Vectors];
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        x[r] = reinterpret_cast<const ByteBlock*>(rows[r] + offset);
+        for (int line = 0; line < kByteBlock; line += 64) __builtin_prefetch(rows[Rows + r] + offset + line);
+        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = splat(x[r]->start);
+      }
+      _Pragma("GCC unroll 8") for (int quad = 0; quad < kByteBlock / 4; ++quad) {
+        Ints w[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) {  // The codes are stored plus 128.
+          w[v] = (Ints)(load<Words>(tile + 2 * kStrip + 4 * (quad * kStrip + column + v * kLanes)) ^ (128 - kByteZeroPoint) * 0x01010101u);
+        }
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Ints codes = splat(load<int32_t>(x[r]->codes + 4 * quad));
+          UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_bytes(dots[r][v], w[v], codes);
+        }
+      }
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        // A float16 times kRounder is exact, so one multiply-add both converts a sum and scales it.
+        const Floats scales = widen_float16(load<Halves>(tile + 2 * (column + v * kLanes))), excess = scales * -kRounder;
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          float* sum = out + r * kStrip + v * kLanes;
+          save(sum, multiply_add(multiply_add((Floats)dots[r][v], scales, excess), splat(x[r]->scale), load<Floats>(sum)));
+        }
+      }
+    }
+  }
+  prefetcher = ahead;
+}
+
+// Asks for the lines that the epilogue of these rows will touch, so that they arrive while the rows are summed.
+INLINE void prefetch_outputs(const StripProduct& product, int64_t first, int64_t size) {
+  const Epilogue& e = *product.epilogue;
+  const float* other = e.addend ? e.addend : e.residual ? e.residual : e.factor;
+  for (int64_t r = 0, start = (product.row + first) * e.columns + product.column; r < size; ++r, start += e.columns) {
+    for (int i = 0; i < product.width; i += kLineFloats) {
+      __builtin_prefetch(e.out + start + i, 1);
+      if (other) __builtin_prefetch(other + start + i);
+    }
+  }
+}
+
+template <bool InBytes>
+void multiply_strip(const StripProduct& product) {
+  int64_t calls = 0;  // Of the prefetcher.
+  for (int64_t i = 0; i < product.stretch_count; ++i) calls += product.stretches[i].length / (InBytes ? 1 : kLineFloats);
+  calls *= (product.count + kTileRows - 1) / kTileRows * ((product.width + kTileColumns - 1) / kTileColumns);
+  Prefetcher prefetcher{product.prefetch, product.prefetch + product.prefetch_bytes, calls ? product.prefetch_bytes / 64 / calls + 1 : 0};
+  in_groups(product.count, [&](int64_t first, int64_t size) {
+    if (product.epilogue) prefetch_outputs(product, first, size);
+    for (int column = 0; column < product.width; column += kTileColumns) {
+      with_constant<kTileRows>(size, [&](auto rows) {
+        with_constant<kTileVectors / 2>((product.width - column + 2 * kLanes - 1) / (2 * kLanes), [&](auto pairs) {
+          constexpr int kRows = decltype(rows)::value, kVectors = 2 * decltype(pairs)::value;
+          if constexpr (InBytes) multiply_byte_tile<kRows, kVectors>(product, first, column, prefetcher);
+          else multiply_float_tile<kRows, kVectors>(product, first, column, prefetcher);
+        });
+      });
+    }
+    if (!product.epilogue) return;
+    finish(*product.epilogue, product.sums + first * kStrip, kStrip, size, product.width, product.row + first, product.column);
+  });
+}
+
+// The entries of `table` that the low `Bits` of the codes name. A table of fewer than 16 repeats itself.
+template <int Bits>
+INLINE Floats look_up(const float* table, Words codes) {
+#ifndef __clang__
+  if constexpr (1 << Bits <= kLanes) return __builtin_shuffle(load<Floats>(table), codes);
+  if constexpr (1 << Bits == 2 * kLanes) return __builtin_shuffle(load<Floats>(table), load<Floats>(table + kLanes), codes);
+#endif
+  Floats entries;
+  UNROLL for (int i = 0; i < kLanes; ++i) entries[i] = table[codes[i] & ((1 << Bits) - 1)];
+  return entries;
+}
+
+// Writes whole words of codes, so also up to 31 inputs before `out` and after its end.
+template <int Bits, bool HasTable>
+OWN_FUNCTION void decode_codes(const StoredStrip& strip, int64_t first, int64_t inputs, float* out) {
+  constexpr int kInWord = 32 / Bits, kEntries = Bits > 4 ? 1 << Bits : 16;
+  for (int column = 0; column < kStrip; column += kLanes) {
+    alignas(64) float table[kEntries];  // A copy, which the stores cannot alias.
+    if constexpr (HasTable) __builtin_memcpy(table, strip.tables + column / kTableOutputs * kEntries, sizeof table);
+    for (int64_t word = first / kInWord; word * kInWord < first + inputs; ++word) {
+      const Words codes = load<Words>(strip.data + 4 * (word * kStrip + column));
+      UNROLL for (int i = 0; i < kInWord; ++i) {
+        float* to = out + (word * kInWord + i - first) * kStrip + column;
+        if constexpr (HasTable) save(to, look_up<Bits>(table, codes >> i * Bits));
+        else save(to, __builtin_convertvector((Ints)(codes << (24 - 8 * i)) >> 24, Floats));
+      }
+    }
+  }
+  for (int64_t i = 0; (strip.scales || strip.zeros) && i < inputs;) {
+    const int64_t block = (first + i) / strip.block, limit = (block + 1) * strip.block - first, end = limit < inputs ? limit : inputs;
+    for (int column = 0; column < kStrip; column += kLanes) {
+      const Floats zero = strip.zeros ? load<Floats>(strip.zeros + block * kStrip + column) : Floats{};
+      const Floats scale = strip.scales ? load<Floats>(strip.scales + block * kStrip + column) : splat(1.0f);
+      for (int64_t j = i * kStrip + column; j < end * kStrip; j += kStrip) save(out + j, (load<Floats>(out + j) - zero) * scale);
+    }
+    i = end;
+  }
+}
+
+void decode(const StoredStrip& strip, int64_t first, int64_t inputs, float* out) {
+  if (strip.storage == Storage::kCodes) {
+    if (!strip.tables) return decode_codes<8, false>(strip, first, inputs, out);
+    const auto chosen = strip.bits == 1 ? decode_codes<1, true> : strip.bits == 2 ? decode_codes<2, true>
+                      : strip.bits == 4 ? decode_codes<4, true> : decode_codes<8, true>;
+    return chosen(strip, first, inputs, out);
+  }
+  const uint8_t* from = strip.data + 2 * first * kStrip;
+  if (strip.storage == Storage::kBfloat16) {
+    for (int64_t i = 0; i < inputs * kStrip; i += kLanes) save(out + i, widen_bfloat16(load<Halves>(from + 2 * i)));
+  } else {
+    for (int64_t i = 0; i < inputs * kStrip; i += kLanes) save(out + i, widen_float16(load<Halves>(from + 2 * i)));
+  }
+}
+
+}  // namespace
+}  // namespace hloserve

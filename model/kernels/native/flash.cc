@@ -1,0 +1,99 @@
+// Attention without a cache, as XLA custom calls: over tensors in any layout, and over packed sequences.
+#include "handler.h"
+
+namespace hloserve {
+namespace {
+
+using Starts = ffi::Buffer<ffi::S32, 1>;
+
+ffi::Error unfit() { return ffi::Error::InvalidArgument("attention: the sizes, strides and buffers do not fit together"); }
+
+// Runs one of the blocks that `queries` queries are cut into. `whole` describes them all.
+void attend_part(const DenseIsa& isa, AttentionBlock whole, int64_t queries, int64_t index) {
+  // Whole vectors are dealt out evenly, since a block of only one cannot keep the processor busy.
+  const int64_t blocks = ceil_div(queries, kQueryBlock), vectors = ceil_div(queries, isa.lanes);
+  const int64_t first = vectors * index / blocks * isa.lanes, end = std::min(queries, vectors * (index + 1) / blocks * isa.lanes);
+  for (Strided* each : {&whole.q, &whole.factor, &whole.bias}) {
+    if (each->data) each->data += first * each->row_stride;
+  }
+  thread_local Scratch scratch;
+  whole.scratch = scratch.get<float>((whole.depth + whole.value_depth + 2 * kKeyBlock + 32) * kQueryBlock);
+  whole.out += first * whole.out_stride;
+  whole.queries = static_cast<int>(end - first);
+  isa.attend(whole);
+}
+
+// `sizes` has the queries, keys, depth and value depth. For q, k, v, factor, bias and the result in turn, `strides` has
+// those of a row and a column, and `starts` has for each head where its matrix begins.
+ffi::Error flash(int32_t isa_index, int32_t threads, float scale, bool zeroes_empty_rows, Numbers sizes, Numbers strides,
+                 Numbers starts, Array q, Array k, Array v, Array factor, Array bias, ffi::Result<Array> out) {
+  constexpr int kMatrices = 6;
+  if (!supported_isa(isa_index) || sizes.size() != 4 || strides.size() != 2 * kMatrices || starts.size() % kMatrices) return unfit();
+  const int64_t queries = sizes[0], keys = sizes[1], depth = sizes[2], value_depth = sizes[3], heads = starts.size() / kMatrices;
+  const Array* arrays[] = {&q, &k, &v, &factor, &bias, &*out};
+  const int64_t shapes[][2] = {{queries, depth}, {keys, depth}, {keys, value_depth}, {queries, keys}, {queries, keys}, {queries, value_depth}};
+  if (*std::min_element(sizes.begin(), sizes.end()) < 1 || (strides.back() != 1 && value_depth > 1)) return unfit();
+  for (size_t i = 0; i < starts.size(); ++i) {
+    const int m = i % kMatrices;
+    const int64_t count = arrays[m]->element_count();
+    if (!count && (arrays[m] == &factor || arrays[m] == &bias)) continue;
+    const int64_t last = starts[i] + (shapes[m][0] - 1) * strides[2 * m] + (shapes[m][1] - 1) * strides[2 * m + 1];
+    if (starts[i] < 0 || strides[2 * m] < 0 || strides[2 * m + 1] < 0 || last >= count) return unfit();
+  }
+  const int64_t blocks = ceil_div(queries, kQueryBlock);
+  parallel_for(threads, heads * blocks, [&](int64_t task) {
+    const int64_t* start = &starts[task / blocks * kMatrices];
+    const auto matrix = [&](int m) {
+      return Strided{arrays[m]->element_count() ? arrays[m]->typed_data() + start[m] : nullptr, strides[2 * m], strides[2 * m + 1]};
+    };
+    const AttentionBlock whole{matrix(0), matrix(1), matrix(2), matrix(3), matrix(4), out->typed_data() + start[5], strides[10],
+                               0, keys, depth, value_depth, scale, zeroes_empty_rows};
+    attend_part(supported_isa(isa_index)->dense, whole, queries, task % blocks);
+  });
+  return ffi::Error::Success();
+}
+
+// Each row of `qkv` has all its queries, then its keys, then its values. Sequence i is the rows from starts[i] to starts[i + 1].
+ffi::Error flash_packed(int32_t isa_index, int32_t threads, int32_t heads, float scale, Rows qkv, Starts starts,
+                        ffi::Result<Rows> out) {
+  const int64_t width = out->dimensions()[1], count = starts.element_count();
+  const int32_t* start = starts.typed_data();
+  if (!supported_isa(isa_index) || heads < 1 || !width || width % heads || qkv.dimensions()[1] != 3 * width || !count || start[0] < 0 ||
+      qkv.dimensions()[0] != out->dimensions()[0] || !std::is_sorted(start, start + count) || start[count - 1] > qkv.dimensions()[0]) {
+    return unfit();
+  }
+  std::vector<int64_t> tasks_before(count);
+  for (int64_t i = 1; i < count; ++i) tasks_before[i] = tasks_before[i - 1] + heads * ceil_div(start[i] - start[i - 1], kQueryBlock);
+  parallel_for(threads, tasks_before.back(), [&](int64_t task) {
+    const int64_t i = std::upper_bound(tasks_before.begin(), tasks_before.end(), task) - tasks_before.begin() - 1;
+    const int64_t length = start[i + 1] - start[i], blocks = ceil_div(length, kQueryBlock), depth = width / heads;
+    const int64_t own = task - tasks_before[i], column = own / blocks * depth;
+    const auto part = [&](int index) { return Strided{qkv.typed_data() + (3 * int64_t{start[i]} + index) * width + column, 3 * width, 1}; };
+    const AttentionBlock whole{part(0), part(1), part(2), {}, {}, out->typed_data() + start[i] * width + column, width,
+                               0, length, depth, depth, scale, false};
+    attend_part(supported_isa(isa_index)->dense, whole, length, own % blocks);
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+EXPORT_HANDLER(hloserve_flash);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_flash, flash,
+                              bind_kernel()
+                                  .Attr<float>("scale")
+                                  .Attr<bool>("zeroes_empty_rows")
+                                  .Attr<Numbers>("sizes")
+                                  .Attr<Numbers>("strides")
+                                  .Attr<Numbers>("starts")
+                                  .Arg<Array>()
+                                  .Arg<Array>()
+                                  .Arg<Array>()
+                                  .Arg<Array>()
+                                  .Arg<Array>()
+                                  .Ret<Array>());
+EXPORT_HANDLER(hloserve_flash_packed);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_flash_packed, flash_packed,
+                              bind_kernel().Attr<int32_t>("heads").Attr<float>("scale").Arg<Rows>().Arg<Starts>().Ret<Rows>());
+
+}  // namespace hloserve

@@ -1,0 +1,198 @@
+// The inner loops of attention that never stores its scores: a block of keys at a time, with a running softmax.
+//
+// A lane is a query. So the softmax sums nothing across lanes, and keys and values are read where they lie, in any
+// layout. Only the queries and the result are transposed.
+#pragma once
+
+#include "dense_tiles.h"
+
+namespace hloserve {
+namespace {
+
+constexpr float kHidden = -1e30f;  // A bias below this leaves nothing of a score.
+
+template <int Half>
+INLINE Floats interleave(Floats a, Floats b) {
+  Floats mixed;
+#ifdef __clang__
+  UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (i % 2 ? b : a)[Half * kLanes / 2 + i / 2];
+#else
+  Ints order{};
+  UNROLL for (int i = 0; i < kLanes; ++i) order[i] = i % 2 * kLanes + Half * kLanes / 2 + i / 2;
+  mixed = __builtin_shuffle(a, b, order);
+#endif
+  return mixed;
+}
+
+// Interleaving the two halves, once for each bit of an index, transposes a square.
+INLINE void transpose(Floats (&square)[kLanes]) {
+  UNROLL for (int size = 1; size < kLanes; size *= 2) {
+    Floats next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = interleave<1>(square[i], square[i + kLanes / 2]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+// Some columns of a matrix with a row for each query, as [columns][kQueryBlock]. Spare lanes repeat the last query.
+OWN_FUNCTION void gather_columns(Strided from, int queries, int64_t first, int64_t columns, float* out) {
+  const float* data = from.data + first * from.column_stride;
+  for (int query = 0; query < queries; query += kLanes) {
+    const auto row = [&](int lane) { return data + (query + lane < queries ? query + lane : queries - 1) * from.row_stride; };
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Floats square[kLanes];
+      if (from.column_stride == 1) {
+        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load_some(row(i) + column, columns - column);
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; ++i) save(out + (column + i) * kQueryBlock + query, square[i]);
+        continue;
+      }
+      for (int64_t i = column; i < column + kLanes && i < columns; ++i) {
+        for (int lane = 0; lane < kLanes; ++lane) out[i * kQueryBlock + query + lane] = row(lane)[i * from.column_stride];
+      }
+    }
+  }
+}
+
+// out[r] = out[r] * kept + the sum over i of matrix[r][i] * lanes[i]. Without `kept`, it starts from 0.
+template <int Rows, int Vectors>
+OWN_FUNCTION void multiply_lanes(Strided matrix, int64_t count, const float* lanes, const float* kept, float* out) {
+  Floats sums[Rows][Vectors] = {};
+  const float* x = matrix.data;
+  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, x += matrix.column_stride, lanes += kQueryBlock) {
+    Floats w[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(lanes + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats value = splat(x[r * matrix.row_stride]);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], value, sums[r][v]);
+    }
+  }
+  if (kept) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = multiply_add(load<Floats>(out + r * kQueryBlock + v * kLanes), load<Floats>(kept + v * kLanes), sums[r][v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) save(out + r * kQueryBlock + v * kLanes, sums[r][v]);
+  }
+}
+
+void multiply_queries(Strided matrix, int64_t rows, int64_t count, int queries, const float* lanes, const float* kept, float* out) {
+  in_groups(rows, [&](int64_t first, int64_t size) {
+    const Strided group{matrix.data + first * matrix.row_stride, matrix.row_stride, matrix.column_stride};
+    for (int query = 0; query < queries; query += kTileColumns) {
+      with_constant<kTileRows>(size, [&](auto height) {
+        with_constant<kTileVectors>((queries - query + kLanes - 1) / kLanes, [&](auto vectors) {
+          multiply_lanes<decltype(height)::value, decltype(vectors)::value>(
+              group, count, lanes + query, kept ? kept + query : nullptr, out + first * kQueryBlock + query);
+        });
+      });
+    }
+  });
+}
+
+// Applies score = combine(score, term) to a block. A term that is the same for every query needs no transposing.
+template <typename Combine>
+INLINE void combine_scores(Strided terms, int queries, int64_t first, int64_t keys, float* scores, float* spare, Combine combine) {
+  if (terms.row_stride) gather_columns(terms, queries, first, keys, spare);
+  for (int64_t key = 0; key < keys; ++key) {
+    const Floats shared = splat(terms.data[(first + key) * terms.column_stride]);
+    for (int64_t i = key * kQueryBlock; i < key * kQueryBlock + queries; i += kLanes) {
+      save(scores + i, combine(load<Floats>(scores + i), terms.row_stride ? load<Floats>(spare + i) : shared));
+    }
+  }
+}
+
+// Whether the bias hides all these keys, from queries that have each seen some other key.
+bool can_skip(const AttentionBlock& block, int64_t first, int64_t keys, const float* largest) {
+  const Strided bias = block.bias;
+  for (int query = block.queries - 1; query >= 0; --query) {
+    if (!(largest[query] > kHidden / 2)) return false;
+    if (query && !bias.row_stride) continue;
+    const float* row = bias.data + query * bias.row_stride + first * bias.column_stride;
+    int shown = 0;
+    for (int64_t key = 0; key < keys; ++key) shown |= !(row[key * bias.column_stride] < kHidden);
+    if (shown) return false;
+  }
+  return true;
+}
+
+// Turns a block of scores into weights relative to the largest so far, and says what is `kept` of the earlier ones.
+template <int Vectors>
+INLINE void weigh_scores(float* scores, int64_t keys, float* largest, float* totals, float* kept) {
+  Floats most[Vectors], total[Vectors] = {};
+  UNROLL for (int v = 0; v < Vectors; ++v) most[v] = load<Floats>(largest + v * kLanes);
+  for (int64_t key = 0; key < keys; ++key) {
+    UNROLL for (int v = 0; v < Vectors; ++v) most[v] = larger(load<Floats>(scores + key * kQueryBlock + v * kLanes), most[v]);
+  }
+  for (int64_t key = 0; key < keys; ++key) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* score = scores + key * kQueryBlock + v * kLanes;
+      const Floats weight = power_of_two((load<Floats>(score) - most[v]) * kLog2E);
+      save(score, weight);
+      total[v] += weight;
+    }
+  }
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Floats share = power_of_two((load<Floats>(largest + v * kLanes) - most[v]) * kLog2E);
+    save(kept + v * kLanes, share);
+    save(totals + v * kLanes, multiply_add(load<Floats>(totals + v * kLanes), share, total[v]));
+    save(largest + v * kLanes, most[v]);
+  }
+}
+
+void write_attention(const AttentionBlock& block, const float* mixed, const float* totals) {
+  for (int query = 0; query < block.queries; query += kLanes) {
+    const Floats total = load<Floats>(totals + query);
+    const Floats inverse = block.zeroes_empty_rows ? (total == 0 ? Floats{} : 1 / total) : 1 / total;
+    for (int64_t d = 0; d < block.value_depth; d += kLanes) {
+      Floats square[kLanes];
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Floats>(mixed + (d + i) * kQueryBlock + query) * inverse;
+      transpose(square);
+      UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (query + i < block.queries) save_some(block.out + (query + i) * block.out_stride + d, block.value_depth - d, square[i]);
+      }
+    }
+  }
+}
+
+void attend_block(const AttentionBlock& block) {
+  const int queries = block.queries;
+  float* q = block.scratch;  // Each part leaves room for a whole square at its end.
+  float* mixed = q + (block.depth + 16) * kQueryBlock;
+  float* scores = mixed + (block.value_depth + 16) * kQueryBlock;
+  float* spare = scores + kKeyBlock * kQueryBlock;
+  alignas(64) float largest[kQueryBlock], totals[kQueryBlock], kept[kQueryBlock];
+  for (int i = 0; i < kQueryBlock; ++i) largest[i] = -__FLT_MAX__, totals[i] = 0;  // Not -inf, which minus itself is NaN.
+
+  gather_columns(block.q, queries, 0, block.depth, q);
+  for (int64_t d = 0; d < block.depth; ++d) {
+    for (int64_t i = d * kQueryBlock; i < d * kQueryBlock + queries; i += kLanes) save(q + i, load<Floats>(q + i) * block.scale);
+  }
+  const int64_t blocks = (block.keys + kKeyBlock - 1) / kKeyBlock;
+  for (int64_t index = 0; index < blocks; ++index) {
+    const int64_t first = block.keys * index / blocks, keys = block.keys * (index + 1) / blocks - first;
+    if (block.bias.data && can_skip(block, first, keys, largest)) continue;
+    const Strided k = block.k, v = block.v;
+    multiply_queries({k.data + first * k.row_stride, k.row_stride, k.column_stride}, keys, block.depth, queries, q, nullptr, scores);
+    if (block.factor.data) {
+      combine_scores(block.factor, queries, first, keys, scores, spare, [](Floats score, Floats by) { return by == 0 ? by : score * by; });
+    }
+    if (block.bias.data) combine_scores(block.bias, queries, first, keys, scores, spare, [](Floats score, Floats bias) { return score + bias; });
+    for (int query = 0; query < queries; query += kTileColumns) {
+      with_constant<kTileVectors>((queries - query + kLanes - 1) / kLanes, [&](auto vectors) {
+        weigh_scores<decltype(vectors)::value>(scores + query, keys, largest + query, totals + query, kept + query);
+      });
+    }
+    const Strided transposed{v.data + first * v.row_stride, v.column_stride, v.row_stride};
+    multiply_queries(transposed, block.value_depth, keys, queries, scores, index ? kept : nullptr, mixed);
+  }
+  write_attention(block, mixed, totals);
+}
+
+}  // namespace
+}  // namespace hloserve

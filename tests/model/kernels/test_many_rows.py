@@ -1,0 +1,197 @@
+"""The kernels of encoders and tuned modules on every instruction set, against PyTorch in float64."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from model.kernels import calls
+from model.kernels.calls import Activation, Epilogue, Matrices, RowMap, Window
+from model.kernels.cpu import CpuKernels, instruction_sets
+from model.kernels.encoder import CpuEncoderKernels, XlaEncoderKernels
+from model.weights import strips
+
+CURVES = {
+    Activation("clamp", 0, 6): functional.relu6,
+    Activation("leaky_relu", 0.01): functional.leaky_relu,
+    Activation("gelu"): functional.gelu,
+    Activation("gelu_tanh"): lambda x: functional.gelu(x, approximate="tanh"),
+    Activation("swish", 1.702): lambda x: x * torch.sigmoid(1.702 * x),
+    Activation("hard_swish"): functional.hardswish,
+    Activation("sigmoid"): torch.sigmoid,
+    Activation("tanh"): torch.tanh,
+}
+
+
+@pytest.fixture(params=instruction_sets())
+def kernels(request):
+    return CpuKernels(request.param, 3)
+
+
+@pytest.fixture(params=[*instruction_sets(), None])
+def encoder(request):
+    return CpuEncoderKernels(CpuKernels(request.param, 3)) if request.param else XlaEncoderKernels()
+
+
+def normal(seed, *shapes):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def wide(*arrays):
+    return [torch.tensor(np.asarray(each, np.float64)) for each in arrays]
+
+
+def assert_close(actual, expected, tolerance=3e-6):
+    expected = np.asarray(expected)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 5, 3), (29, 700, 161), (300, 48, 64)])
+def test_a_dense_layer_with_everything_around_it(kernels, rows, inputs, outputs):
+    arrays = normal(0, (rows, inputs), inputs, inputs, (outputs, inputs), outputs, *[(rows, outputs)] * 3)
+    x, gain, shift, weight, *after = arrays
+    call = calls.dense(
+        x, RowMap(gain, shift, "layer_norm", 0.1), strips.pack(weight), Epilogue(*after, Activation("gelu"))
+    )
+    product, normed = kernels.run(call)
+    x, gain, shift, weight, bias, addend, factor, residual = wide(*arrays)
+    expected = functional.layer_norm(x, [inputs], gain, shift, 0.1)
+    assert_close(normed, expected)
+    assert_close(product, functional.gelu(expected @ weight.T + bias + addend) * factor + residual)
+
+
+def test_activations_over_the_whole_range(kernels):
+    sizes = np.concatenate([np.linspace(0, 16, 4001), np.logspace(-20, 12, 500)])
+    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)
+    for activation, reference in CURVES.items():
+        (actual,) = kernels.run(calls.map_rows(x, RowMap(), Epilogue(activation=activation)))
+        np.testing.assert_allclose(actual, reference(*wide(x)), rtol=2e-6, atol=4e-7, err_msg=activation.name)
+
+
+def test_softmax_and_rms_norm(kernels):
+    (x,) = normal(0, (7, 83))
+    assert_close(
+        kernels.run(calls.map_rows(x, RowMap(None, None, "rms_norm", 0.5), Epilogue()))[0],
+        functional.rms_norm(*wide(x), [83], eps=0.5),
+    )
+    x[0, 3:], x[1], x[2] = -np.inf, x[1] + 1e4, -np.inf
+    (actual,) = kernels.run(calls.map_rows(x, RowMap(function="softmax"), Epilogue()))
+    np.testing.assert_allclose(actual, torch.softmax(*wide(x), -1), rtol=2e-6)
+    (actual,) = kernels.run(calls.map_rows(x, RowMap(function="safe_softmax"), Epilogue()))
+    np.testing.assert_allclose(actual, torch.softmax(*wide(x), -1).nan_to_num(), rtol=2e-6)
+
+
+@pytest.mark.parametrize(("entries", "blocks"), [(2, 0), (3, 1), (16, 9), (200, 0), (0, 27)])
+def test_codes_give_the_product_with_the_weights_that_they_stand_for(kernels, entries, blocks):
+    x, tables, scales, zeros = normal(0, (5, 3, 3, 33), (5, entries), (70, blocks), (70, blocks))
+    codes = np.random.default_rng(0).integers(0, entries or 256, (70, 297), np.uint8)
+    weight = np.take_along_axis(tables.repeat(16, axis=0)[:70], codes, 1) if entries else codes.view(np.int8)
+    if blocks:
+        weight = (weight - zeros.repeat(297 // blocks, axis=1)) * scales.repeat(297 // blocks, axis=1)
+    matrix = strips.pack_codes(codes, tables if entries else None, *(scales, zeros) * bool(blocks))
+    expected = x.reshape(5, -1).astype(float) @ weight.T
+    assert_close(kernels.run(calls.dense(x.reshape(5, -1), RowMap(), matrix, Epilogue()))[0], expected)
+    window = Window((3, 3), (1, 1), (1, 1), (0, 0))  # Its stretches begin in the middle of a word.
+    assert_close(kernels.run(calls.convolve(x, window, matrix, Epilogue(), (5, 1, 1, 70)))[0][:, 0, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("channels", "window"),
+    [
+        (3, Window((7, 7), (2, 2), (1, 1), (3, 3))),
+        (40, Window((3, 2), (1, 3), (2, 2), (1, 0))),
+        (130, Window((1, 1), (2, 1), (1, 1), (0, 0))),
+    ],
+)
+def test_windows(kernels, channels, window):
+    x, weight, depthwise = normal(0, (2, 11, 14, channels), (21, *window.size, channels), (*window.size, channels))
+    image, geometry = wide(x)[0].permute(0, 3, 1, 2), (window.strides, window.padding, window.dilations)
+
+    expected = functional.conv2d(image, wide(weight)[0].permute(0, 3, 1, 2), None, *geometry).permute(0, 2, 3, 1)
+    for storage, tolerance in (("float32", 3e-6), ("q8_0", 0.02)):
+        call = calls.convolve(x, window, strips.pack(weight, storage), Epilogue(), tuple(expected.shape))
+        assert_close(kernels.run(call)[0], expected, tolerance)
+
+    filters = wide(depthwise)[0].permute(2, 0, 1)[:, None]
+    expected = functional.conv2d(image, filters, None, *geometry, channels).permute(0, 2, 3, 1)
+    assert_close(kernels.run(calls.slide(x, window, depthwise, Epilogue(), tuple(expected.shape)))[0], expected)
+    expected = functional.max_pool2d(image, window.size, *geometry).permute(0, 2, 3, 1)
+    assert_close(kernels.run(calls.slide(x, window, None, Epilogue(), tuple(expected.shape)))[0], expected, 0)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3), (70, 250)])
+def test_attention_with_strides_masks_and_empty_rows(kernels, queries, keys):
+    q, k, v, bias = normal(0, (queries, 2, 20), (20, keys), (2, keys, 9), (queries, keys))
+    factor = np.arange(keys, dtype=np.float32) % 3
+    bias[np.triu_indices(queries, 2, keys)] = -np.inf
+    bias[5:6] = -np.inf
+    operands = [
+        Matrices(q, [0, 20], (40, 1)),
+        Matrices(k, [0, 0], (1, keys)),
+        Matrices(v, [0, 9 * keys], (9, 1)),
+        Matrices(factor, [0, 0], (0, 1)),
+        Matrices(bias, [0, 0], (keys, 1)),
+    ]
+    out = Matrices(np.empty((queries, 2, 9)), [0, 9], (18, 1))
+    q, k, v, factor, bias = wide(q, k, v, factor, bias)
+    expected = (torch.softmax(0.3 * q.transpose(0, 1) @ k * factor + bias, -1) @ v).transpose(0, 1)
+    for zeroes in (False, True):
+        (actual,) = kernels.run(calls.flash(operands, out, (queries, keys, 20, 9), 0.3, zeroes_empty_rows=zeroes))
+        np.testing.assert_allclose(actual, expected.nan_to_num() if zeroes else expected, atol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("format", "tolerance"), [("float32", 3e-6), ("bfloat16", 0.01), ("float16", 1e-3), ("q8_0", 0.02)]
+)
+def test_an_encoders_linear_layer(encoder, format, tolerance):
+    x, weight, bias, residual = normal(0, (40, 1100), (70, 1100), 70, (40, 70))
+    matrix = encoder.pack(weight, format)
+    assert sum(each.nbytes for each in jax.tree.leaves(matrix)) == encoder.packed_bytes(70, 1100, format)
+    actual = encoder.linear(x, matrix, bias, activation="relu", residual=residual, live=np.int32(33))
+    assert_close(actual[:33], (np.maximum(x.astype(float) @ weight.T + bias, 0) + residual)[:33], tolerance)
+    if encoder.skips_padding:
+        alone = encoder.linear(x[17:18], matrix, bias, activation="relu", residual=residual[17:18])
+        np.testing.assert_array_equal(alone[0], actual[17])
+
+
+def test_packed_sequences_each_get_what_they_would_alone(encoder):
+    qkv, gain, bias = normal(0, (240, 3 * 52), 156, 156)
+    starts = np.int32([0, 1, 1, 131, 200, 200])
+    qkv[200:] = np.nan
+
+    @jax.jit
+    def run(qkv, starts):
+        return encoder.attention(
+            encoder.layer_norm(qkv, gain, bias, 0.1, live=starts[-1]), starts, heads=2, scale=26**-0.5
+        )
+
+    actual = run(qkv, starts)
+    for begin, end in ((0, 1), (1, 131), (131, 200)):
+        normed = functional.layer_norm(*wide(qkv[begin:end]), [156], *wide(gain, bias), 0.1)
+        mixed = functional.scaled_dot_product_attention(*normed.reshape(-1, 3, 2, 26).permute(1, 2, 0, 3))
+        assert_close(actual[begin:end], mixed.transpose(0, 1).reshape(-1, 52))
+    if encoder.skips_padding:
+        alone = run(np.roll(qkv, -131, axis=0), np.int32([0, 69, 69, 69, 69, 69]))
+        np.testing.assert_array_equal(alone[:69], actual[131:200])
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
+def test_arguments_that_do_not_fit_are_refused():
+    kernels = CpuKernels(instruction_sets()[0], 1)
+    x, weight = normal(0, (4, 6), (3, 6))
+    rows = Matrices(x, [0], (6, 1))
+    for call in (
+        calls.dense(x[:, :5], RowMap(), strips.pack(weight), Epilogue()),
+        calls.dense(x, RowMap(), strips.pack(weight), Epilogue(residual=x)),
+        calls.map_rows(x, RowMap(), Epilogue(activation=Activation("clamp", 0, math.inf)), np.int32(5)),
+        calls.flash(
+            [rows, rows._replace(starts=[1]), rows, None, None], rows, (4, 4, 6, 6), 1, zeroes_empty_rows=False
+        ),
+        calls.flash_packed(x, np.int32([0, 5]), 1, 1),
+    ):
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit"):
+            jax.block_until_ready(kernels.run(call))

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from checkpoints.progress import with_progress
 from checkpoints.tokenizer import Tokenizer
+from model.encoder_spec import EncoderSpec
 from model.spec import ModelSpec, Shape
 from model.weights.formats import FORMATS, Format, Tensor
 
@@ -32,3 +34,28 @@ class Checkpoint:
     def read_tensors(self, action: str = "Loading weights") -> Iterator[tuple[str, Tensor]]:
         for name, stored in with_progress(self.tensors.items(), action):
             yield name, stored.read()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """What surrounds an encoder: the prompts before it, and the pooling and further layers after it."""
+
+    task: Literal["embed", "rerank"]
+    modes: tuple[str, ...]  # Of pooling.
+    pools_prompt: bool
+    stages: tuple[Callable[[np.ndarray], np.ndarray], ...]  # Applied in turn to the pooled vector.
+    normalises: bool  # After those.
+    dimensions: int  # How many of the result's numbers are kept.
+    prompts: Mapping[str, str]  # By name.
+    default_prompt: str
+
+
+@dataclass(frozen=True)
+class EncoderCheckpoint:
+    name: str
+    spec: EncoderSpec
+    tensors: Mapping[str, StoredTensor]  # Under the names of `EncoderSpec.weights`.
+    tokenizer: Tokenizer
+    pipeline: Pipeline
+    max_length: int  # In tokens, with the special ones.
+    has_token_types: bool = False  # If not, both strings of a pair have the type 0.

@@ -62,3 +62,8 @@ def read_json(path: Path, schema: type[Schema], version: int | None = None) -> S
         if version and (found := _Versioned.model_validate_json(text).format_version) != version:
             raise InputError(f"it has format version {found}, and this hloserve reads {version}; upgrade it")
         return schema.model_validate_json(text)
+
+
+def read_json_if_there(path: Path, schema: type[Schema]) -> Schema:
+    """Without the file, every field has its default."""
+    return read_json(path, schema) if path.exists() else schema()

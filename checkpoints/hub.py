@@ -11,11 +11,13 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
-from checkpoints.formats import huggingface, orbax_folder, peft
+from checkpoints.formats import huggingface, orbax_folder, peft, sentence_transformers
 from checkpoints.formats.gguf_config import families_of
 from checkpoints.formats.gguf_file import part_names
 from checkpoints.formats.gguf_header import first_value
-from checkpoints.tokenizers.huggingface import PIECES, SETTINGS_FILES, VOCABULARY
+from checkpoints.formats.huggingface_encoder import is_encoder, read_encoder_config
+from checkpoints.tokenizers.encoders import WORD_PIECES
+from checkpoints.tokenizers.huggingface import PIECES, SETTINGS, SETTINGS_FILES, VOCABULARY
 from model.errors import InputError, about
 
 # owner/name, then the path of a GGUF file, or a colon and its quantisation. Ollama's users write the host as well.
@@ -34,7 +36,12 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
         return repository.fetch(repository.files)
     folder = repository.fetch([huggingface.CONFIG])
     try:
-        family, _ = huggingface.read_family(folder)
+        if is_encoder(folder):
+            rename = read_encoder_config(folder).weight_name
+            repository.fetch_any([*sentence_transformers.SETTINGS_FILES, SETTINGS])
+            repository.fetch_any(sentence_transformers.module_files(folder, repository.files))
+        else:
+            rename = huggingface.read_family(folder)[0].weight_name
     except InputError as error:  # The path in the cache would tell the user nothing.
         raise InputError(str(error).replace(str(folder), repository.name)) from error
     if not needs_weights:
@@ -42,7 +49,7 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
     if huggingface.SINGLE_FILE in repository.files:
         weights = [huggingface.SINGLE_FILE]
     elif huggingface.INDEX in repository.files:
-        weights = huggingface.shards_in_use(repository.fetch([huggingface.INDEX]), family)
+        weights = huggingface.shards_in_use(repository.fetch([huggingface.INDEX]), rename)
     else:
         raise repository.lacks(f"{huggingface.SINGLE_FILE} (pickled .bin weights are not read)")
     return repository.fetch([*_tokenizer_files(repository), *weights])
@@ -94,6 +101,11 @@ class _Repository:
             folder = path.parents[name.count("/")]
             self._revision = folder.name  # The commit, so that a push in between cannot mix two.
         return folder
+
+    def fetch_any(self, names: Iterable[str]) -> None:
+        """Those of the files that it has."""
+        if present := [name for name in names if name in self.files]:
+            self.fetch(present)
 
     def first_bytes(self, name: str) -> bytes:
         """Of a file that is not in the cache. Empty if they cannot be had, which the download will then explain."""
@@ -194,5 +206,5 @@ def _fetch_gguf(repository: _Repository, name: str) -> Path:
 
 
 def _tokenizer_files(repository: _Repository) -> list[str]:
-    vocabulary = VOCABULARY if VOCABULARY in repository.files else PIECES
-    return [name for name in (vocabulary, *SETTINGS_FILES) if name in repository.files]
+    vocabularies = [name for name in (VOCABULARY, PIECES, WORD_PIECES) if name in repository.files]
+    return [*vocabularies[:1], *(name for name in SETTINGS_FILES if name in repository.files)]

@@ -10,7 +10,7 @@ from checkpoints.checkpoint import StoredTensor
 from model.errors import InputError
 from model.families.family import WeightNames
 from model.rope import halves_to_pairs
-from model.spec import ModelSpec, Shape, split_name
+from model.spec import ModelSpec, Shape, WeightSpec, split_name
 from model.weights.formats import Tensor
 
 
@@ -37,16 +37,30 @@ def match_tensors(spec: ModelSpec, found: Mapping[str, StoredTensor], names: Wei
         axis = max(0, len(shapes[0]) - 2)  # That of the rows.
         fused = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
         if "{expert}" in stored_name:
-            whole = _stacked([_take(left, stored_name.format(expert=each), fused[1:]) for each in range(fused[0])])
+            whole = _stacked(
+                [take_tensor(left, stored_name.format(expert=each), fused[1:]) for each in range(fused[0])]
+            )
         else:
-            whole = _take(left, stored_name, fused)
+            whole = take_tensor(left, stored_name, fused)
         first = 0
         for name, shape in zip(members, shapes, strict=True):
             tensors[name] = whole if shape == fused else _rows(whole, shape, axis, first)
             first += shape[axis]
-    if left:
-        raise InputError(f"{len(left)} tensor(s) have no place in this model, such as {next(iter(left))}")
+    _refuse_leftovers(left)
     return {name: tensors[name] for name in spec.weights}
+
+
+def join_tensors(
+    weights: Mapping[str, WeightSpec], found: Mapping[str, StoredTensor], names: WeightNames
+) -> dict[str, StoredTensor]:
+    """As `match_tensors`, where a weight's several names are those of its parts, which are joined by rows."""
+    tensors, left = {}, dict(found)
+    for name, (shape, *_) in weights.items():
+        stored_names = names_in_file(name, names)
+        parts = [take_tensor(left, each, (shape[0] // len(stored_names), *shape[1:])) for each in stored_names]
+        tensors[name] = _joined(parts, shape) if len(parts) > 1 else parts[0]
+    _refuse_leftovers(left)
+    return tensors
 
 
 def pair_order(spec: ModelSpec, dims: int) -> np.ndarray:
@@ -72,7 +86,8 @@ def rotate_pairs(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> dict[s
     }
 
 
-def _take(left: dict[str, StoredTensor], stored_name: str, shape: Shape) -> StoredTensor:
+def take_tensor(left: dict[str, StoredTensor], stored_name: str, shape: Shape) -> StoredTensor:
+    """Removes it from those that are left."""
     if not (stored := left.pop(stored_name, None)):
         raise InputError(f"the tensor {stored_name} is missing")
     if stored.shape != shape:
@@ -80,6 +95,16 @@ def _take(left: dict[str, StoredTensor], stored_name: str, shape: Shape) -> Stor
             f"the tensor {stored_name} has shape {list(stored.shape)}, but the configuration needs {list(shape)}"
         )
     return stored
+
+
+def _refuse_leftovers(left: Mapping[str, StoredTensor]) -> None:
+    if left:
+        raise InputError(f"{len(left)} tensor(s) have no place in this model, such as {next(iter(left))}")
+
+
+def _joined(parts: list[StoredTensor], shape: Shape) -> StoredTensor:
+    stack = _stacked(parts)
+    return replace(stack, shape=shape, read=lambda: Tensor(stack.format, stack.read().data.reshape(shape)))
 
 
 def _stacked(parts: list[StoredTensor]) -> StoredTensor:

@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from checkpoints import hub
-from checkpoints.checkpoint import Checkpoint
+from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
 from checkpoints.files import local_path, reading
 from checkpoints.formats import huggingface, meta, orbax_folder, peft
 from checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
+from checkpoints.formats.huggingface_encoder import is_encoder, open_encoder
 from checkpoints.tokenizer import Tokenizer
 from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
 from checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
@@ -17,6 +18,16 @@ from model.weights.adapters import Adapter
 
 
 def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision: str | None = None) -> Checkpoint:
+    """Opens a decoder's checkpoint."""
+    checkpoint = open_any_checkpoint(source, needs_weights=needs_weights, revision=revision)
+    if isinstance(checkpoint, EncoderCheckpoint):
+        raise InputError(f"{source} is an encoder, which generates no text; only `hloserve serve` and `plan` take one")
+    return checkpoint
+
+
+def open_any_checkpoint(
+    source: str | Path, *, needs_weights: bool = True, revision: str | None = None
+) -> Checkpoint | EncoderCheckpoint:
     """Without `needs_weights`, a Hugging Face model's config.json is enough."""
     path, name = _existing(source), str(source)
     if path and revision:
@@ -24,7 +35,7 @@ def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision:
     is_config_only = not needs_weights and not (path and any(map(any, map(path.glob, huggingface.WEIGHT_FILES))))
     path = path or hub.fetch_checkpoint(name, revision, needs_weights=needs_weights)
     if path.is_file() and any(map(path.match, [huggingface.CONFIG, *huggingface.WEIGHT_FILES, *meta.FILES[:2]])):
-        return replace(open_checkpoint(path.parent, needs_weights=needs_weights), name=name)
+        return replace(open_any_checkpoint(path.parent, needs_weights=needs_weights), name=name)
     if path.suffix in (".safetensors", ".json", ".pth", ".bin") and path.is_file():
         raise InputError(f"{source} is not read by itself; name the folder of a checkpoint")
     if path.is_file():
@@ -33,6 +44,8 @@ def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision:
         return orbax_folder.open_orbax(path, name)
     is_meta = (path / "params.json").exists()
     if (path / huggingface.CONFIG).exists() and (not is_meta or any(path.glob("model*.safetensors"))):
+        if is_encoder(path):
+            return open_encoder(path, name, is_config_only=is_config_only)
         return (huggingface.open_config if is_config_only else huggingface.open_huggingface)(path, name)
     if is_meta:
         return meta.open_meta(path, name)

@@ -24,6 +24,14 @@ def one_template(default: str | None, tool_use: str | None) -> str | None:
     return f"{{% if tools is not none %}}\n{tool_use}{{%+ else %}}\n{otherwise}{{%+ endif %}}"
 
 
+def check_encodable(text: str) -> None:
+    """JSON can spell strings that are not Unicode, and the tokenizer fails on those without saying why."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text has half of a surrogate pair at character {error.start}") from error
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     """Without a `backend`, only token ids go in, and the text that comes out is empty."""
@@ -48,10 +56,7 @@ class Tokenizer:
     def encoding(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
         if not self.backend:
             raise InputError("this model has no tokenizer; send a list of token ids, or name one with --tokenizer")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text has half of a surrogate pair at character {error.start}") from error
+        check_encodable(text)
         # Unlike encode, encode_batch lets other threads run meanwhile.
         return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 

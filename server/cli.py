@@ -40,7 +40,7 @@ def serve(
         list[str] | None,
         typer.Argument(
             metavar="[SOURCE]...",
-            help="A Hugging Face id or a checkpoint, and any modules.",
+            help="Hugging Face ids or checkpoints of decoders and encoders, and any modules.",
             show_default=DEFAULT_SOURCE,
         ),
     ] = None,
@@ -87,7 +87,7 @@ def serve(
     process_id: Annotated[int, option("PROCESS_ID", "Which this is. 0 serves HTTP.")] = 0,
     replicas: Annotated[int | None, option("REPLICAS", "Run this many copies under Ray Serve.", min=1)] = None,
 ) -> None:
-    """Serve a model, and any modules, over HTTP."""
+    """Serve models and modules over HTTP."""
     if bool(coordinator) != (processes > 1) or (process_id and not coordinator):
         raise InputError("several processes need all of --coordinator, --processes and --process-id")
     if coordinator and (replicas or execute_module or len(sources or ()) > 1):
@@ -106,7 +106,7 @@ def serve(
         tensor_parallel=tensor_parallel,
     )
     settings = Settings(
-        sources=tuple(sources or [os.environ.get("HLOSERVE_SOURCE") or DEFAULT_SOURCE]),
+        sources=_or_default(sources),
         options=options,
         weights=weights,
         tokenizer=tokenizer,
@@ -135,6 +135,10 @@ def serve(
         from server.replicas import serve_replicas
 
         serve_replicas(settings, replicas)
+
+
+def _or_default(sources: Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(sources or [os.environ.get("HLOSERVE_SOURCE") or DEFAULT_SOURCE])
 
 
 def _named_adapters(options: Sequence[str]) -> dict[str, str]:
@@ -187,7 +191,10 @@ def generate(
 
 
 def plan(
-    source: Source = DEFAULT_SOURCE,
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SOURCE]...", help="The models of one server.", show_default=DEFAULT_SOURCE),
+    ] = None,
     weights: WeightsOption = None,
     revision: RevisionOption = None,
     quant: QuantOption = None,
@@ -204,10 +211,9 @@ def plan(
 ) -> None:
     """Show the memory that serving would take, without loading the weights."""
     from checkpoints.files import local_path
-    from checkpoints.sources import open_checkpoint
     from hlo.formats.sources import is_program
     from hlo.verify.source import open_source
-    from server.engine.startup import plan_ahead
+    from server.planning import open_checkpoints, plan_ahead
 
     options = Options(
         quant=quant,
@@ -217,12 +223,11 @@ def plan(
         max_batch=max_batch,
         max_context=max_context,
     )
-    is_module = weights or is_program(local_path(source))
-    if is_module:
-        checkpoint = open_source(source, weights, revision=revision)
-    else:
-        checkpoint = open_checkpoint(source, needs_weights=False, revision=revision)
-    made = plan_ahead(checkpoint, options, None if device_memory is None else int(device_memory * 1e9))
+    named = _or_default(sources)
+    modules = [each for each in named if is_program(local_path(each))] or named[: bool(weights)]
+    checkpoints = open_checkpoints([each for each in named if each not in modules], revision, needs_weights=False)
+    checkpoints += [open_source(each, weights, revision=revision) for each in modules]
+    made = plan_ahead(checkpoints, options, None if device_memory is None else int(device_memory * 1e9))
     typer.echo(json.dumps(made.summary()) if as_json else made.describe())
     if made.shortfall and not as_json:
         typer.echo(f"\nServing would be refused: {made.shortfall}")

@@ -1,31 +1,36 @@
-"""From the sources that the operator names to a ready service: at most one engine, and every module."""
+"""From the sources that the operator names to a ready service: its decoders, its encoders and its modules."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import jax
 
+from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
 from hlo.formats.program import Program
 from hlo.run.weight_store import WeightStore
 from hlo.verify.source import VerifiedModule, choose_tokenizer, examine, open_source
 from hlo.verify.weights import input_ports, with_checkpoint
-from model.devices import device_name, own_devices
+from model.devices import device_name, own_devices, platform_of
 from model.errors import InputError
 from server.api.service import Service
+from server.encoders.plan import EncoderPlan
+from server.encoders.served import ServedEncoder
 from server.engine.engine import Engine
 from server.engine.module_runner import ModuleRunner
 from server.engine.peers import Peers
-from server.engine.startup import start_runner
+from server.engine.startup import free_memory, start_runner
+from server.engine.timeshare import Timeshare
 from server.modules.register import make_models
+from server.planning import AnyCheckpoint, open_checkpoints, plan_server
 from server.settings import Settings
 from server.sources import open_sources
 
 
 def load(service: Service, settings: Settings, peers: Peers) -> None:
-    checkpoint, programs, batch_axes = open_sources(settings)
+    sources, programs, batch_axes = open_sources(settings)
     loader = _Loader(service, settings, peers, own_devices(peers.devices)[0], batch_axes)
     service.device = device_name(loader.device)
-    if checkpoint:
-        loader.start_tuned(checkpoint)
+    loader.start_checkpoints(open_served_checkpoints(sources, settings))
     try_to_generate = loader.try_executing if settings.execute_module else loader.try_tuned
     reasons = []
     for program in programs:
@@ -41,6 +46,22 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     service.is_loaded = True
 
 
+def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[AnyCheckpoint]:
+    """Reads no weights. --tokenizer is for the first decoder."""
+    checkpoints = open_checkpoints(sources, settings.options.revision)
+    if taken := settings.options.lora.keys() & {each.name for each in checkpoints[1:]}:
+        raise InputError(f"the adapter {min(taken)}: that is another model's name")
+    for index, each in enumerate(checkpoints):
+        if isinstance(each, Checkpoint):
+            if settings.execute_module:
+                raise InputError(f"{each.name} is not a module, and with --execute-module only a module generates")
+            checkpoints[index] = replace(each, tokenizer=choose_tokenizer(each.tokenizer, settings.tokenizer))
+            break
+    if settings.cluster and any(isinstance(each, EncoderCheckpoint) for each in checkpoints):
+        raise InputError("several processes share a decoder, and an encoder runs in one")
+    return checkpoints
+
+
 @dataclass
 class _Loader:
     """Both `try_` methods add the module's models, and return why it does not generate, if so."""
@@ -50,6 +71,8 @@ class _Loader:
     peers: Peers
     device: jax.Device
     batch_axes: dict[str, int]
+    timeshare: Timeshare = field(default_factory=Timeshare)
+    memory: int | None = None  # What the encoders leave of the device's.
 
     def add_models(self, program: Program, *, is_spare: bool = False, remark: str = "") -> None:
         service, axis = self.service, self.batch_axes.get(program.name)
@@ -70,16 +93,35 @@ class _Loader:
         else:
             self.add_models(program)
 
-    def start_tuned(self, source: str | VerifiedModule) -> None:
-        settings = self.settings
-        checkpoint = open_source(source, tokenizer=settings.tokenizer, revision=settings.options.revision)
-        runner = start_runner(checkpoint, settings.options, self.peers)
-        self.service.engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, settings.options)
-        self.peers.on_loss = self.service.engine.loop.abandon
+    def start_checkpoints(self, checkpoints: Sequence[AnyCheckpoint]) -> None:
+        if not checkpoints:
+            return
+        options = self.settings.options
+        whole = plan_server(checkpoints, options, platform_of(self.device), free_memory(self.peers))
+        if whole.shortfall:
+            raise InputError(whole.shortfall)
+        for each in checkpoints:
+            if isinstance(plan := whole.plans[each.name], EncoderPlan):
+                assert isinstance(each, EncoderCheckpoint)
+                self.service.encoders[each.name] = ServedEncoder(each, plan, self.device, options, self.timeshare)
+            else:
+                assert isinstance(each, Checkpoint)
+                self.start_tuned(each, plan.memory)
+        self.memory = whole.memory - whole.total_bytes
+
+    def start_tuned(self, checkpoint: Checkpoint, memory: int | None) -> None:
+        """The adapters are the first decoder's."""
+        service, options = self.service, self.settings.options
+        runner = start_runner(checkpoint, replace(options, lora={}) if service.engine else options, self.peers, memory)
+        engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, options, self.timeshare)
+        if service.engine:
+            service.further_engines.append(engine)
+        else:
+            service.engine, self.peers.on_loss = engine, engine.loop.abandon
 
     def try_tuned(self, examined: VerifiedModule) -> str | None:
         if not (problem := examined.problem()):
-            self.start_tuned(examined)
+            self.start_tuned(open_source(examined, tokenizer=self.settings.tokenizer), self.memory)
         remark = f". On the tuned path: {problem}" if examined.report.verdict == "match" else ""
         self.add_models(_with_weights(examined), is_spare=not problem, remark=remark)
         return problem
@@ -96,7 +138,7 @@ class _Loader:
             runner = ModuleRunner(model, ports, settings.options, service.device)
         except InputError as error:
             return f"{program.path} cannot generate: {error}"
-        service.engine = Engine.around(runner, str(program.path), tokenizer, settings.options)
+        service.engine = Engine.around(runner, str(program.path), tokenizer, settings.options, self.timeshare)
         return None
 
 
@@ -110,12 +152,16 @@ def _with_weights(examined: VerifiedModule) -> Program:
 
 def _check_outcome(service: Service, settings: Settings, reasons: str) -> None:
     options = settings.options
-    tunes = options.quant or options.dtype or options.lora or options.tensor_parallel > 1
+    tunes = options.lora or options.tensor_parallel > 1 or ((options.quant or options.dtype) and not service.encoders)
     if tunes and (settings.execute_module or not service.engine):
         raise InputError(
             f"--quant, --dtype, --lora and --tensor-parallel are for a decoder on the tuned path. {reasons}".strip()
         )
     if not service.engine and settings.execute_module:
         raise InputError(reasons)
+    if not service.engine and not reasons and settings.tokenizer:
+        raise InputError("--tokenizer is for a decoder, and an encoder needs its own")
     if not service.engine:
-        service.no_engine = f"{reasons} With --execute-module, a module generates by itself."
+        service.no_engine = (
+            f"{reasons} With --execute-module, a module generates by itself." if reasons else "No SOURCE is a decoder."
+        )

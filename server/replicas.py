@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from hlo.verify.source import open_source
 from model import machine
 from model.errors import InputError
 from server import logs
@@ -22,7 +21,7 @@ from server.api.app import create_app
 from server.api.service import Service
 from server.engine.options import DEFAULT_BATCH
 from server.engine.peers import find_peers
-from server.load import load
+from server.load import load, open_served_checkpoints
 from server.serve import announce, announce_address, finish_requests, listen
 from server.settings import Settings
 from server.sources import open_sources
@@ -62,8 +61,7 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
     logs.configure(settings.log_level, settings.log_format)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if is_own := "RAY_ADDRESS" not in os.environ:
-        if checkpoint := open_sources(settings).checkpoint:  # Ray would bury the reason in its tracebacks.
-            open_source(checkpoint, tokenizer=settings.tokenizer, revision=settings.options.revision)
+        open_served_checkpoints(open_sources(settings).checkpoints, settings)  # Ray would bury the reason.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps Ray's own ports on loopback.
     else:
         _reach(os.environ["RAY_ADDRESS"])
@@ -143,7 +141,8 @@ def _deploy(settings: Settings, replicas: int, is_own: bool) -> Any:
         num_replicas=replicas,
         ray_actor_options={"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0), "resources": needs},
         # More than a replica holds, so that it answers 429 itself and Ray queues nothing.
-        max_ongoing_requests=2 * (options.max_batch or DEFAULT_BATCH) + 2 * options.max_queue + 1,
+        max_ongoing_requests=(len(settings.sources) + 1) * ((options.max_batch or DEFAULT_BATCH) + options.max_queue)
+        + 1,
         health_check_period_s=_HEALTH_SECONDS,
         graceful_shutdown_timeout_s=settings.drain_timeout,
         max_constructor_retry_count=1 if is_own else 3,

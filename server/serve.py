@@ -90,12 +90,12 @@ def http_server(service: Service, settings: Settings) -> uvicorn.Server:
 
 
 def finish_requests(service: Service, seconds: float) -> None:
-    """Meanwhile new requests and readiness checks get a 503. Generations that outlast the time end with an error."""
+    """Meanwhile new requests and readiness checks get a 503. Those that outlast the time end with an error."""
     service.is_draining, deadline = True, time.monotonic() + seconds
     while service.requests_in_flight and time.monotonic() < deadline:
         time.sleep(0.02)
-    if service.requests_in_flight and service.engine:
-        service.engine.loop.abandon(STOPPING, UnavailableError)
+    for loop in service.loops if service.requests_in_flight else ():
+        loop.abandon(STOPPING, UnavailableError)
 
 
 def _on_signal(handler: Callable[..., None]) -> None:
@@ -129,13 +129,17 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def announce(service: Service) -> None:
-    if engine := service.engine:
+    for engine in service.engines:
         facts, limits = engine.facts, engine.limits
         logger.info("%s: %s on %s, %s", engine.name, facts.dtype, facts.device, facts.kernels)
         logger.info(
             "Batches of up to %d, a context of %d tokens, %s", limits.max_batch, limits.max_context, facts.memory
         )
-    else:
+    for name, encoder in service.encoders.items():
+        plan = encoder.plan
+        logger.info("%s: %s on %s, %s", name, plan.format, service.device, plan.kernels.name)
+        logger.info("It %ss texts of up to %d tokens", encoder.pipeline.task, plan.max_length)
+    if not service.engine:
         logger.info(
             "/generate is off: %s", textwrap.shorten(service.no_engine, 300, placeholder=" ... (/info has the rest)")
         )

@@ -1,4 +1,4 @@
-"""What the operator named: at most one checkpoint, and modules with the options that are meant for each."""
+"""What the operator named: checkpoints, and modules with the options that are meant for each."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from server.settings import Settings
 
 
 class Sources(NamedTuple):
-    checkpoint: str | None
+    checkpoints: list[str]
     programs: list[Program]
     batch_axes: dict[str, int]  # By the program's name.
 
@@ -22,14 +22,12 @@ class Sources(NamedTuple):
 def open_sources(settings: Settings) -> Sources:
     checkpoints = [source for source in settings.sources if not is_program(local_path(source))]
     programs = _open_programs([source for source in settings.sources if source not in checkpoints])
-    if len(checkpoints) > 1 or (checkpoints and settings.execute_module):
-        raise InputError(f"{checkpoints[-1]} is not a module, and one server generates with one model")
     if not programs and (settings.batch_axes or settings.inputs or settings.weights):
         raise InputError("--batch-axis, --inputs and --weights go with a module, and no SOURCE is one")
     axes = _by_model("--batch-axis", settings.batch_axes, programs, str.isdecimal)
     inputs = _by_model("--inputs", settings.inputs, programs, lambda file: "=" not in file or local_path(file).exists())
     return Sources(
-        next(iter(checkpoints), None),
+        checkpoints,
         [_with_inputs(program, inputs[name]) if name in inputs else program for name, program in programs.items()],
         {name: int(axis) for name, axis in axes.items()},
     )

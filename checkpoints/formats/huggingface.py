@@ -1,6 +1,7 @@
 """A Hugging Face folder: config.json and safetensors, in one file or in shards."""
 
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,13 +18,15 @@ from checkpoints.tokenizers.huggingface import read_tokenizer
 from model.errors import InputError
 from model.families import read_config
 from model.families.family import Family
-from model.spec import ModelSpec
-from model.weights.formats import FORMATS, Tensor
+from model.spec import ModelSpec, WeightSpec
+from model.weights.formats import FORMATS, Format, Tensor
 
 logger = logging.getLogger("hloserve")
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = [SINGLE_FILE, INDEX, "model-*.safetensors"]
+
+Renaming = Callable[[str], str | None]  # A family's `weight_name`.
 
 _FORMATS = {"F32": FORMATS["float32"], "BF16": FORMATS["bfloat16"], "F16": FORMATS["float16"]}
 
@@ -44,17 +47,19 @@ def open_config(folder: Path, name: str) -> Checkpoint:
     """A checkpoint whose weights are not there, which is enough to plan for it."""
     family, spec = read_family(folder)
     format = FORMATS.get(family.dtype or "", FORMATS["float32"])
-    absent = {
+    return Checkpoint(name, spec, absent_tensors(folder, spec.weights, format), Tokenizer())
+
+
+def absent_tensors(folder: Path, weights: Mapping[str, WeightSpec], format: Format) -> dict[str, StoredTensor]:
+    return {
         key: StoredTensor(key, format, weight.shape, partial(_read_tensor, folder / SINGLE_FILE, key))
-        for key, weight in spec.weights.items()
+        for key, weight in weights.items()
     }
-    return Checkpoint(name, spec, absent, Tokenizer())
 
 
 def open_huggingface(folder: Path, name: str) -> Checkpoint:
     family, spec = read_family(folder)
-    files = [SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in_use(folder, family)
-    found = {key: tensor for file in files for key, tensor in _list_tensors(folder / file, family).items()}
+    found = stored_tensors(folder, family.weight_name)
     if spec.tied_embeddings and not _drop_tied_head(found, family):
         logger.warning("%s ties its embeddings, but holds a head that differs from them. That head is used.", name)
         spec = replace(spec, tied_embeddings=False)
@@ -62,12 +67,17 @@ def open_huggingface(folder: Path, name: str) -> Checkpoint:
     return Checkpoint(name, spec, tensors, read_tokenizer(folder, family.eos_token_id))
 
 
-def shards_in_use(folder: Path, family: Family) -> list[str]:
+def stored_tensors(folder: Path, rename: Renaming) -> dict[str, StoredTensor]:
+    files = [SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in_use(folder, rename)
+    return {key: tensor for file in files for key, tensor in _list_tensors(folder / file, rename).items()}
+
+
+def shards_in_use(folder: Path, rename: Renaming) -> list[str]:
     """By the index. A shard that holds only a vision tower, say, is left out."""
     if not (folder / INDEX).exists():
         raise InputError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}; pickled .bin weights are not read")
     shards = read_json(folder / INDEX, _Index).weight_map
-    names = sorted({file for tensor, file in shards.items() if family.weight_name(tensor)})
+    names = sorted({file for tensor, file in shards.items() if rename(tensor)})
     if outside := [name for name in names if Path(name).name != name]:
         raise InputError(f"{folder / INDEX} names a file outside its folder: {outside[0]}")
     return names
@@ -83,11 +93,11 @@ def _drop_tied_head(found: dict[str, StoredTensor], family: Family) -> bool:
     return True
 
 
-def _list_tensors(file: Path, family: Family) -> dict[str, StoredTensor]:
+def _list_tensors(file: Path, rename: Renaming) -> dict[str, StoredTensor]:
     tensors = {}
     with reading(file), safe_open(file, "numpy") as contents:
         for key in contents.keys():  # noqa: SIM118 (not a mapping)
-            if not (name := family.weight_name(key)):
+            if not (name := rename(key)):
                 continue
             header = contents.get_slice(key)
             if header.get_dtype() not in _FORMATS:

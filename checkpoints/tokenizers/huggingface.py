@@ -7,16 +7,16 @@ from typing import Any
 import tokenizers
 from pydantic import BaseModel, ConfigDict, RootModel
 
-from checkpoints.files import read_json, reading
+from checkpoints.files import read_json, read_json_if_there, reading
 from checkpoints.tokenizer import Tokenizer, one_template
 from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
 from checkpoints.tokenizers.stored import StoredTokenizer
 
 VOCABULARY, PIECES = "tokenizer.json", "tokenizer.model"
-_SETTINGS, _SPECIAL_TOKENS, _GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
+SETTINGS, _SPECIAL_TOKENS, _GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _ADDED_TOKENS = "added_tokens.json"
-SETTINGS_FILES = [_SETTINGS, _ADDED_TOKENS, _SPECIAL_TOKENS, _GENERATION, *_TEMPLATES.values()]
+SETTINGS_FILES = [SETTINGS, _ADDED_TOKENS, _SPECIAL_TOKENS, _GENERATION, *_TEMPLATES.values()]
 
 
 class _AddedToken(BaseModel):
@@ -49,18 +49,20 @@ class _GenerationConfig(BaseModel):
     eos_token_id: int | list[int] | None = None
 
 
-def read_tokenizer(folder: Path, configured_end: int | list[int] | None = None) -> Tokenizer:
-    """Every id that any of the files names as an end of text ends a turn."""
+def read_tokenizer(
+    folder: Path, configured_end: int | list[int] | None = None, bare: Tokenizer | None = None
+) -> Tokenizer:
+    """Every id that any of the files names as an end of text ends a turn. `bare` stands in for a missing vocabulary."""
     end_ids = set(_as_ids(configured_end))
     if (folder / _GENERATION).exists():
         end_ids.update(_as_ids(read_json(folder / _GENERATION, _GenerationConfig).eos_token_id))
-    settings = read_json(folder / _SETTINGS, _Settings) if (folder / _SETTINGS).exists() else _Settings()
+    settings = read_json_if_there(folder / SETTINGS, _Settings)
     if (folder / VOCABULARY).exists():
         bare = Tokenizer(_read_vocabulary(folder))
     elif (folder / PIECES).exists():
         adds_first, adds_last = settings.add_bos_token is not False, bool(settings.add_eos_token)
         bare = read_sentencepiece(folder / PIECES, adds_first=adds_first, adds_last=adds_last)
-    else:
+    elif not bare:
         return Tokenizer(end_ids=frozenset(end_ids))
     assert bare.backend
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from model.errors import InputError
+from model.families.bert import ENCODER_TYPES
 from model.families.family import Family
 
 
@@ -23,7 +24,10 @@ def read_config(config: Mapping[str, Any]) -> Family:
     """From the contents of a config.json. One that names no `model_type` is taken for a Llama's."""
     name = config.get("model_type", "llama")
     if not isinstance(name, str) or name not in families():
-        raise InputError(f"model_type is {name!r:.80}; the families that hloserve runs are {', '.join(families())}")
+        raise InputError(
+            f"model_type is {name!r:.80}; the families that hloserve runs are {', '.join(families())}, "
+            f"and for embeddings and reranking {', '.join(ENCODER_TYPES)}"
+        )
     return families()[name].model_validate(config)
 
 

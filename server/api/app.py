@@ -5,18 +5,20 @@ from importlib.metadata import version
 
 import fastapi
 from fastapi.middleware.cors import CORSMiddleware
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.routing import Route
 
-from server.api import errors, inference, monitoring, playground, tgi
+from server.api import errors, feature_extraction, inference, monitoring, playground, rerank, tgi
 from server.api.anthropic import messages
 from server.api.gate import Gate
-from server.api.openai import chat, completions, responses
+from server.api.openai import chat, completions, embeddings, models, responses
 from server.api.openai.response_store import ResponseStore
 from server.api.records import PROBE_PATHS, Recorder
 from server.api.service import Service
 
-_ROUTERS = [each.router for each in (inference, tgi, completions, chat, responses, messages, playground, monitoring)]
+_TEXT_ROUTES = tgi, completions, chat, responses, messages
+_ENCODER_ROUTES = embeddings, rerank, feature_extraction
+_ROUTERS = [each.router for each in (inference, *_TEXT_ROUTES, *_ENCODER_ROUTES, models, playground, monitoring)]
 
 
 def create_app(service: Service, api_key: str | None = None, allowed_origins: Collection[str] = ()) -> fastapi.FastAPI:
@@ -36,6 +38,7 @@ def create_app(service: Service, api_key: str | None = None, allowed_origins: Co
         },
     )
     app.state.service, app.state.responses, app.state.registry = service, ResponseStore(), CollectorRegistry()
+    ProcessCollector(registry=app.state.registry)
     app.router.routes[:0] = inference.ROUTES
     for router in _ROUTERS:
         app.include_router(router)

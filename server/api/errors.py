@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import fastapi
 from fastapi.exceptions import RequestValidationError
 from jax.errors import JaxRuntimeError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from model.errors import InputError
@@ -65,7 +66,7 @@ def failure_of(error: Exception, path: str) -> Failure:
         case HTTPException():
             return Failure(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():
-            return _invalid_body(error.errors())
+            return _body_failure(error.errors())
         case FieldError():
             return Failure(error.status, str(error), error.param, error.code)
         case ContextLengthError():
@@ -89,7 +90,12 @@ HANDLERS: dict[Any, Any] = dict.fromkeys(
 )
 
 
-def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> Failure:
+def invalid_body(error: ValidationError) -> RequestValidationError:
+    """For a route that validates its body itself."""
+    return RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()])
+
+
+def _body_failure(problems: Sequence[Mapping[str, Any]]) -> Failure:
     first = problems[0]
     if first["type"] == "json_invalid":
         place = "".join(f" at character {index}" for index in first["loc"][1:])

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar
 import fastapi
 import numpy as np
 import pydantic
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from pydantic import Field, NonNegativeInt
 from starlette.routing import Route
@@ -20,6 +19,7 @@ from hlo.ir.tensors import TensorType
 from model.errors import InputError, about
 from server.api import tensor_json, tensors
 from server.api.body import Body
+from server.api.errors import invalid_body
 from server.api.preparing import TENSORS
 from server.api.service import ready_service
 from server.api.uploads import JSON_LENGTH, MAX_TENSOR_JSON_BYTES
@@ -158,7 +158,7 @@ def _read_request(model: ServedModel, data: bytearray, length: int) -> tuple[Inf
     try:
         body = InferBody.model_validate_json(document)
     except pydantic.ValidationError as error:
-        raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from error
+        raise invalid_body(error) from error
     rest, arrays = memoryview(data)[length:], {}
     for each in body.inputs:
         size = each.parameters.binary_data_size if each.parameters else None

@@ -1,5 +1,8 @@
 """The routes for health checks and for Prometheus."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
 import fastapi
 import prometheus_client
 
@@ -36,8 +39,26 @@ async def live(http: fastapi.Request) -> dict[str, bool]:
 async def metrics(http: fastapi.Request) -> fastapi.Response:
     """Still answered once the engine has died, when it is needed most."""
     service: Service = http.app.state.service
-    registries = [http.app.state.registry, service.metrics.registry]
-    if service.engine:
-        registries.append(service.engine.loop.metrics.registry)
-    text = b"".join(map(prometheus_client.generate_latest, registries))
+    registries = [http.app.state.registry, service.metrics.registry, *(each.metrics.registry for each in service.loops)]
+    text = prometheus_client.generate_latest(_Merged(registries))
     return fastapi.Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+@dataclass
+class _Merged:
+    """Several models' metrics with each name once. Samples that no label tells apart are added up."""
+
+    registries: Sequence[prometheus_client.CollectorRegistry]
+
+    def collect(self) -> Iterable[prometheus_client.Metric]:
+        families: dict[str, prometheus_client.Metric] = {}
+        for family in (family for registry in self.registries for family in registry.collect()):
+            if (merged := families.setdefault(family.name, family)) is family:
+                continue
+            places = {(each.name, *each.labels.values()): index for index, each in enumerate(merged.samples)}
+            for sample in family.samples:
+                if (index := places.get((sample.name, *sample.labels.values()))) is None:
+                    merged.samples.append(sample)
+                elif not sample.name.endswith("_created"):  # Which is a time.
+                    merged.samples[index] = sample._replace(value=merged.samples[index].value + sample.value)
+        return families.values()

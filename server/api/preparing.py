@@ -44,6 +44,7 @@ class WorkQueue:
 
 
 TEXTS = WorkQueue("the tokenizer", threads=4)
+ENCODER_TEXTS = WorkQueue("an encoder's tokenizer", threads=2)  # Thousands of texts may come in one request.
 GRAMMARS = WorkQueue("their grammar", threads=2)
 TENSORS = WorkQueue("their tensors to be converted", threads=2)
 

@@ -27,7 +27,7 @@ _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 
 class Recorder:
-    """Middleware. A route tells it of its model and its generations through the request's `state`."""
+    """Middleware. A route tells it of its model and its tokens through the request's `state`."""
 
     def __init__(self, app: ASGIApp, routes: Sequence[Route], registry: CollectorRegistry) -> None:
         self._app, self._routes = app, routes
@@ -68,11 +68,10 @@ class Recorder:
 
     def _log_and_count(self, scope: Scope, status: int, seconds: float) -> None:
         path, state = scope["path"], scope.get("state", {})
-        model, generations = state.get("model", ""), state.get("generations", [])
+        model, counts = state.get("model", ""), _token_counts(state)
         # Labels come from the routes and the served models, never from the request, so their number is bounded.
         route = next((each.path_format for each in self._routes if each.path_regex.match(path)), "other")
         self._requests.labels(model, route, status).inc()
-        counts = _token_counts(generations) if generations else {}
         request = {"method": scope["method"], "path": quote(path[:200], errors="replace"), "status": status}
         line = [*map(str, request.values()), f"{seconds:.3f}s", *(f"{key}={value}" for key, value in counts.items())]
         fields = request | {"seconds": round(seconds, 3), "model": model or None} | counts
@@ -87,14 +86,16 @@ def _trace(scope: Scope, id: str) -> None:
     span.set_attribute("hloserve.request_id", id)
     if model := state.get("model"):
         span.set_attribute("gen_ai.response.model", model)
-    if generations := state.get("generations"):
-        counts = _token_counts(generations)
+    if counts := _token_counts(state):
         span.set_attribute("gen_ai.usage.input_tokens", counts["prompt_tokens"])
+    if generations := state.get("generations"):
         span.set_attribute("gen_ai.usage.output_tokens", counts["generated_tokens"])
         _trace_phases(generations[0])
 
 
-def _token_counts(generations: Sequence[Generation]) -> dict[str, Any]:
+def _token_counts(state: dict[str, Any]) -> dict[str, Any]:
+    if not (generations := state.get("generations")):
+        return {"prompt_tokens": state["encoded_tokens"]} if "encoded_tokens" in state else {}
     return {
         "prompt_tokens": sum(len(each.request.prompt) for each in generations),
         "generated_tokens": sum(each.generated for each in generations),

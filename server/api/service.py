@@ -1,5 +1,6 @@
 """What the routes share: the models, once they are ready."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
@@ -7,8 +8,12 @@ from typing import Annotated, Any
 import fastapi
 
 from model.errors import InputError
+from server.api.choosing import Tasks, choose_model
 from server.chat.turn import Chat
+from server.encoders.loop import EncoderLoop
+from server.encoders.served import ServedEncoder
 from server.engine.engine import Engine
+from server.engine.loop import Loop
 from server.modules.served import ModuleMetrics, ServedModel
 from server.settings import Settings
 
@@ -26,15 +31,21 @@ class TextModel:
 
 
 class TextModels(dict[str, TextModel]):
-    """By name. The first is the base model."""
+    """By name. The first is the default."""
+
+    def __init__(self, models: Mapping[str, TextModel], other_tasks: Tasks) -> None:
+        super().__init__(models)
+        self._other_tasks = other_tasks
 
     @property
     def base(self) -> TextModel:
         return next(iter(self.values()))
 
+    def tasks(self) -> Tasks:
+        return dict.fromkeys(self, "generate") | self._other_tasks
+
     def choose(self, name: str | None) -> TextModel:
-        """Any other name means the base, since many clients send that of a hosted model."""
-        return self.get(name or "", self.base)
+        return self[choose_model(self.tasks(), "generate", name)]
 
 
 @dataclass
@@ -46,18 +57,34 @@ class Service:
     is_one_of_many: bool = False  # Replicas.
     device: str = ""
     engine: Engine | None = None
+    further_engines: list[Engine] = field(default_factory=list)  # Of the decoders after the first.
     no_engine: str = ""  # Why nothing generates.
+    encoders: dict[str, ServedEncoder] = field(default_factory=dict)
     module: dict[str, Any] | None = None  # The verdict on the module that generates, or fails to.
     models: dict[str, ServedModel] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)  # Why other models cannot run.
     metrics: ModuleMetrics = field(default_factory=ModuleMetrics)
 
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine, *self.further_engines] if self.engine else []
+
+    @property
+    def loops(self) -> list[Loop | EncoderLoop]:
+        return [*(each.loop for each in self.engines), *(each.loop for each in self.encoders.values())]
+
     @cached_property
     def text_models(self) -> TextModels:
-        if not (engine := self.engine):
+        if not self.engine and not self.encoders:
             raise InputError(self.no_engine)
-        chat, names = Chat(engine), [engine.name, *engine.limits.adapters]
-        return TextModels({name: TextModel(name, engine, chat, number) for number, name in enumerate(names)})
+        models: dict[str, TextModel] = {}
+        for engine in self.engines:
+            chat, names = Chat(engine), [engine.name, *engine.limits.adapters]
+            models |= {name: TextModel(name, engine, chat, number) for number, name in enumerate(names)}
+        return TextModels(models, {name: each.pipeline.task for name, each in self.encoders.items()})
+
+    def tasks(self) -> Tasks:
+        return self.text_models.tasks() if self.engine or self.encoders else {}
 
     @property
     def trouble(self) -> str | None:
@@ -66,7 +93,7 @@ class Service:
             return STOPPING
         if not self.is_loaded:
             return "the model is still loading"
-        return "the engine has stopped" if self.engine and not self.engine.loop.is_running else None
+        return None if all(loop.is_running for loop in self.loops) else "the engine has stopped"
 
     @property
     def fault(self) -> str | None:
@@ -78,8 +105,10 @@ class Service:
 
     def close(self) -> bool:
         """False if a module is still running."""
-        if self.engine:
-            self.engine.close()
+        for engine in self.engines:
+            engine.close()
+        for encoder in self.encoders.values():
+            encoder.loop.stop()
         return all([model.worker.stop(seconds=1) for model in self.models.values()])  # noqa: C419
 
 
@@ -92,8 +121,14 @@ def ready_service(http: fastapi.Request) -> Service:
 
 async def ready_models(http: fastapi.Request) -> TextModels:
     models = ready_service(http).text_models
-    http.state.model = models.base.name  # For the metrics, until the request has made its choice.
+    http.state.model = models.choose(None).name  # For the metrics, until the request has made its choice.
     return models
+
+
+def ready_encoder(http: fastapi.Request, task: str, name: str | None) -> ServedEncoder:
+    service = ready_service(http)
+    http.state.model = chosen = choose_model(service.tasks(), task, name)
+    return service.encoders[chosen]
 
 
 ReadyModels = Annotated[TextModels, fastapi.Depends(ready_models)]

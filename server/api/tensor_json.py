@@ -45,7 +45,7 @@ class LongArray:
             structure += text.translate(None, _NOT_STRUCTURE) + (b"" if comma < 0 else b",")
             count, start = count + len(values), end + 1
             yield values
-            _let_others_run()
+            let_others_run()
         if count != math.prod(_shape_of(structure)):
             raise ValueError("a value is missing")
 
@@ -75,12 +75,12 @@ def write_array(flat: np.ndarray) -> Iterator[bytes]:
     for start in range(0, len(flat), _SLICE_VALUES):
         if start:
             yield b","
-            _let_others_run()
+            let_others_run()
         yield pydantic_core.to_json(flat[start : start + _SLICE_VALUES].tolist())[1:-1]
     yield b"]"
 
 
-def _let_others_run() -> None:
+def let_others_run() -> None:
     time.sleep(0)  # Otherwise a thread that wants the GIL waits 5 ms for it, each time.
 
 

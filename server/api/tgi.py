@@ -85,6 +85,7 @@ class Parameters(Body):
 class GenerateBody(Body):
     inputs: str | Items[int]
     parameters: Parameters | None = None
+    model: str | None = None
     stream: bool | None = None  # Only the root route looks at it; the others have decided by their name.
 
 
@@ -156,7 +157,7 @@ async def _start(http: fastapi.Request, models: TextModels, body: GenerateBody, 
     parameters = body.parameters or Parameters()
     if parameters.adapter_id and parameters.adapter_id not in models:
         raise InputError(f"adapter_id must be one of: {', '.join(models)}")
-    model = models.choose(parameters.adapter_id)
+    model = models.choose(parameters.adapter_id or body.model)
     engine = model.engine
     if streaming and parameters.decoder_input_details:
         raise InputError("decoder_input_details is not supported when streaming")
@@ -189,8 +190,8 @@ async def generate_stream(body: GenerateBody, models: ReadyModels, http: fastapi
     return reply.call.event_stream(reply.events())
 
 
-@router.post("/")
-async def generate_either_way(body: GenerateBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
+async def generate_either_way(body: GenerateBody, models: TextModels, http: fastapi.Request) -> fastapi.Response:
+    """For the root route."""
     if body.stream:
         return await generate_stream(body, models, http)
     return JSONResponse([await (await _start(http, models, body, streaming=False)).whole()])
@@ -198,13 +199,14 @@ async def generate_either_way(body: GenerateBody, models: ReadyModels, http: fas
 
 class TokenizeBody(Body):
     inputs: str
+    model: str | None = None
     parameters: Parameters | None = None
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, models: ReadyModels) -> fastapi.Response:
     """`start` and `stop` count characters."""
-    return await TEXTS.run(_tokenize, body, models.base.engine)
+    return await TEXTS.run(_tokenize, body, models.choose(body.model).engine)
 
 
 def _tokenize(body: TokenizeBody, engine: Engine) -> fastapi.Response:
@@ -230,6 +232,7 @@ async def info(http: fastapi.Request) -> dict[str, Any]:
         "device": service.device,
         "module": service.module,
         "models": list(service.models),
+        "encoders": {name: encoder.summary() for name, encoder in service.encoders.items()},
     }
     if not (engine := service.engine):
         return general | {"cannot_generate": service.no_engine}

@@ -20,6 +20,7 @@ from server.engine.peers import find_peers
 from server.engine.request import Completion, ContextLengthError, GenerationError, Request, Token
 from server.engine.runner import Runner
 from server.engine.startup import start_runner
+from server.engine.timeshare import Timeshare
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
@@ -43,20 +44,22 @@ class Engine:
     ) -> None:
         peers = find_peers(chosen := Options(**options))
         checkpoint = open_source(source, weights, tokenizer, chosen.revision)
-        self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen)
+        self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen, Timeshare())
 
     @classmethod
-    def around(cls, runner: Runner, name: str, tokenizer: Tokenizer, options: Options) -> Self:
-        """For the server, which has more ways to make a runner."""
+    def around(
+        cls, runner: Runner, name: str, tokenizer: Tokenizer, options: Options, share: Timeshare | None = None
+    ) -> Self:
+        """For the server, which has more ways to make a runner, and may have other models to share the cores with."""
         engine = cls.__new__(cls)
-        engine._start(runner, name, tokenizer, options)
+        engine._start(runner, name, tokenizer, options, share or Timeshare())
         return engine
 
-    def _start(self, runner: Runner, name: str, tokenizer: Tokenizer, options: Options) -> None:
+    def _start(self, runner: Runner, name: str, tokenizer: Tokenizer, options: Options, share: Timeshare) -> None:
         self.name, self.tokenizer, self.limits, self.facts = name, tokenizer, runner.limits, runner.facts
         self._generation = partial(Generation, speculate=options.speculate, on_device=runner.chooses_tokens)
         self.grammars = GrammarCompiler(tokenizer)
-        self.loop = Loop(runner, options.max_queue, name)
+        self.loop = Loop(runner, options.max_queue, name, share)
         self.close = weakref.finalize(self, self.loop.stop)
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from server.engine.metrics import Metrics
 from server.engine.request import GenerationError, LateInputError, QueueFullError, UnavailableError
 from server.engine.runner import Launched, Runner
 from server.engine.scheduler import Chunk, Scheduler, Sequence
+from server.engine.timeshare import Timeshare
 
 logger = logging.getLogger("hloserve")
 
@@ -18,8 +19,8 @@ logger = logging.getLogger("hloserve")
 class Loop:
     """`submit`, `stop` and `abandon` may be called from any thread; all else belongs to the loop's own."""
 
-    def __init__(self, runner: Runner, max_queue: int, model: str) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, max_queue: int, model: str, timeshare: Timeshare) -> None:
+        self._runner, self._timeshare = runner, timeshare
         self.capacity = runner.limits.max_batch + max_queue
         self.scheduler = Scheduler.within(self._runner.limits)
         self._generations: dict[Sequence, Generation] = {}
@@ -63,11 +64,13 @@ class Loop:
         try:
             ahead = None
             while self._await_work():
+                self._timeshare.take_turn(self)
                 if chunks := ahead.chunks if ahead else self.scheduler.schedule():
                     ahead = self._step(chunks, ahead)
         except Exception:
             logger.exception("The engine has died")
         finally:
+            self._timeshare.rest(self)
             self.abandon("the engine has stopped")
 
     def _await_work(self) -> bool:
@@ -77,6 +80,7 @@ class Loop:
             del self._generations[generation.sequence]
         with self._changed:
             while self.is_running and not self._generations and not self._arrivals:
+                self._timeshare.rest(self)
                 self._changed.wait()
             while self._arrivals:
                 generation = self._arrivals.popleft()

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from server.engine.generation import Generation
 from server.engine.pages import PagePool
@@ -13,10 +14,42 @@ SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 6
 SIZES = tuple(2**power for power in range(13))
 
 
-class Metrics:
-    def __init__(self, model: str, scheduler: Callable[[], Scheduler]) -> None:
+class _StepMetrics:
+    """What every kind of model that runs in steps has, under its name."""
+
+    def __init__(self, model: str) -> None:
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+
+        def by_model(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"hloserve_{name}", text, ["model"], buckets=buckets, registry=registry).labels(model)
+
+        self._queue = by_model("queue_seconds", "From submission to a request's first step.", SECONDS)
+        self._step_tokens = by_model("step_tokens", "Tokens that a step computes.", SIZES)
+        self._step_requests = by_model("step_requests", "Requests that share a step.", SIZES)
+
+
+class EncoderMetrics(_StepMetrics):
+    def __init__(self, model: str, waiting: Callable[[], int]) -> None:
+        super().__init__(model)
+        options: dict[str, Any] = {"labelnames": ["model"], "registry": self.registry}
+        self._texts = Counter("hloserve_encoded_texts", "Texts that an encoder has run.", **options).labels(model)
+        self._tokens = Counter("hloserve_encoded_tokens", "Their tokens.", **options).labels(model)
+        Gauge("hloserve_texts_waiting", "Texts in an encoder's queue.", **options).labels(model).set_function(waiting)
+
+    def record_step(self, lengths: Collection[int], requests: int, waits: Iterable[float]) -> None:
+        """`waits` has the seconds in the queue of each request whose first step this is."""
+        self._step_tokens.observe(sum(lengths))
+        self._step_requests.observe(requests)
+        self._texts.inc(len(lengths))
+        self._tokens.inc(sum(lengths))
+        for seconds in waits:
+            self._queue.observe(seconds)
+
+
+class Metrics(_StepMetrics):
+    def __init__(self, model: str, scheduler: Callable[[], Scheduler]) -> None:
+        super().__init__(model)
+        registry = self.registry
 
         def window_pool() -> PagePool:
             return windows.pool if (windows := scheduler().windows) else PagePool(0)
@@ -38,12 +71,6 @@ class Metrics:
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(f"hloserve_{name}_seconds", text, buckets=SECONDS, registry=registry)
 
-        def by_model(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"hloserve_{name}", text, ["model"], buckets=buckets, registry=registry).labels(model)
-
-        self._queue = by_model("queue_seconds", "From submission to a request's first step.", SECONDS)
-        self._step_tokens = by_model("step_tokens", "Tokens that a step computes.", SIZES)
-        self._step_requests = by_model("step_requests", "Requests that share a step.", SIZES)
         self._requests = counter("requests", "Requests that have ended.", "outcome")
         self._prompt = counter("prompt_tokens", "Prompt tokens of the requests that have begun.")
         self._reused = counter("prefix_hit_tokens", "Prompt tokens that were found in the cache.")

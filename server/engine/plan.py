@@ -29,7 +29,7 @@ _DEFAULT_CACHE_TOKENS = 32768
 _PREFILL_TOKENS, _ACCELERATED_PREFILL_TOKENS = 64, 512
 _SHORT_CONTEXT = 1024
 _MOST_PAGES = 2**31 // PAGE - 1  # A slot's index is an int32.
-_PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator, compiled code and workspaces.
+PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator, compiled code and workspaces.
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Plan:
 
     @property
     def spare_bytes(self) -> int:
-        return self.memory - _PROCESS_BYTES - self.total_bytes
+        return self.memory - PROCESS_BYTES - self.total_bytes
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -149,31 +149,21 @@ class Plan:
             "cache": self.cache_bytes,
             "scratch": self.scratch_bytes,
             "total": self.total_bytes,
-            "memory": self.memory,
-            "fits": self.spare_bytes >= 0,
-            "devices": self.shards,
             "max_batch": self.max_batch,
             "max_context": self.max_context,
             "cache_tokens": self.pages * PAGE,
         }
 
-    def describe(self) -> str:
+    def rows(self) -> list[tuple[str, int, str]]:
+        """A label, bytes and a note for each line of the printed plan."""
         cache = f"{self.pages * PAGE:,} tokens of {self.cache_dtype.name}"
         if self.window:
             cache += f" ({self.window_pages * PAGE:,} in the window layers)"
-        rows = [
+        return [
             *((f"Weights, {name}", size, "") for name, size in self.weight_bytes.most_common()),
             ("Cache", self.cache_bytes, f"{cache}, for up to {self.max_batch} requests of {self.max_context:,}"),
             ("Scratch", self.scratch_bytes, ""),
-            ("Total", self.total_bytes, f"beside about {decimal(_PROCESS_BYTES)} for the process itself"),
-            (
-                "The device" if self.kernels.is_accelerated or self.shards > 1 else "This machine",
-                self.memory,
-                "it fits" if self.spare_bytes >= 0 else "it does not fit",
-            ),
         ]
-        lines = [f"{label:<20}{decimal(size, precision=2):>10}  {note}".rstrip() for label, size, note in rows]
-        return "\n".join([f"On each of {self.shards} devices:"] * (self.shards > 1) + lines)
 
     @property
     def shortfall(self) -> str | None:
@@ -190,6 +180,10 @@ class Plan:
             f"the weights ({decimal(self.weight_bytes.total())}) and the cache ({decimal(self.cache_bytes)}) "
             f"do not fit in {decimal(self.memory)} of memory: {cure}"
         )
+
+
+def describe_rows(rows: Sequence[tuple[str, int, str]]) -> list[str]:
+    return [f"{label:<20}{decimal(size, precision=2):>10}  {note}".rstrip() for label, size, note in rows]
 
 
 def make_plan(

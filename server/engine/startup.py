@@ -9,7 +9,7 @@ from checkpoints.checkpoint import Checkpoint
 from checkpoints.sources import open_adapter
 from hlo.ir.xla import first_line
 from model import machine
-from model.devices import device_memory, find_devices, own_devices, platform_of
+from model.devices import device_memory, own_devices, platform_of
 from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.gpu import GpuKernels
@@ -44,19 +44,10 @@ def free_memory(peers: Peers) -> int:
     return min(peers.gather(min(map(device_memory, own)) // sharers))
 
 
-def plan_ahead(checkpoint: Checkpoint, options: Options, memory: int | None) -> Plan:
-    """For devices like the first one here, or with `memory` for ones that may be elsewhere."""
-    if memory is not None and options.device:
-        return make_plan(checkpoint, options, memory, choose_kernels(options.device, options))
-    (device,) = find_devices(options.device)
-    own = device_memory(device) // (options.tensor_parallel if device.platform == "cpu" else 1)
-    return make_plan(
-        checkpoint, options, own if memory is None else memory, choose_kernels(platform_of(device), options)
-    )
-
-
-def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers) -> DecoderRunner:
-    kernels, memory = choose_kernels(platform_of(peers.devices[0]), options), free_memory(peers)
+def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers, memory: int | None = None) -> DecoderRunner:
+    """`memory` is the model's share of each device's, if it has to share."""
+    kernels = choose_kernels(platform_of(peers.devices[0]), options)
+    memory = free_memory(peers) if memory is None else memory
     if not kernels.is_accelerated and not kernels.packs_floats:
         logger.warning(
             "The CPU kernels were not built, so this runs on plain XLA: several times slower, and with weights "

@@ -1,4 +1,4 @@
-"""/v1/completions and /v1/models."""
+"""/v1/completions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -106,15 +106,3 @@ async def completions(body: CompletionBody, models: ReadyModels, http: fastapi.R
         choices += [_Choice(engine.tokenizer, given if body.echo else None) for _ in range(body.n or 1)]
     call = Call(http, model, requests, streaming=bool(body.stream))
     return await respond(call, body, choices, id_prefix="cmpl", kind="text_completion")
-
-
-@router.get("/models")
-async def list_models(models: ReadyModels) -> Json:
-    return {"object": "list", "data": [await get_model(name, models) for name in models]}
-
-
-@router.get("/models/{name:path}")
-async def get_model(name: str, models: ReadyModels) -> Json:
-    if name not in models:
-        raise FieldError("model", f"the models here are: {', '.join(models)}", "model_not_found", 404)
-    return {"id": name, "object": "model", "created": 0, "owned_by": "hloserve"}

@@ -31,7 +31,7 @@ async function describeServer() {
     if (info.cannot_generate) return;
     if (!info.has_chat_template) $("mode").value = "completion";
     const { data } = await (await ask("v1/models")).json();
-    $("model").replaceChildren(...data.map(({ id }) => new Option(id, id)));
+    $("model").replaceChildren(...data.filter(({ task }) => task === "generate").map(({ id }) => new Option(id, id)));
   } catch (error) {
     $("serving").textContent = error.message;
     if ($("keyField").hidden || $("key").value) describeServer.timer = setTimeout(describeServer, 2000);

@@ -143,7 +143,7 @@ def test_metrics_count_tokens_and_prefix_hits(tiny_http):
 def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
     schema = schemathesis.openapi.from_url(f"{tiny_http.base_url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations() if result.ok().method == "post"]
-    assert len(operations) == 9
+    assert len(operations) == 13
     for operation in operations:
         for mode in schemathesis.GenerationMode:
 

@@ -1,0 +1,61 @@
+"""A Hugging Face folder that holds an encoder: an embedding model, or a cross-encoder for reranking."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import RootModel
+
+from checkpoints.checkpoint import EncoderCheckpoint, StoredTensor
+from checkpoints.files import read_json, reading
+from checkpoints.formats.huggingface import CONFIG, absent_tensors, stored_tensors
+from checkpoints.formats.sentence_transformers import read_pipeline, read_transformer_settings
+from checkpoints.matching import join_tensors, take_tensor
+from checkpoints.tokenizer import Tokenizer
+from checkpoints.tokenizers.encoders import has_token_types, read_encoder_tokenizer, read_max_length
+from model.errors import InputError, about
+from model.families.bert import ENCODER_TYPES, Bert
+from model.pooling import Dense
+from model.weights.formats import FORMATS
+
+
+def is_encoder(folder: Path) -> bool:
+    return read_json(folder / CONFIG, RootModel[dict[str, Any]]).root.get("model_type") in ENCODER_TYPES
+
+
+def read_encoder_config(folder: Path) -> Bert:
+    """Refuses a model that cannot be run, by its config.json alone."""
+    config = read_json(folder / CONFIG, Bert)
+    with reading(folder / CONFIG):
+        config.spec()
+    return config
+
+
+def open_encoder(folder: Path, name: str, *, is_config_only: bool = False) -> EncoderCheckpoint:
+    """With `is_config_only`, the checkpoint has neither weights nor a tokenizer, which is enough to plan for it."""
+    config, settings = read_encoder_config(folder), read_transformer_settings(folder)
+    spec = config.spec()
+    pipeline = read_pipeline(folder, spec.hidden_size, is_classifier=config.labels is not None)
+    if pipeline.task == "rerank" and config.labels != 1:
+        raise InputError(f"{name} is a classifier with {config.labels} labels, and a reranker has one")
+    max_length = min(spec.max_length, settings.max_seq_length or read_max_length(folder) or spec.max_length)
+    if is_config_only:
+        absent = absent_tensors(folder, spec.weights, FORMATS["float32"])
+        return EncoderCheckpoint(name, spec, absent, Tokenizer(), pipeline, max_length)
+
+    found = stored_tensors(folder, config.weight_name)
+    with about(name):
+        # What else the file holds is the head of some task, such as filling in masked words.
+        body = {key: tensor for key, tensor in found.items() if key.startswith(("embeddings.", "encoder."))}
+        tensors = join_tensors(spec.weights, body, config.weight_names)
+        if pipeline.task == "rerank":
+            (first, last), hidden = config.classifier_modules, spec.hidden_size
+            stages = _dense(found, first, (hidden, hidden), "Tanh"), _dense(found, last, (1, hidden), "Identity")
+            pipeline = replace(pipeline, modes=("cls",), stages=stages, dimensions=1)
+    tokenizer = read_encoder_tokenizer(folder, config, lower_case=settings.do_lower_case)
+    return EncoderCheckpoint(name, spec, tensors, tokenizer, pipeline, max_length, has_token_types(folder, config))
+
+
+def _dense(found: dict[str, StoredTensor], module: str, shape: tuple[int, int], activation: str) -> Dense:
+    weight, bias = take_tensor(found, f"{module}.weight", shape), take_tensor(found, f"{module}.bias", shape[:1])
+    return Dense(weight.floats(), bias.floats(), activation)

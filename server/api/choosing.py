@@ -1,0 +1,30 @@
+"""Which of the served models a request's `model` means."""
+
+from pathlib import PurePath
+
+from server.api.errors import FieldError
+
+Tasks = dict[str, str]  # What each model does, by its name: generate, embed or rerank.
+
+_PURPOSES = {"generate": "generating text", "embed": "embeddings", "rerank": "reranking"}
+
+
+def choose_model(tasks: Tasks, task: str, asked: str | None) -> str:
+    """The name of a model for the task. The last part of a hub id or a path is enough to ask for one.
+
+    Many clients send the name of a hosted model, so an unknown name means the first model for the task. Among several
+    encoders it is refused, since nothing in a vector or a score would show that it came from the wrong one.
+    """
+    suited = [name for name in tasks if tasks[name] == task]
+    named = [asked] if asked in tasks else [name for name in tasks if asked and PurePath(name).name == asked]
+    if len(chosen := [name for name in named if name in suited]) == 1:
+        return chosen[0]
+    options = f"for {_PURPOSES[task]} this server has {', '.join(suited) or 'no model'}"
+    if named and not chosen:
+        raise FieldError("model", f"{named[0]} is for {_PURPOSES[tasks[named[0]]]}; {options}", status=400)
+    if not suited:
+        others = ", ".join(f"{name} for {_PURPOSES[other]}" for name, other in tasks.items())
+        raise FieldError("model", f"{options}, only {others}" if others else options, status=400)
+    if chosen or (asked and task != "generate" and len(suited) > 1):
+        raise FieldError("model", f"{asked!r:.80} names no one model; {options}", "model_not_found", 404)
+    return suited[0]

@@ -1,0 +1,72 @@
+"""The memory that an encoder takes, and the sizes of its steps."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from model.encoder_spec import EncoderSpec
+from model.kernels.encoder import EncoderKernels
+
+FORMATS = ("float32", "bfloat16", "float16", "q8_0")
+# A processor is at full speed with this many tokens, so more would only keep a new request waiting.
+_STEP_TOKENS, _ACCELERATED_STEP_TOKENS = 512, 2048
+_SMALLEST_STEP = 32
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    spec: EncoderSpec
+    kernels: EncoderKernels
+    format: str  # Of the matrices.
+    max_length: int
+    is_accelerated: bool
+
+    @property
+    def step_tokens(self) -> int:
+        """How many a step is filled to. A text that is longer has a step to itself."""
+        return _ACCELERATED_STEP_TOKENS if self.is_accelerated else _STEP_TOKENS
+
+    @property
+    def sizes(self) -> list[int]:
+        """The numbers of rows to compile for, smallest first. Some work is done for each row, even if it is empty."""
+        largest, factor = max(self.step_tokens, self.max_length), 16 if self.kernels.skips_padding else 2
+        smaller = (_SMALLEST_STEP * factor**power for power in range(largest.bit_length()))
+        return [*(size for size in smaller if size < largest), largest]
+
+    @property
+    def weight_bytes(self) -> Counter[str]:
+        """By the name of the format."""
+        sizes: Counter[str] = Counter()
+        for weight in self.spec.weights.values():
+            if weight.is_exact:
+                sizes["float32"] += 4 * math.prod(weight.shape)
+            else:
+                sizes[self.format] += self.kernels.packed_bytes(weight.shape[0], weight.shape[1], self.format)
+        return sizes
+
+    @property
+    def scratch_bytes(self) -> int:
+        rows, spec = self.sizes[-1], self.spec
+        scores = 0 if self.kernels.skips_padding else 2 * spec.heads * rows  # Plain XLA stores them.
+        return 4 * rows * (spec.ffn_size + 6 * spec.hidden_size + scores)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes.total() + self.scratch_bytes
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "weights": dict(self.weight_bytes.most_common()),
+            "cache": 0,
+            "scratch": self.scratch_bytes,
+            "total": self.total_bytes,
+            "max_context": self.max_length,
+        }
+
+    def rows(self) -> list[tuple[str, int, str]]:
+        """A label, bytes and a note for each line of the printed plan."""
+        return [
+            *((f"Weights, {name}", size, "") for name, size in self.weight_bytes.most_common()),
+            ("Scratch", self.scratch_bytes, f"for texts of up to {self.max_length:,} tokens"),
+        ]

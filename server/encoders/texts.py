@@ -1,0 +1,156 @@
+"""From a request's strings or token ids to the texts that an encoder runs: prompts, special tokens and truncation."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import tokenizers
+
+from checkpoints.checkpoint import EncoderCheckpoint
+from checkpoints.tokenizer import check_encodable
+from model.errors import InputError
+
+# Tokenising a megabyte takes a second, so a long string is first tried by as many characters as could plausibly fit.
+_CHARACTERS_PER_TOKEN = 16
+_MARGIN_TOKENS = 128  # Those next to such a cut may differ from the whole string's.
+
+
+Items = TypeVar("Items", str, list[int])
+
+
+class Text(NamedTuple):
+    tokens: np.ndarray
+    token_types: np.ndarray
+    unpooled: int = 0  # Leading tokens that pooling leaves out.
+
+
+class Truncation(NamedTuple):
+    """A client's request to cut what is too long."""
+
+    length: int | None = None  # If it is less than the model's.
+    keeps_end: bool = False
+
+
+class TooLongError(InputError):
+    def __init__(self, index: int, length: int) -> None:
+        super().__init__(
+            f"text {index} is too long: this model's maximum context length is {length} tokens; "
+            'shorten it, or send "truncate": true'
+        )
+
+
+class _Template:
+    """The special tokens that a tokenizer puts around one string or a pair, learnt from a sample."""
+
+    def __init__(self, sample: tokenizers.Encoding, has_types: bool) -> None:
+        self.specials = sample.sequence_ids.count(None)
+        self._parts = []
+        for string, run in groupby(range(len(sample)), sample.sequence_ids.__getitem__):
+            places = list(run)
+            types = [sample.type_ids[place] * has_types for place in places]
+            self._parts.append((string, [sample.ids[place] for place in places], types))
+
+    def fill(self, *strings: list[int]) -> Text:
+        tokens, token_types = [], []
+        for string, specials, types in self._parts:
+            tokens += specials if string is None else strings[string]
+            token_types += types if string is None else types[:1] * len(strings[string])
+        return Text(np.array(tokens, np.int32), np.array(token_types, np.int8))
+
+
+class TextReader:
+    """Its methods may take a while, and may be called from several threads."""
+
+    def __init__(self, checkpoint: EncoderCheckpoint) -> None:
+        assert checkpoint.tokenizer.backend
+        self._backend, self._pipeline = checkpoint.tokenizer.backend, checkpoint.pipeline
+        self._max_length, self._vocabulary = checkpoint.max_length, checkpoint.spec.vocab_size
+        self._single = _Template(self._backend.encode("a"), checkpoint.has_token_types)
+        self._pair = _Template(self._backend.encode("a", "a"), checkpoint.has_token_types)
+
+    def from_strings(self, strings: Sequence[str], prompt_name: str | None, cut: Truncation | None) -> list[Text]:
+        prompt, room = self._prompt(prompt_name), self._room(self._single, cut)
+        unpooled = 0
+        if prompt and not self._pipeline.pools_prompt:  # As sentence-transformers counts: all but the closing token.
+            unpooled = len(self._backend.encode(prompt)) - bool(self._single.specials)
+        texts = []
+        for index, tokens in enumerate(self._tokenise([prompt + each for each in strings], cut)):
+            if len(tokens) > room and not cut:
+                raise TooLongError(index, self._max_length)
+            texts.append(self._single.fill(_kept(tokens, room, cut))._replace(unpooled=unpooled))
+        return self._checked(texts)
+
+    def from_ids(self, lists: Sequence[list[int]], cut: Truncation | None) -> list[Text]:
+        """The ids are taken as they are, so they should include the special tokens."""
+        length, texts = self._length(cut), []
+        for index, tokens in enumerate(lists):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+                raise InputError(
+                    f"text {index} has token ids outside the vocabulary of 0 to {self._vocabulary - 1}; send strings, "
+                    "which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
+                )
+            if len(tokens) > length and not cut:
+                raise TooLongError(index, self._max_length)
+            kept = _kept(tokens, length, cut)
+            texts.append(Text(np.array(kept, np.int32), np.zeros(len(kept), np.int8)))
+        return self._checked(texts)
+
+    def from_pairs(
+        self, query: str, documents: Sequence[str], cut: Truncation | None, document_length: int | None
+    ) -> list[Text]:
+        """A pair that is too long loses tokens from its longer string first, as in transformers."""
+        first, *seconds = self._tokenise([self._prompt(None) + query, *documents], cut)
+        room, texts = self._room(self._pair, cut), []
+        for index, second in enumerate(seconds):
+            second = _kept(second, document_length or len(second), cut)
+            if len(first) + len(second) > room and not cut:
+                raise TooLongError(index, self._max_length)
+            shorter = min(len(first), len(second), room // 2)
+            lengths = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
+            texts.append(self._pair.fill(_kept(first, lengths[0], cut), _kept(second, lengths[1], cut)))
+        return self._checked(texts)
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._pipeline.prompts
+        if name is not None and name not in prompts:
+            raise InputError(f"prompt_name must be one of: {', '.join(prompts)}")
+        return self._pipeline.default_prompt if name is None else prompts[name]
+
+    def _length(self, cut: Truncation | None) -> int:
+        return min(self._max_length, (cut and cut.length) or self._max_length)
+
+    def _room(self, template: _Template, cut: Truncation | None) -> int:
+        if (length := self._length(cut)) <= template.specials:
+            raise InputError(f"a length of {length} leaves no room beside the {template.specials} special tokens")
+        return length - template.specials
+
+    def _tokenise(self, strings: Sequence[str], cut: Truncation | None) -> list[list[int]]:
+        """A string that is far too long gives only enough tokens to show that, from the end that is kept."""
+        for string in strings:
+            check_encodable(string)
+        enough = self._max_length + _MARGIN_TOKENS
+        characters, results = enough * _CHARACTERS_PER_TOKEN, dict[int, list[int]]()
+        while unfinished := [index for index in range(len(strings)) if index not in results]:
+            parts = [_kept(strings[index], characters, cut) for index in unfinished]
+            encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
+            for index, encoding in zip(unfinished, encodings, strict=True):
+                if len(encoding) > enough or len(strings[index]) <= characters:
+                    results[index] = encoding.ids
+            characters *= 4
+        return [results[index] for index in range(len(strings))]
+
+    def _checked(self, texts: list[Text]) -> list[Text]:
+        """JAX would silently clamp an id that the tokenizer has and the model lacks."""
+        for index, text in enumerate(texts):
+            if not len(text.tokens):
+                raise InputError(f"text {index} has no tokens")
+            if (highest := text.tokens.max()) >= self._vocabulary:
+                raise InputError(
+                    f"text {index} has the token {self._backend.id_to_token(highest)}, which the model lacks"
+                )
+        return texts
+
+
+def _kept(items: Items, length: int, cut: Truncation | None) -> Items:
+    return items[max(0, len(items) - length) :] if cut and cut.keeps_end else items[:length]

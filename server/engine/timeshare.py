@@ -1,0 +1,55 @@
+"""Turns on the cores, for several models in one server."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+
+_LONGEST_WAIT_SECONDS = 10  # A step that never ends must not stop the other models.
+
+
+class Timeshare:
+    """Lets one model run a step at a time, and gives the next step to the busy model that has had the least time.
+
+    Left to themselves, models would alternate at each kernel or each step. A decoder's steps are much shorter than an
+    encoder's, so it would get a small part of the time.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._busy: set[Hashable] = set()
+        self._seconds: dict[Hashable, float] = defaultdict(float)
+        self._least_seconds = 0.0  # A model that was idle starts from here, so it cannot save up time.
+        self._holder: Hashable | None = None
+        self._held_since = 0.0
+
+    @property
+    def is_contended(self) -> bool:
+        return len(self._busy) > 1
+
+    def take_turn(self, model: Hashable) -> None:
+        """Ends the model's last turn, and waits for its next. That lasts until it calls this again, or `rest`."""
+        with self._changed:
+            self._end_turn(model)
+            self._seconds[model] = max(self._seconds[model], self._least_seconds)
+            self._busy.add(model)
+            if not self._changed.wait_for(lambda: self._is_next(model), _LONGEST_WAIT_SECONDS):
+                self._busy.discard(self._holder)
+            self._holder, self._held_since = model, time.monotonic()
+
+    def rest(self, model: Hashable) -> None:
+        """The model has no more work."""
+        with self._changed:
+            self._end_turn(model)
+            self._busy.discard(model)
+            self._changed.notify_all()
+
+    def _is_next(self, model: Hashable) -> bool:
+        return self._holder is None and all(self._seconds[model] <= self._seconds[each] for each in self._busy)
+
+    def _end_turn(self, model: Hashable) -> None:
+        if self._holder is model:
+            self._seconds[model] += time.monotonic() - self._held_since
+            self._least_seconds = min(self._seconds[each] for each in self._busy)
+            self._holder = None
+            self._changed.notify_all()

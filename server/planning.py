@@ -1,0 +1,122 @@
+"""The memory plan of a server: that of each of its checkpoints, which share one device's memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from rich.filesize import decimal
+
+from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
+from checkpoints.sources import open_any_checkpoint
+from model import machine
+from model.devices import device_memory, find_devices, platform_of
+from model.errors import InputError, about
+from model.kernels.encoder import XlaEncoderKernels, encoder_kernels
+from server.encoders.plan import FORMATS, EncoderPlan
+from server.engine.options import Options
+from server.engine.plan import PROCESS_BYTES, Plan, describe_rows, make_plan
+from server.engine.startup import choose_kernels
+
+AnyCheckpoint = Checkpoint | EncoderCheckpoint
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    plans: dict[str, Plan | EncoderPlan]  # By the model's name.
+    memory: int
+    devices: int
+    is_accelerated: bool
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(plan.total_bytes for plan in self.plans.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.total_bytes + PROCESS_BYTES <= self.memory
+
+    @property
+    def shortfall(self) -> str | None:
+        """What does not fit, and what to change."""
+        if self.fits:
+            return None
+        first, *others = self.plans.values()
+        if isinstance(first, Plan) and not others:
+            return first.shortfall
+        sizes = ", ".join(f"{name} ({decimal(plan.total_bytes)})" for name, plan in self.plans.items())
+        return (
+            f"{decimal(self.memory)} of memory has no room for {sizes}: "
+            "serve fewer or smaller models, or quantise the weights with --quant"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """The sizes are those of all the models together, and the limits those of the first that has each."""
+        models = {name: plan.summary() for name, plan in self.plans.items()}
+        whole = {key: value for model in reversed(models.values()) for key, value in model.items()}
+        whole |= {key: sum(model[key] for model in models.values()) for key in ("cache", "scratch", "total")}
+        weights = sum((plan.weight_bytes for plan in self.plans.values()), Counter[str]())
+        whole |= {"weights": dict(weights.most_common()), "memory": self.memory, "fits": self.fits}
+        return whole | {"devices": self.devices, "models": models}
+
+    def describe(self) -> str:
+        lines = [f"On each of {self.devices} devices:"] * (self.devices > 1)
+        for name, plan in self.plans.items():
+            lines += [name, *describe_rows(plan.rows()), ""] if len(self.plans) > 1 else describe_rows(plan.rows())
+        place = "The device" if self.is_accelerated or self.devices > 1 else "This machine"
+        totals = [
+            ("Total", self.total_bytes, f"beside about {decimal(PROCESS_BYTES)} for the process itself"),
+            (place, self.memory, "it fits" if self.fits else "it does not fit"),
+        ]
+        return "\n".join(lines + describe_rows(totals))
+
+
+def open_checkpoints(
+    sources: Sequence[str], revision: str | None, *, needs_weights: bool = True
+) -> list[AnyCheckpoint]:
+    """`revision` is that of the first."""
+    if repeated := [source for index, source in enumerate(sources) if source in sources[:index]]:
+        raise InputError(f"{repeated[0]} is named twice")
+    return [
+        open_any_checkpoint(source, needs_weights=needs_weights, revision=None if index else revision)
+        for index, source in enumerate(sources)
+    ]
+
+
+def plan_ahead(checkpoints: Sequence[AnyCheckpoint], options: Options, memory: int | None) -> ServerPlan:
+    """For devices like the first one here, or with `memory` for ones that may be elsewhere."""
+    if memory is not None and options.device:
+        return plan_server(checkpoints, options, options.device, memory)
+    (device,) = find_devices(options.device)
+    own = device_memory(device) // (options.tensor_parallel if device.platform == "cpu" else 1)
+    return plan_server(checkpoints, options, platform_of(device), own if memory is None else memory)
+
+
+def plan_server(checkpoints: Sequence[AnyCheckpoint], options: Options, platform: str, memory: int) -> ServerPlan:
+    """Each model gets the least that it needs, and the decoders share the rest equally for their caches."""
+    decoders = [each for each in checkpoints if isinstance(each, Checkpoint)]
+    # Beside a decoder, an encoder stays exact: quantising for faster chat must not move the vectors of an index.
+    own_options = replace(options, quant=None, dtype=None) if decoders else options
+    kernels = choose_kernels(platform, options)
+    plans: dict[str, Plan | EncoderPlan] = {}
+    for each in checkpoints:
+        if isinstance(each, EncoderCheckpoint):
+            plans[each.name] = plan_encoder(each, own_options, platform)
+        else:
+            with about(each.name) if len(checkpoints) > 1 else nullcontext():
+                plans[each.name] = make_plan(each, options, 0, kernels)
+    spare = memory - PROCESS_BYTES - sum(plan.total_bytes for plan in plans.values())
+    for each in decoders:
+        share = PROCESS_BYTES + plans[each.name].total_bytes + spare // len(decoders)
+        plans[each.name] = make_plan(each, options, share, kernels)
+    return ServerPlan(plans, memory, options.tensor_parallel, kernels.is_accelerated)
+
+
+def plan_encoder(checkpoint: EncoderCheckpoint, options: Options, platform: str) -> EncoderPlan:
+    if (format := options.quant or options.dtype or "float32") not in FORMATS:
+        raise InputError(f"{checkpoint.name} is an encoder, whose matrices can be {', '.join(FORMATS)}, not {format}")
+    threads, is_cpu = options.threads or machine.usable_threads(), platform == "cpu"
+    kernels = encoder_kernels(jax.local_devices(backend="cpu")[0], threads) if is_cpu else XlaEncoderKernels()
+    return EncoderPlan(checkpoint.spec, kernels, format, checkpoint.max_length, is_accelerated=not is_cpu)

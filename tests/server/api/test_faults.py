@@ -157,10 +157,20 @@ def test_compressed_bodies_must_be_whole(http):
 
 
 def test_the_bodies_in_flight_have_a_limit_together(http, monkeypatch):
+    is_held, parts = threading.Event(), uploads._parts
+
+    async def noting_parts(*arguments):
+        async for part in parts(*arguments):
+            yield part
+            if part:
+                is_held.set()
+
+    monkeypatch.setattr(uploads, "_parts", noting_parts)
     monkeypatch.setattr(uploads, "MAX_HELD_TENSOR_BYTES", 8000)
     body = tensor([1.0] * 1000)
     with connect(http, request_bytes(INFER, body, length=7000)):
-        eventually(lambda: http.post(INFER, json=body).status_code == 429)
+        assert is_held.wait(60)  # Whichever body comes second is refused, so this one must be known to be first.
+        assert http.post(INFER, json=body).status_code == 429
     eventually(lambda: http.post(INFER, json=body).status_code == 200)
 
 

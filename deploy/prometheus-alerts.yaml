@@ -25,11 +25,11 @@ groups:
         annotations:
           summary: "Over 5% of the generations on {{ $labels.instance }} fail."
       - alert: HloserveStalled
-        expr: hloserve_requests_running > 0 and on (instance) rate(hloserve_step_tokens_count[5m]) == 0
+        expr: hloserve_requests_running > 0 and on (instance) rate(hloserve_generated_tokens_total[5m]) == 0
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} has requests in its batch, and has not run a step for five minutes."
+          summary: "{{ $labels.instance }} has requests in its batch, and has not generated a token for five minutes."
       - alert: HloserveTurnsRequestsAway
         expr: sum by (instance, model) (rate(hloserve_http_requests_total{status="429"}[5m])) > 0
         for: 10m

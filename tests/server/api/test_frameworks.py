@@ -2,16 +2,20 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests import models
+from tests import encoders, models
+from tests.commands import server_process
 
 pytestmark = pytest.mark.slow
 
-RUN_AGENT = Path(__file__).parents[1] / "clients" / "run_agent.py"
+CLIENTS = Path(__file__).parents[1] / "clients"
+RUN_AGENT = CLIENTS / "run_agent.py"
 NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "LANGSMITH_TRACING": "false",
@@ -64,6 +68,31 @@ def test_langchains_hugging_face_endpoint(smollm_http, run):
     endpoint = f"HuggingFaceEndpoint(endpoint_url='{smollm_http.base_url}', max_new_tokens=5)"
     script = f"from langchain_huggingface import *; print({endpoint}.invoke('The capital of France is'))"
     assert "Paris" in run("python", "-c", script)
+
+
+def test_the_manuals_retrieval_example_runs_against_one_server(run):
+    page = (Path(__file__).parents[3] / "docs" / "embeddings.md").read_text()
+    sources, script = (
+        re.search(r"hloserve serve (.*)", page)[1].split(),
+        re.search(r"```python\n(.*?)```", page, re.S)[1],
+    )
+    with server_process(*sources) as server, server.client() as http:
+        output = run("python", "-c", script.replace("http://127.0.0.1:8000", str(http.base_url)))
+    retrieved, answer = output.split("\n", 1)
+    assert (retrieved, "Marta" in answer) == ("The spare key to the office is kept by Marta.", True)
+
+
+def test_models_that_sentence_transformers_saves_give_its_vectors(run, serving, tmp_path):
+    encoder = encoders.save_encoder(tmp_path / "encoder").folder
+    run("python", CLIENTS / "save_sentence_transformers.py", encoder, tmp_path / "out", json.dumps(encoders.SCRIPTS))
+    folders = sorted((tmp_path / "out").iterdir())
+    assert len(folders) == 3
+    with encoders.loaded(*folders) as service, serving(service) as http:
+        for folder in folders:
+            for name, expected in np.load(folder / "expected.npz").items():
+                body = {"model": folder.name, "inputs": encoders.SCRIPTS, "truncate": True}
+                vectors = http.post("/embed", json=body | {"prompt_name": None if name == "default" else name}).json()
+                np.testing.assert_allclose(vectors, expected, atol=1e-4, err_msg=f"{folder.name}, {name}")
 
 
 def test_guidellm(smollm_http, run, tmp_path):

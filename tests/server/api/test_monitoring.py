@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from model.sampling import Sampler
 from server import logs
+from server.engine.metrics import EncoderMetrics
 from tests.commands import server_process
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
@@ -101,7 +102,10 @@ def test_the_dashboard_and_the_alerts_use_real_metrics_and_labels(scripted):
     scripted.service.metrics.recorder("module")
     scripted.http.post("/v1/completions", json=BODY)
     scripted.http.post("/v1/completions", json=BODY)  # By now the first has been counted.
-    labels = {each.name: {"instance", "job", *each.labels} for each in samples(scripted.http)}
+    encoders = [
+        sample for family in EncoderMetrics("encoder", lambda: 0).registry.collect() for sample in family.samples
+    ]
+    labels = {each.name: {"instance", "job", *each.labels} for each in samples(scripted.http) + encoders}
     panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
     rules = yaml.safe_load((DEPLOY / "prometheus-alerts.yaml").read_text())["groups"][0]["rules"]
     queries = [each["expr"] for each in (*rules, *(target for panel in panels for target in panel["targets"]))]

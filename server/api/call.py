@@ -26,35 +26,45 @@ class Usage(NamedTuple):
     output: int
 
 
+class _Mailbox:
+    """Takes events on the engine's thread, and hands them to the event loop.
+
+    It is apart from the `Call` so that the two form no cycle with their generations. A finished request would then
+    keep its grammar, whose memory the garbage collector cannot see, until the next full collection.
+    """
+
+    def __init__(self, *, streaming: bool) -> None:
+        self.batches: asyncio.Queue[list[tuple[int, Token | GenerationError]]] = asyncio.Queue()
+        self._held: list[tuple[int, Token | GenerationError]] = []
+        self._event_loop, self._streaming = asyncio.get_running_loop(), streaming
+
+    def deliver(self, index: int, event: Token | GenerationError) -> None:
+        # Waking the event loop takes a core from the kernels, so it is done only when someone is waiting.
+        self._held.append((index, event))
+        if self._streaming or not isinstance(event, Token) or event.finish_reason:
+            batch, self._held = self._held, []
+            if not self._event_loop.is_closed():
+                self._event_loop.call_soon_threadsafe(self.batches.put_nowait, batch)
+
+
 class Call:
     """The engine's requests for one HTTP request. Creating it submits them, so bad ones fail before a reply begins."""
 
     def __init__(
         self, http: fastapi.Request, model: TextModel, requests: Sequence[Request], *, streaming: bool
     ) -> None:
-        self.model, self._path, self._streaming = model, http.scope["path"], streaming
+        self.model, self._path, self._mailbox = model, http.scope["path"], _Mailbox(streaming=streaming)
         http.state.model = model.name
-        self._batches: asyncio.Queue[list[tuple[int, Token | GenerationError]]] = asyncio.Queue()
-        self._held: list[tuple[int, Token | GenerationError]] = []
-        self._event_loop = asyncio.get_running_loop()
-        delivers = [partial(self._deliver, index) for index in range(len(requests))]
+        delivers = [partial(self._mailbox.deliver, index) for index in range(len(requests))]
         self.generations = model.engine.submit([replace(each, adapter=model.adapter) for each in requests], delivers)
         self.completions = [Completion([]) for _ in requests]
         http.state.generations = self.generations  # The gate cancels them however the reply ends.
-
-    def _deliver(self, index: int, event: Token | GenerationError) -> None:
-        # Waking the event loop takes a core from the kernels, so it is done only when someone is waiting.
-        self._held.append((index, event))
-        if self._streaming or not isinstance(event, Token) or event.finish_reason:
-            batch, self._held = self._held, []
-            if not self._event_loop.is_closed():
-                self._event_loop.call_soon_threadsafe(self._batches.put_nowait, batch)
 
     async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
         """Each with the index of its request."""
         unfinished = len(self.generations)
         while unfinished:
-            for index, event in await self._batches.get():
+            for index, event in await self._mailbox.batches.get():
                 if not isinstance(event, Token):
                     raise event
                 unfinished -= bool(event.finish_reason)

@@ -39,13 +39,12 @@ class Uploads:
             limit = MAX_TENSOR_BYTES if JSON_LENGTH in headers else MAX_TENSOR_JSON_BYTES
         else:
             kind, total, limit = "text", MAX_HELD_TEXT_BYTES, MAX_BODY_BYTES
-        too_large = HTTPException(413, f"the body is larger than the limit of {limit:,} bytes")
         if int(headers.get("content-length", 0)) > limit:
-            raise too_large
+            raise _too_large(limit)
         try:
-            async for part in _expanded(_parts(receive, limit, too_large), headers.get("content-encoding")):
+            async for part in _expanded(_parts(receive, limit), headers.get("content-encoding")):
                 if len(body) + len(part) > limit:
-                    raise too_large
+                    raise _too_large(limit)
                 if self._held[kind] + len(part) > total:
                     message = f"the bodies in flight are at their limit of {total:,} bytes; try again shortly"
                     raise HTTPException(429, message, {"Retry-After": "1"})
@@ -58,7 +57,12 @@ class Uploads:
             self._held[kind] -= len(body)
 
 
-async def _parts(receive: Receive, limit: int, too_large: HTTPException) -> AsyncIterator[bytes]:
+def _too_large(limit: int) -> HTTPException:
+    """Made as it is raised. One that a frame holds forms a cycle with it, which would keep the body in memory."""
+    return HTTPException(413, f"the body is larger than the limit of {limit:,} bytes")
+
+
+async def _parts(receive: Receive, limit: int) -> AsyncIterator[bytes]:
     """As they were sent. The limit holds here too, since compressed data may expand to nothing."""
     size, has_more = 0, True
     while has_more:
@@ -67,7 +71,7 @@ async def _parts(receive: Receive, limit: int, too_large: HTTPException) -> Asyn
             raise HTTPException(499, "the client has gone")
         part, has_more = message.get("body", b""), message.get("more_body", False)
         if (size := size + len(part)) > limit:
-            raise too_large
+            raise _too_large(limit)
         yield part
 
 

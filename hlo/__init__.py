@@ -30,9 +30,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Quiets XLA, as `import jax
 
 
 def load(
-    path: str | os.PathLike[str], *, function: str | None = None, device: Literal["cpu", "cuda", "tpu"] | None = None
+    path: str | os.PathLike[str],
+    *,
+    function: str | None = None,
+    device: Literal["cpu", "cuda", "tpu"] | None = None,
+    tune: bool = True,
 ) -> "Module":
     """Opens a module to call, inspect, diff or verify. Raises ValueError for a file that cannot be read."""
     from hlo.api import Module  # It imports JAX, which the commands do without for --help.
 
-    return Module(path, function=function, device=device)
+    return Module(path, function=function, device=device, tune=tune)

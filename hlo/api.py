@@ -16,6 +16,7 @@ from hlo.diff.comparison import Settings
 from hlo.formats.sources import open_program
 from hlo.inspect.summary import summarise
 from hlo.run.model import Model, load_model
+from hlo.run.tune.options import Tuning
 from hlo.verify.report.text import render
 from hlo.verify.verifier import verify_file
 from model.devices import find_devices
@@ -45,8 +46,10 @@ class Verdict:
 class Module:
     """A module in any form that hloserve reads. It is compiled when it is first called."""
 
-    def __init__(self, path: PathLike, *, function: str | None = None, device: Platform | None = None) -> None:
-        self._program, self._device = open_program(Path(path)), device
+    def __init__(
+        self, path: PathLike, *, function: str | None = None, device: Platform | None = None, tune: bool = True
+    ) -> None:
+        self._program, self._device, self._tuning = open_program(Path(path)), device, Tuning() if tune else None
         if function:
             self._program = self._program.only(function)
 
@@ -83,4 +86,4 @@ class Module:
     @cached_property
     def _model(self) -> Model:
         with about(self._program.path):
-            return load_model(self._program, find_devices(self._device)[0])
+            return load_model(self._program, find_devices(self._device)[0], tuning=self._tuning)

@@ -31,6 +31,7 @@ ModuleArgument = Annotated[
 ]
 InputsOption = Annotated[Path | None, typer.Option(metavar="IN.npz", help="Arrays named input_0, input_1, ...")]
 FunctionOption = Annotated[str | None, typer.Option(metavar="NAME", help="Take this one of several functions.")]
+TuneOption = Annotated[bool, option("TUNE", "Rewrite modules to use the tuned kernels, once they compare as equal.")]
 RtolOption = Annotated[float | None, typer.Option(help="The difference allowed, as a share of an output's size.")]
 AtolOption = Annotated[float | None, typer.Option(help="The difference allowed beyond that.")]
 

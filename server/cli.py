@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from hlo import command
-from hlo.command import DeviceOption, Dtype, TokenizerOption, WeightsOption, option
+from hlo.command import DeviceOption, Dtype, TokenizerOption, TuneOption, WeightsOption, option
 from hlo.diff.cli import diff
 from hlo.export.cli import export
 from hlo.inspect.cli import inspect
 from hlo.run.cli import run
+from hlo.run.tune.options import Tuning
 from hlo.verify.cli import verify
 from model.errors import InputError
 from server import logs
@@ -49,7 +50,7 @@ def serve(
     weights: WeightsOption = None,
     tokenizer: TokenizerOption = None,
     revision: RevisionOption = None,
-    quant: QuantOption = None,
+    quant: Annotated[Literal[Quant, "bf16"] | None, option("QUANT", "Quantise the matrices.")] = None,
     dtype: DtypeOption = None,
     lora: Annotated[
         list[str] | None, option("LORA", "Serve this PEFT adapter as the model NAME.", metavar="NAME=SOURCE")
@@ -64,6 +65,7 @@ def serve(
         list[str] | None, option("ALLOW_ORIGIN", "Let web pages of this origin use the server.", metavar="ORIGIN")
     ] = None,
     execute_module: Annotated[bool, option("EXECUTE_MODULE", "Generate by running the module itself.")] = False,
+    tune: TuneOption = True,
     batch_axis: Annotated[
         list[str] | None, option("BATCH_AXIS", "Batch a module's requests along this axis.", metavar="[NAME=]AXIS")
     ] = None,
@@ -93,8 +95,8 @@ def serve(
     if coordinator and (replicas or execute_module or len(sources or ()) > 1):
         raise InputError("several processes serve one model, without --replicas or --execute-module")
     options = Options(
-        quant=quant,
-        dtype=dtype,
+        quant=None if quant == "bf16" else quant,
+        dtype="bfloat16" if quant == "bf16" else dtype,
         max_batch=max_batch,
         max_context=max_context,
         max_queue=max_queue,
@@ -111,6 +113,7 @@ def serve(
         weights=weights,
         tokenizer=tokenizer,
         execute_module=execute_module,
+        tuning=Tuning(None if quant == "q4_0" else quant, threads) if tune else None,
         batch_axes=tuple(batch_axis or ()),
         inputs=tuple(inputs or ()),
         cluster=Cluster(coordinator, processes, process_id) if coordinator else None,

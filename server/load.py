@@ -76,8 +76,11 @@ class _Loader:
 
     def add_models(self, program: Program, *, is_spare: bool = False, remark: str = "") -> None:
         service, axis = self.service, self.batch_axes.get(program.name)
+        tuning, store = self.settings.tuning, WeightStore(self.device)
+        if tuning and service.engine:  # Quantising for faster chat must not move the results of a module beside it.
+            tuning = tuning._replace(quant=None)
         models, refused = make_models(
-            program, WeightStore(self.device), axis, self.settings.options, service.metrics, is_spare=is_spare
+            program, store, axis, self.settings.options, service.metrics, is_spare=is_spare, tuning=tuning
         )
         if not models and not is_spare:
             raise InputError(f"{program.path}: {next(iter(refused.values()))}{remark}")
@@ -152,10 +155,12 @@ def _with_weights(examined: VerifiedModule) -> Program:
 
 def _check_outcome(service: Service, settings: Settings, reasons: str) -> None:
     options = settings.options
-    tunes = options.lora or options.tensor_parallel > 1 or ((options.quant or options.dtype) and not service.encoders)
+    takes_format = service.encoders or (service.models and settings.tuning and settings.tuning.quant)
+    tunes = options.lora or options.tensor_parallel > 1 or ((options.quant or options.dtype) and not takes_format)
     if tunes and (settings.execute_module or not service.engine):
         raise InputError(
-            f"--quant, --dtype, --lora and --tensor-parallel are for a decoder on the tuned path. {reasons}".strip()
+            "--quant, --dtype, --lora and --tensor-parallel are for a decoder on the tuned path; "
+            f"any other module takes only --quant q8_0 or bf16, without --no-tune. {reasons}".strip()
         )
     if not service.engine and settings.execute_module:
         raise InputError(reasons)

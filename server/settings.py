@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from hlo.run.tune.options import Tuning
 from model.errors import InputError
 from server import logs
 from server.engine.options import Cluster, Options
@@ -17,6 +18,7 @@ class Settings:
     weights: str | None = None
     tokenizer: str | None = None
     execute_module: bool = False
+    tuning: Tuning | None = field(default_factory=Tuning)  # Of modules. None runs them as they are written.
     batch_axes: tuple[str, ...] = ()  # Each is AXIS, or NAME=AXIS.
     inputs: tuple[str, ...] = ()  # Each is FILE, or NAME=FILE.
     cluster: Cluster | None = None

@@ -15,6 +15,14 @@ jax.config.update("jax_cpu_enable_async_dispatch", False)  # As an engine sets i
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tuned modules are cached on disk, and the tests must neither fill the user's cache nor depend on it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HLOSERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

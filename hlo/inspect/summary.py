@@ -10,8 +10,10 @@ from rich.filesize import decimal
 
 from hlo.formats.program import Function, Program, Slot
 from hlo.inspect.cost import count
+from hlo.inspect.tuning import preview_tuning, tuning_rows
 from hlo.run.buckets import program_layout
 from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
+from hlo.run.tune.coverage import Coverage
 from model.devices import device_memory, device_name
 
 _LISTED = 12  # With more tensors than this, those of one type share a line.
@@ -28,6 +30,7 @@ class FunctionSummary:
     flops: int | None = None
     is_exact: bool = True
     bytes: dict[str, int] = field(default_factory=dict)
+    tuning: Coverage | None = None
 
 
 @dataclass
@@ -73,6 +76,7 @@ def _summarise_function(function: Function, device: jax.Device) -> FunctionSumma
         flops=cost.flops,
         is_exact=cost.is_exact and all(slot.type.is_static for slot in function.inputs),
         bytes=sizes,
+        tuning=preview_tuning(function, device),
     )
 
 
@@ -113,6 +117,8 @@ def _function_rows(function: FunctionSummary, device: str) -> Iterator[tuple[str
         )
         yield "Bytes", ", ".join(f"{name} {decimal(size)}" for name, size in function.bytes.items())
         yield "Custom calls", counted(function.custom_calls)
+    if function.tuning:
+        yield from tuning_rows(function.tuning)
     yield "Runs here", f"no: {function.obstacle}" if function.obstacle else f"yes, on {device}"
 
 

@@ -1,6 +1,8 @@
 """Hands modules and arrays to XLA exactly as they are."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,19 +13,36 @@ from jaxlib.mlir import ir
 from model.errors import InputError
 
 
-def compile_module(code: str | bytes, device: jax.Device, *, quickly: bool = False) -> xla_client.LoadedExecutable:
-    options = get_compile_options(num_replicas=1, num_partitions=1, device_assignment=np.array([[device]]))
-    # XLA would otherwise skip a rounding that the module asks for.
-    overrides = [("xla_allow_excess_precision", False), *[("xla_backend_optimization_level", 0)] * quickly]
-    options.env_option_overrides = overrides
-    if ("lapack_" in code) if isinstance(code, str) else (b"lapack_" in code):
-        lapack.prepare_lapack_call(
-            "potrf_ffi", np.float32
-        )  # JAX binds them only as it lowers one. XLA would call null.
+def compile_module(
+    code: str | bytes, device: jax.Device, *, quickly: bool = False, overrides: Mapping[str, Any] | None = None
+) -> xla_client.LoadedExecutable:
+    options = _options_for(device)
+    options.env_option_overrides = [
+        ("xla_allow_excess_precision", False),  # XLA would otherwise skip a rounding that the module asks for.
+        *[("xla_backend_optimization_level", 0)] * quickly,
+        *(overrides or {}).items(),
+    ]
+    _bind_lapack(code)
     try:
         return device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
     except jax.errors.JaxRuntimeError as error:
         raise InputError(f"XLA cannot compile the module: {first_line(error)}") from error
+
+
+def load_executable(serialised: bytes, device: jax.Device) -> xla_client.LoadedExecutable:
+    """The reverse of an executable's `serialize`."""
+    _bind_lapack(serialised)
+    return device.client.deserialize_executable(serialised, xla_client.DeviceList((device,)), _options_for(device))
+
+
+def _options_for(device: jax.Device) -> xla_client.CompileOptions:
+    return get_compile_options(num_replicas=1, num_partitions=1, device_assignment=np.array([[device]]))
+
+
+def _bind_lapack(code: str | bytes) -> None:
+    """JAX binds LAPACK's routines only as it lowers a call of one, and XLA would call null."""
+    if ("lapack_" in code) if isinstance(code, str) else (b"lapack_" in code):
+        lapack.prepare_lapack_call("potrf_ffi", np.float32)
 
 
 def memory_needed(executable: xla_client.LoadedExecutable) -> int:

@@ -13,9 +13,11 @@ from hlo.command import (
     InputsOption,
     ModuleArgument,
     RtolOption,
+    TuneOption,
     check_tolerances,
     refuse_overwriting,
 )
+from hlo.run.tune.options import ModuleQuant, Tuning
 from model.errors import InputError, about
 
 if TYPE_CHECKING:
@@ -38,6 +40,9 @@ def run(
     ] = None,
     function: FunctionOption = None,
     repeat: Annotated[int, typer.Option(min=0, help="Further runs to time.")] = 0,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where the time goes, by line.")] = False,
+    tune: TuneOption = True,
+    quant: Annotated[ModuleQuant | None, typer.Option(help="Round the weights, and print the error of that.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: DeviceOption = None,
 ) -> None:
@@ -47,6 +52,7 @@ def run(
     from hlo.formats.sources import open_program
     from hlo.run.expected import compare_outputs, match_expected
     from hlo.run.model import load_model
+    from hlo.run.profile import DEFAULT_RUNS, profile_lines
     from hlo.run.report import RunReport
     from hlo.run.traced import run_traced
     from model.devices import device_name, find_devices
@@ -57,9 +63,12 @@ def run(
         raise InputError("--rtol and --atol go with --expect")
     if save_line and not output:
         raise InputError("--save-line needs --output OUT.npz")
+    if quant and not tune:
+        raise InputError("--quant is a part of tuning, so it cannot go with --no-tune")
     program, chosen = open_program(file), find_devices(device)[0]
     with about(file):
-        model = load_model(program, chosen, function)
+        is_tuned = quant or (tune and not trace and not save_line)  # A trace follows the module as it is written.
+        model = load_model(program, chosen, function, Tuning(quant) if is_tuned else None)
     with about(expect):
         expected = match_expected(model.outputs, model.inputs, read_arrays(expect)) if expect else {}
     given = read_inputs(inputs, model.outputs, model.inputs) if inputs else {}
@@ -71,6 +80,8 @@ def run(
     saved: Arrays = {}
     if expected:
         report.expected = compare_outputs(result.outputs, expected, job.executable.narrowest(), rtol, atol)
+    if profile:
+        report.profile = profile_lines(job.executable, job.arrays, repeat or DEFAULT_RUNS)
     if trace or save_line:
         with about(file):
             report.first_nonfinite, saved = run_traced(job.executable.function, job.arrays, save_line or ())

@@ -17,6 +17,8 @@ from hlo.ir.xla import compile_module, memory_needed, to_device
 from hlo.run.checks import Check, Miss, judge
 from hlo.run.prepare import prepare
 from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
+from hlo.run.tune.options import Tuning
+from hlo.run.tune.tuner import Outcome, tune
 from hlo.run.weight_store import WeightStore
 from model.devices import platform_of
 from model.errors import InputError
@@ -28,17 +30,25 @@ class _Compiled(NamedTuple):
     executable: xla_client.LoadedExecutable
     arguments: list[str | jax.Array]
     checks: list[Check]
+    tuning: Outcome | None = None
+
+    @property
+    def has_defaults(self) -> bool:
+        """Whether the inputs' defaults are among its resident arguments, packed like any other weight."""
+        return bool(self.tuning and self.tuning.is_tuned)
 
 
 class Result(NamedTuple):
     outputs: Arrays
     checks: int
     misses: list[Miss]
+    tuning: Outcome | None = None
 
 
 class Executable:
-    def __init__(self, function: Function, store: WeightStore) -> None:
-        self.function, self._store = function, store
+    def __init__(self, function: Function, store: WeightStore, tuning: Tuning | None = None) -> None:
+        self.function, self._store, self._tuning = function, store, tuning
+        self.is_settled = False  # Whether it is compiled for every call that it can get.
         self._compiled = lru_cache(MAX_COMPILED)(self._compile)
 
     def check(self, types: Mapping[str, TensorType] | None = None) -> None:
@@ -52,7 +62,8 @@ class Executable:
     def warm_up(self) -> None:
         """Compiles now, if there is only one size."""
         if all(slot.type.is_static for slot in self.function.inputs):
-            self._compiled(tuple(slot.type for slot in self.function.inputs))
+            self._compiled(tuple(slot.type for slot in self.function.inputs), frozenset())
+            self.is_settled = not any(slot.default and not slot.is_state for slot in self.function.inputs)
         else:
             self.check()
 
@@ -65,17 +76,12 @@ class Executable:
         function, store = self.function, self._store
         arrays = match_inputs(function.inputs, given, function.unused)
         require_inputs(function.inputs, arrays)
-        shapes = {name: array.shape for name, array in arrays.items()}
-        types = (
-            each.type._replace(shape=shapes.get(each.name, (each.default or each).type.shape))
-            for each in function.inputs
-        )
-        compiled = self._compiled(tuple(types))
+        compiled = self._compiled_for(arrays)
         placed = {name: to_device(array, store.device) for name, array in arrays.items()}
         placed |= {
             each.name: store.weight(each.default)
             for each in function.inputs
-            if each.default and each.name not in placed
+            if each.default and each.name not in placed and (each.is_state or not compiled.has_defaults)
         }
         arguments = [placed[each] if isinstance(each, str) else each for each in compiled.arguments]
         results = jax.block_until_ready(compiled.executable.execute(arguments))
@@ -84,17 +90,31 @@ class Executable:
             miss for each in zip(compiled.checks, checked[::2], checked[1::2], strict=True) if (miss := judge(*each))
         ]
         outputs = {slot.name: result for slot, result in zip(function.outputs, results, strict=False)}
-        return Result(outputs, len(compiled.checks), misses)
+        return Result(outputs, len(compiled.checks), misses, compiled.tuning)
 
-    def _compile(self, input_types: tuple[TensorType, ...]) -> _Compiled:
+    def compiled_text(self, arrays: Arrays) -> str:
+        """XLA's optimised HLO for these inputs."""
+        return self._compiled_for(arrays).executable.hlo_modules()[0].to_string()
+
+    def _compiled_for(self, arrays: Arrays) -> _Compiled:
+        slots, shapes = self.function.inputs, {name: array.shape for name, array in arrays.items()}
+        types = (each.type._replace(shape=shapes.get(each.name, (each.default or each).type.shape)) for each in slots)
+        replaced = (each.name for each in slots if each.default and not each.is_state and each.name in arrays)
+        return self._compiled(tuple(types), frozenset(replaced if self._tuning else ()))
+
+    def _compile(self, input_types: tuple[TensorType, ...], replaced_defaults: frozenset[str]) -> _Compiled:
         store = self._store
         types = {slot.name: type for slot, type in zip(self.function.inputs, input_types, strict=True)}
         with store.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
             self.check(types)
+            tuned = self._tuning and tune(self.function, types, replaced_defaults, store, self._tuning)
+            if tuned and tuned.executable:
+                return _Compiled(tuned.executable, list(tuned.arguments), [], tuned.outcome)
             lowered = self.function.lower(types)
             prepared = prepare(lowered.module, lowered.sizes(types, platform_of(store.device)))
             executable = compile_module(prepared.code(), store.device)
             if shortfall := memory_shortfall(memory_needed(executable), store.memory):
                 raise InputError(shortfall)
             bound = [store.weight(each) if isinstance(each, Weight) else each for each in lowered.arguments if each]
-            return _Compiled(executable, bound + store.constants(prepared.constants), prepared.checks)
+            arguments = bound + store.constants(prepared.constants)
+            return _Compiled(executable, arguments, prepared.checks, tuned.outcome if tuned else None)

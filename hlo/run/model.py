@@ -11,6 +11,7 @@ from hlo.formats.inputs import Arrays, match_inputs, require_inputs
 from hlo.formats.program import Function, Program, Slot, Weight, by_key
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Executable, Result
+from hlo.run.tune.options import Tuning
 from hlo.run.weight_store import WeightStore
 from model.errors import InputError
 
@@ -57,10 +58,10 @@ class Model:
         return result._replace(outputs=finish(result.outputs))
 
 
-def load_model(program: Program, device: jax.Device, name: str | None = None) -> Model:
+def load_model(program: Program, device: jax.Device, name: str | None = None, tuning: Tuning | None = None) -> Model:
     """Refuses one that cannot run. Nothing is compiled yet."""
     store = WeightStore(device)
-    model = Model([Executable(each, store) for each in entry_functions(program, name)])
+    model = Model([Executable(each, store, tuning) for each in entry_functions(program, name)])
     for executable in model.executables:
         executable.check()
     return model

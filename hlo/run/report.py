@@ -11,6 +11,7 @@ from hlo.formats.program import Slot
 from hlo.ir.tensors import TensorType
 from hlo.run.executable import Result
 from hlo.run.expected import Comparison
+from hlo.run.profile import LineTime, render_profile
 from hlo.run.traced import FirstNonfinite
 
 
@@ -23,6 +24,7 @@ class RunReport:
     expected: Mapping[str, Comparison] = field(default_factory=dict)
     is_traced: bool = False
     first_nonfinite: FirstNonfinite | None = None
+    profile: Sequence[LineTime] | None = None
 
     @property
     def passed(self) -> bool:
@@ -48,7 +50,10 @@ class RunReport:
             "outputs": outputs,
             "checks": self.result.checks,
             "misses": list(map(str, self.result.misses)),
+            "tuning": self.result.tuning and asdict(self.result.tuning),
         }
+        if self.profile is not None:
+            record["profile"] = list(map(asdict, self.profile))
         if self.is_traced:
             record["first_nonfinite"] = self.first_nonfinite and asdict(self.first_nonfinite)
         return dict(json_safe(record))
@@ -62,6 +67,8 @@ class RunReport:
             yield line
         if self.seconds is not None:
             yield f"{1000 * self.seconds:.3f} ms a run on {self.device}"
+        if self.profile:
+            yield from render_profile(self.profile)
         if checks := self.result.checks:
             yield f"{checks - len(self.result.misses)} of the module's {checks} checks passed"
         if self.is_traced:

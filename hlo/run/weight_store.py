@@ -1,7 +1,7 @@
 """A program's weights on a device, each once, however many functions and sizes use it."""
 
 import tempfile
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from threading import Lock
 
@@ -11,7 +11,8 @@ from rich.filesize import decimal
 
 from hlo.formats.program import Weight
 from hlo.ir.graph import Node
-from hlo.ir.slice import constant_array
+from hlo.ir.slice import aligned_empty, constant_array
+from hlo.ir.tensors import TensorType
 from hlo.ir.xla import to_device
 from model.devices import device_memory
 from model.errors import InputError
@@ -21,6 +22,8 @@ class WeightStore:
     def __init__(self, device: jax.Device) -> None:
         self.device, self.memory = device, device_memory(device)
         self.arrays: dict[Hashable, jax.Array] = {}
+        self.held: dict[str, Mapping[str, jax.Array]] = {}  # What the tuner has folded and packed, by its content.
+        self.digests: dict[Hashable, str] = {}  # Of the weights and constants.
         self.lock = Lock()
         self._kept: dict[Weight, np.ndarray] = {}
 
@@ -42,6 +45,24 @@ class WeightStore:
             ) from error
         for each, end in zip(waiting, accumulate(each.type.nbytes for each in waiting), strict=True):
             self._kept[each] = memory[end - each.type.nbytes : end].view(each.type.dtype).reshape(each.type.shape)
+
+    @property
+    def nbytes(self) -> int:
+        held = (array for parts in self.held.values() for array in parts.values())
+        return sum(array.nbytes for array in (*self.arrays.values(), *held))
+
+    def read(self, weight: Weight) -> np.ndarray:
+        """On the host, without loading it."""
+        if weight in self.arrays:
+            return np.asarray(self.arrays[weight])
+        return self._kept[weight] if weight in self._kept else weight.read()
+
+    def place(self, arrays: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
+        """Copies of them on the device, which the store does not keep."""
+        copies = {name: aligned_empty(TensorType(array.shape, array.dtype)) for name, array in arrays.items()}
+        for name, copy in copies.items():
+            copy[...] = arrays[name]
+        return {name: to_device(copy, self.device) for name, copy in copies.items()}
 
     def weight(self, weight: Weight) -> jax.Array:
         if weight not in self.arrays:

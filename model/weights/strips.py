@@ -9,6 +9,9 @@ interleaved, so that one vector load gives the same input's weight for many outp
 
 A weight that is stored as a code is (table[code] - zero) * scale. Each 16 outputs have a table, and each output has a
 scale and a zero for each block of inputs. Any of the three may be left out; without a table, a code is a signed byte.
+
+A matrix that changes from call to call stays plain float32, with a row for each output or for each input. The kernels
+then pack it as they go.
 """
 
 from dataclasses import dataclass, field
@@ -21,7 +24,8 @@ from model.weights.formats import BLOCK, FORMATS
 
 STRIP = 64
 TABLE_OUTPUTS = 16
-STORAGES = ("float32", "bfloat16", "float16", "q8_0", "codes")  # In the order of Storage in kernels/native/dense_isa.h.
+# In the order of Storage in kernels/native/dense_isa.h.
+STORAGES = ("float32", "bfloat16", "float16", "q8_0", "codes", "by_output", "by_input")
 _LEAST_TABLE = 16  # A smaller one repeats itself, so that the kernels need not mask a code's neighbours off.
 
 
@@ -66,7 +70,7 @@ def pack(matrix: np.ndarray, storage: str = "float32") -> StripMatrix:
 def round_to_bytes(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Q8_0's codes, [outputs, blocks, 32], and scales. The last axis is padded to whole blocks."""
     padding = [(0, 0)] * (matrix.ndim - 1) + [(0, -matrix.shape[-1] % BLOCK)]
-    blocks = np.pad(matrix.astype(np.float32, copy=False), padding).reshape(len(matrix), -1, BLOCK)
+    blocks = np.pad(np.ascontiguousarray(matrix, np.float32), padding).reshape(len(matrix), -1, BLOCK)
     exact = np.abs(blocks).max(axis=-1) / 127
     scales = exact.astype(np.float16)
     # Rounded down, a subnormal scale could leave the block's largest weight far out of reach.

@@ -4,6 +4,7 @@ from hlo.formats.program import Program
 from hlo.run.buckets import program_layout
 from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
+from hlo.run.tune.options import Tuning
 from hlo.run.weight_store import WeightStore
 from model.errors import InputError, about
 from server.engine.options import Options
@@ -18,13 +19,14 @@ def make_models(
     metrics: ModuleMetrics,
     *,
     is_spare: bool,
+    tuning: Tuning | None = None,
 ) -> tuple[dict[str, ServedModel], dict[str, str]]:
     """Also why any cannot run. One that is spare beside the tuned engine is loaded only when it is first called."""
     has_entry = program.find_entry() or program_layout(program)
     groups = {program.name: entry_functions(program)} if has_entry else {}
     if len(program.functions) > 1:
         groups |= {f"{program.name}.{name}": [function] for name, function in program.functions.items()}
-    executables = {name: Executable(function, store) for name, function in program.functions.items()}
+    executables = {name: Executable(function, store, tuning) for name, function in program.functions.items()}
     models, refused = {}, {}
     for name, functions in groups.items():
         model, is_entry = Model([executables[each.name] for each in functions]), name == program.name
@@ -39,5 +41,5 @@ def make_models(
         with about(name):
             models[name] = ServedModel(name, model, axis if is_entry or not has_entry else None, options, metrics)
     if models:
-        store.keep(weight for function in program.functions.values() for weight in function.weights)
+        store.keep(weight for each in executables.values() if not each.is_settled for weight in each.function.weights)
     return models, refused

@@ -55,7 +55,12 @@ class Operands {
     first.block = packing[2];
     if (first.storage == Storage::kCodes && first.bits != 1 && first.bits != 2 && first.bits != 4 && first.bits != 8) fit_ = false;
     if (!fit_) return {};
-    first.data = take<ffi::U8>(matrix.strips() * matrix.bytes(), false);
+    if (matrix.is_packed()) {
+      first.data = take<ffi::U8>(matrix.strips() * matrix.bytes(), false);
+    } else {
+      first.data = reinterpret_cast<const uint8_t*>(take(outputs * inputs, false));
+      first.block = first.storage == Storage::kByOutput ? inputs : outputs;
+    }
     first.tables = take(matrix.strips() * matrix.table_floats(), first.storage != Storage::kCodes || first.bits == 8);
     first.scales = take(matrix.strips() * matrix.scale_floats());
     first.zeros = take(matrix.strips() * matrix.scale_floats());

@@ -12,7 +12,7 @@ constexpr int kByteTile = kStrip * (2 + kByteBlock);
 constexpr int kQueryBlock = 64, kKeyBlock = 96;  // The most that attention scores at once.
 
 // In the order of STORAGES in model/weights/strips.py.
-enum class Storage : int32_t { kFloat32, kBfloat16, kFloat16, kQ8_0, kCodes, kCount };
+enum class Storage : int32_t { kFloat32, kBfloat16, kFloat16, kQ8_0, kCodes, kByOutput, kByInput, kCount };
 
 // In the order of ACTIVATIONS in model/kernels/calls.py.
 enum class Curve : int32_t { kNone, kClamp, kLeaky, kGelu, kGeluTanh, kSwish, kHardSwish, kSigmoid, kTanh, kCount };
@@ -60,14 +60,15 @@ struct StripProduct {
   int64_t prefetch_bytes;
 };
 
-// One strip of weights that are not float32. A weight of kCodes is (table[code] - zero) * scale.
+// One strip of weights that the product cannot read as they are. A weight of kCodes is (table[code] - zero) * scale.
 struct StoredStrip {
   Storage storage;
   const uint8_t* data;
   int bits;
   const float* tables;          // [kStrip / kTableOutputs][max(16, 2^bits)]. If null, a code is a signed byte.
   const float *scales, *zeros;  // [inputs / block][kStrip]. Either may be null.
-  int64_t block;
+  int64_t block;  // For a matrix that is not packed, the floats in one of its rows.
+  int width;      // The outputs of the strip that exist.
 };
 
 // In the order of ROW_FUNCTIONS in model/kernels/calls.py. A safe softmax gives zeros for a row of -inf, and not NaN.

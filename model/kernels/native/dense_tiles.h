@@ -200,7 +200,59 @@ OWN_FUNCTION void decode_codes(const StoredStrip& strip, int64_t first, int64_t 
   }
 }
 
+template <int Half>
+INLINE Floats interleave(Floats a, Floats b) {
+  Floats mixed;
+#ifdef __clang__
+  UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (i % 2 ? b : a)[Half * kLanes / 2 + i / 2];
+#else
+  Ints order{};
+  UNROLL for (int i = 0; i < kLanes; ++i) order[i] = i % 2 * kLanes + Half * kLanes / 2 + i / 2;
+  mixed = __builtin_shuffle(a, b, order);
+#endif
+  return mixed;
+}
+
+// Interleaving the two halves, once for each bit of an index, transposes a square.
+INLINE void transpose(Floats (&square)[kLanes]) {
+  UNROLL for (int size = 1; size < kLanes; size *= 2) {
+    Floats next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = interleave<1>(square[i], square[i + kLanes / 2]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+// From float32 [outputs][inputs]. It writes whole squares, so also up to 15 inputs after the end of `out`.
+OWN_FUNCTION void decode_by_output(const StoredStrip& strip, int64_t first, int64_t inputs, float* out) {
+  const float* data = reinterpret_cast<const float*>(strip.data) + first;
+  for (int column = 0; column < kStrip; column += kLanes) {
+    for (int64_t input = 0; input < inputs; input += kLanes) {
+      Floats square[kLanes];
+      UNROLL for (int i = 0; i < kLanes; ++i) {
+        square[i] = column + i < strip.width ? load_some(data + (column + i) * strip.block + input, inputs - input) : Floats{};
+      }
+      transpose(square);
+      UNROLL for (int i = 0; i < kLanes; ++i) save(out + (input + i) * kStrip + column, square[i]);
+    }
+  }
+}
+
+// From float32 [inputs][outputs].
+void decode_by_input(const StoredStrip& strip, int64_t first, int64_t inputs, float* out) {
+  constexpr int kAhead = 16;  // The processor does not foresee steps as long as these.
+  const float* row = reinterpret_cast<const float*>(strip.data) + first * strip.block;
+  for (int64_t input = 0; input < inputs; ++input, row += strip.block, out += kStrip) {
+    UNROLL for (int i = 0; i < kStrip; i += kLineFloats) __builtin_prefetch(row + kAhead * strip.block + i);
+    UNROLL for (int i = 0; i < kStrip; i += kLanes) save(out + i, load_some(row + i, strip.width - i));
+  }
+}
+
 void decode(const StoredStrip& strip, int64_t first, int64_t inputs, float* out) {
+  if (strip.storage == Storage::kByOutput) return decode_by_output(strip, first, inputs, out);
+  if (strip.storage == Storage::kByInput) return decode_by_input(strip, first, inputs, out);
   if (strip.storage == Storage::kCodes) {
     if (!strip.tables) return decode_codes<8, false>(strip, first, inputs, out);
     const auto chosen = strip.bits == 1 ? decode_codes<1, true> : strip.bits == 2 ? decode_codes<2, true>

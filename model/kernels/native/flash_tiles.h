@@ -11,31 +11,6 @@ namespace {
 
 constexpr float kHidden = -1e30f;  // A bias below this leaves nothing of a score.
 
-template <int Half>
-INLINE Floats interleave(Floats a, Floats b) {
-  Floats mixed;
-#ifdef __clang__
-  UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (i % 2 ? b : a)[Half * kLanes / 2 + i / 2];
-#else
-  Ints order{};
-  UNROLL for (int i = 0; i < kLanes; ++i) order[i] = i % 2 * kLanes + Half * kLanes / 2 + i / 2;
-  mixed = __builtin_shuffle(a, b, order);
-#endif
-  return mixed;
-}
-
-// Interleaving the two halves, once for each bit of an index, transposes a square.
-INLINE void transpose(Floats (&square)[kLanes]) {
-  UNROLL for (int size = 1; size < kLanes; size *= 2) {
-    Floats next[kLanes];
-    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2]);
-      next[2 * i + 1] = interleave<1>(square[i], square[i + kLanes / 2]);
-    }
-    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
-}
-
 // Some columns of a matrix with a row for each query, as [columns][kQueryBlock]. Spare lanes repeat the last query.
 OWN_FUNCTION void gather_columns(Strided from, int queries, int64_t first, int64_t columns, float* out) {
   const float* data = from.data + first * from.column_stride;

@@ -47,6 +47,7 @@ int64_t count_slabs(int threads, int64_t rows, int64_t row_bytes, int64_t strips
 }  // namespace
 
 int64_t StripMatrix::bytes_before(int64_t input) const {
+  if (!is_packed()) return 0;  // No part of it lies in one piece, to be prefetched.
   if (first.storage == Storage::kQ8_0) return input / kByteBlock * kByteTile;
   if (first.storage == Storage::kCodes) return input / (32 / first.bits) * 4 * kStrip;
   return input * kStrip * (first.storage == Storage::kFloat32 ? 4 : 2);
@@ -54,7 +55,8 @@ int64_t StripMatrix::bytes_before(int64_t input) const {
 
 StoredStrip StripMatrix::strip(int64_t index) const {
   StoredStrip strip = first;
-  strip.data += index * bytes();
+  strip.width = static_cast<int>(std::min<int64_t>(kStrip, outputs - index * kStrip));
+  strip.data += index * (is_packed() ? bytes() : 4 * kStrip * (first.storage == Storage::kByOutput ? inputs : 1));
   if (strip.tables) strip.tables += index * table_floats();
   if (strip.scales) strip.scales += index * scale_floats();
   if (strip.zeros) strip.zeros += index * scale_floats();
@@ -77,7 +79,6 @@ void multiply_rows(const DenseIsa& isa, int threads, RowSet rows, const StripMat
     thread_local Scratch scratch;
     float* sums = scratch.get<float>((size + 2 * kPartFloats + 2 * kDecodeMargin) * kStrip);
     float* decoded = sums + (size + kDecodeMargin) * kStrip;
-    const int width = static_cast<int>(std::min<int64_t>(kStrip, matrix.outputs - index * kStrip));
     for (const Part& part : parts) {
       const uint8_t* weights = strip.data + matrix.bytes_before(part.first_input);
       if (!in_bytes && storage != Storage::kFloat32) {
@@ -88,7 +89,7 @@ void multiply_rows(const DenseIsa& isa, int threads, RowSet rows, const StripMat
       const Part& next = is_last ? parts.front() : (&part)[1];
       const uint8_t* ahead = is_last ? matrix.first.data + (index + 1) % strips * matrix.bytes() : strip.data + matrix.bytes_before(next.first_input);
       (in_bytes ? isa.multiply_bytes : isa.multiply_floats)(
-          {rows.starts.data() + row, size, rows.stretches.data() + part.first_stretch, part.stretches, weights, width, sums,
+          {rows.starts.data() + row, size, rows.stretches.data() + part.first_stretch, part.stretches, weights, strip.width, sums,
            &part == &parts.front(), is_last ? &epilogue : nullptr, row, index * kStrip, ahead, matrix.bytes_before(next.inputs)});
     }
   });

@@ -16,6 +16,7 @@ struct StripMatrix {
   int64_t table_floats() const { return kStrip / kTableOutputs * (first.bits > 4 ? 256 : 16); }  // These three are of a strip.
   int64_t scale_floats() const { return (inputs + first.block - 1) / first.block * kStrip; }
   int64_t bytes() const { return bytes_before(first.storage == Storage::kCodes ? inputs + 32 / first.bits - 1 : inputs); }
+  bool is_packed() const { return first.storage < Storage::kByOutput; }
   int64_t bytes_before(int64_t input) const;
   StoredStrip strip(int64_t index) const;
 };

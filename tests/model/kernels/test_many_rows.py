@@ -64,6 +64,13 @@ def test_a_dense_layer_with_everything_around_it(kernels, rows, inputs, outputs)
     assert_close(product, functional.gelu(expected @ weight.T + bias + addend) * factor + residual)
 
 
+def test_a_matrix_that_is_not_packed(kernels):
+    x, weight = normal(0, (9, 300), (70, 300))
+    for storage, data in (("by_output", weight), ("by_input", weight.T.copy())):
+        call = calls.dense(x, RowMap(), strips.StripMatrix(70, strips.Packing(storage), data), Epilogue())
+        assert_close(kernels.run(call)[0], x.astype(float) @ weight.T)
+
+
 def test_activations_over_the_whole_range(kernels):
     sizes = np.concatenate([np.linspace(0, 16, 4001), np.logspace(-20, 12, 500)])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)

@@ -1,0 +1,81 @@
+"""A node that stands for a call of one of our kernels, until `lower` packs its weights and writes the custom call."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from hlo.ir.builder import Builder
+from hlo.ir.graph import Node, Value
+from hlo.ir.tensors import TensorType
+from model.kernels.calls import Activation, Window
+
+FLOAT32 = np.dtype(np.float32)
+_DIALECT = "hloserve."
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its fields are those of model.kernels.calls.
+
+    dense      x is [rows, inputs], and the matrix [outputs, inputs]. With a function, it also gives the mapped rows.
+    convolve   x is [batch, height, width, inputs], and the matrix [outputs, rows, columns, inputs].
+    slide      x is the same, and any weights are [rows, columns, channels].
+    map_rows   x is [rows, columns].
+    flash      x has the queries. It and the other tensors are [heads, rows, columns].
+    """
+
+    name: str
+    x: Value
+    shape: tuple[int, ...]  # Of its result.
+    # Before the product.
+    function: str | None = None
+    epsilon: float = 0.0
+    gain: Value | None = None
+    shift: Value | None = None
+    # The product.
+    matrix: Value | None = None
+    weights: Value | None = None
+    window: Window | None = None
+    # Attention.
+    keys: Value | None = None
+    values: Value | None = None
+    scale: float = 1.0
+    score_factor: Value | None = None
+    score_bias: Value | None = None
+    # After the product.
+    bias: Value | None = None
+    addend: Value | None = None
+    activation: Activation = Activation()  # noqa: RUF009
+    factor: Value | None = None
+    residual: Value | None = None
+
+    @classmethod
+    def of(cls, node: Node | None) -> "Kernel | None":
+        if not node or not is_kernel(node):
+            return None
+        settings: dict[str, Any] = dict(node.attributes)
+        settings.update(zip(settings.pop("roles"), node.operands, strict=True))
+        return cls(**settings)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.addend or self.activation.name or self.factor or self.residual)
+
+    def add_to(self, builder: Builder) -> list[Value]:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        operands = {role: each for role, each in given.items() if isinstance(each, Value)}
+        settings: dict[str, Any] = {key: each for key, each in given.items() if key not in operands}
+        shapes = [self.shape, *[self.x.shape] * (self.name == "dense" and bool(self.function))]
+        types = [TensorType(shape, FLOAT32) for shape in shapes]
+        settings["roles"] = tuple(operands)
+        return builder.add(_DIALECT + self.name, list(operands.values()), types, settings)
+
+
+def is_kernel(node: Node) -> bool:
+    return node.kind.startswith(_DIALECT)
+
+
+def are_float32(*values: Value) -> bool:
+    """And not empty, which is all that the kernels take."""
+    return all(each.type.dtype == FLOAT32 and each.type.size for each in values)

@@ -1,4 +1,7 @@
 // Attention without a cache, as XLA custom calls: over tensors in any layout, and over packed sequences.
+#include <atomic>
+#include <tuple>
+
 #include "handler.h"
 
 namespace hloserve {
@@ -8,8 +11,31 @@ using Starts = ffi::Buffer<ffi::S32, 1>;
 
 ffi::Error unfit() { return ffi::Error::InvalidArgument("attention: the sizes, strides and buffers do not fit together"); }
 
+// Tells the calls apart, so that no thread takes an earlier call's copy of the keys for this one's.
+uint64_t next_call() {
+  static std::atomic<uint64_t> calls{0};
+  return ++calls;
+}
+
+// Between the rows of one head lie all the others', so they touch more pages than the processor can keep track of.
+// A thread that is about to read them many times copies them together first.
+void gather_head(AttentionBlock& block, uint64_t call) {
+  thread_local Scratch scratch;
+  thread_local std::tuple<uint64_t, const float*, const float*> held;
+  float* copy = scratch.get<float>(block.keys * (block.depth + block.value_depth));
+  const bool is_held = held == std::tuple{call, block.k.data, block.v.data};
+  held = {call, block.k.data, block.v.data};
+  for (auto [matrix, columns] : {std::pair{&block.k, block.depth}, {&block.v, block.value_depth}}) {
+    if (matrix->column_stride != 1 || matrix->row_stride == columns) continue;
+    for (int64_t key = 0; !is_held && key < block.keys; ++key) std::copy_n(matrix->data + key * matrix->row_stride, columns, copy + key * columns);
+    *matrix = {copy, columns, 1};
+    copy += block.keys * columns;
+  }
+}
+
 // Runs one of the blocks that `queries` queries are cut into. `whole` describes them all.
-void attend_part(const DenseIsa& isa, AttentionBlock whole, int64_t queries, int64_t index) {
+void attend_part(const DenseIsa& isa, uint64_t call, AttentionBlock whole, int64_t queries, int64_t index) {
+  if (queries > 4 * kQueryBlock) gather_head(whole, call);
   // Whole vectors are dealt out evenly, since a block of only one cannot keep the processor busy.
   const int64_t blocks = ceil_div(queries, kQueryBlock), vectors = ceil_div(queries, isa.lanes);
   const int64_t first = vectors * index / blocks * isa.lanes, end = std::min(queries, vectors * (index + 1) / blocks * isa.lanes);
@@ -41,6 +67,7 @@ ffi::Error flash(int32_t isa_index, int32_t threads, float scale, bool zeroes_em
     if (starts[i] < 0 || strides[2 * m] < 0 || strides[2 * m + 1] < 0 || last >= count) return unfit();
   }
   const int64_t blocks = ceil_div(queries, kQueryBlock);
+  const uint64_t call = next_call();
   parallel_for(threads, heads * blocks, [&](int64_t task) {
     const int64_t* start = &starts[task / blocks * kMatrices];
     const auto matrix = [&](int m) {
@@ -48,7 +75,7 @@ ffi::Error flash(int32_t isa_index, int32_t threads, float scale, bool zeroes_em
     };
     const AttentionBlock whole{matrix(0), matrix(1), matrix(2), matrix(3), matrix(4), out->typed_data() + start[5], strides[10],
                                0, keys, depth, value_depth, scale, zeroes_empty_rows};
-    attend_part(supported_isa(isa_index)->dense, whole, queries, task % blocks);
+    attend_part(supported_isa(isa_index)->dense, call, whole, queries, task % blocks);
   });
   return ffi::Error::Success();
 }
@@ -64,6 +91,7 @@ ffi::Error flash_packed(int32_t isa_index, int32_t threads, int32_t heads, float
   }
   std::vector<int64_t> tasks_before(count);
   for (int64_t i = 1; i < count; ++i) tasks_before[i] = tasks_before[i - 1] + heads * ceil_div(start[i] - start[i - 1], kQueryBlock);
+  const uint64_t call = next_call();
   parallel_for(threads, tasks_before.back(), [&](int64_t task) {
     const int64_t i = std::upper_bound(tasks_before.begin(), tasks_before.end(), task) - tasks_before.begin() - 1;
     const int64_t length = start[i + 1] - start[i], blocks = ceil_div(length, kQueryBlock), depth = width / heads;
@@ -71,7 +99,7 @@ ffi::Error flash_packed(int32_t isa_index, int32_t threads, int32_t heads, float
     const auto part = [&](int index) { return Strided{qkv.typed_data() + (3 * int64_t{start[i]} + index) * width + column, 3 * width, 1}; };
     const AttentionBlock whole{part(0), part(1), part(2), {}, {}, out->typed_data() + start[i] * width + column, width,
                                0, length, depth, depth, scale, false};
-    attend_part(supported_isa(isa_index)->dense, whole, length, own % blocks);
+    attend_part(supported_isa(isa_index)->dense, call, whole, length, own % blocks);
   });
   return ffi::Error::Success();
 }

@@ -31,43 +31,54 @@ OWN_FUNCTION void gather_columns(Strided from, int queries, int64_t first, int64
   }
 }
 
-// out[r] = out[r] * kept + the sum over i of matrix[r][i] * lanes[i]. Without `kept`, it starts from 0.
+// out[r] = out[r] * kept + the sum over i of matrix[r][i] * lanes[i], for some groups of rows. Without `kept`, it starts from 0.
 template <int Rows, int Vectors>
-OWN_FUNCTION void multiply_lanes(Strided matrix, int64_t count, const float* lanes, const float* kept, float* out) {
-  Floats sums[Rows][Vectors] = {};
-  const float* x = matrix.data;
-  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, x += matrix.column_stride, lanes += kQueryBlock) {
-    Floats w[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(lanes + v * kLanes);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Floats value = splat(x[r * matrix.row_stride]);
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], value, sums[r][v]);
+OWN_FUNCTION void multiply_lanes(const float* matrix, int64_t row_stride, int64_t column_stride, int64_t groups, int64_t count,
+                                 const float* lanes, const float* kept, float* out) {
+  for (; groups > 0; --groups, matrix += Rows * row_stride, out += Rows * kQueryBlock) {
+    Floats sums[Rows][Vectors];
+    const float *x = matrix, *end = lanes + count * kQueryBlock;
+    const auto step = [&](const float* from, auto combine) __attribute__((always_inline)) {
+      Floats w[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(from + v * kLanes);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(x[r * row_stride]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = combine(w[v], value, sums[r][v]);
+      }
+      x += column_stride;
+    };
+    step(lanes, [](Floats a, Floats b, const Floats&) __attribute__((always_inline)) { return a * b; });
+    for (const float* from = lanes + kQueryBlock; from < end; from += kQueryBlock) {
+      step(from, [](Floats a, Floats b, Floats sum) __attribute__((always_inline)) { return multiply_add(a, b, sum); });
     }
-  }
-  if (kept) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    if (kept) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = multiply_add(load<Floats>(out + r * kQueryBlock + v * kLanes), load<Floats>(kept + v * kLanes), sums[r][v]);
+        const Floats share = load<Floats>(kept + v * kLanes);
+        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = multiply_add(load<Floats>(out + r * kQueryBlock + v * kLanes), share, sums[r][v]);
       }
     }
-  }
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) save(out + r * kQueryBlock + v * kLanes, sums[r][v]);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) save(out + r * kQueryBlock + v * kLanes, sums[r][v]);
+    }
   }
 }
 
-void multiply_queries(Strided matrix, int64_t rows, int64_t count, int queries, const float* lanes, const float* kept, float* out) {
-  in_groups(rows, [&](int64_t first, int64_t size) {
-    const Strided group{matrix.data + first * matrix.row_stride, matrix.row_stride, matrix.column_stride};
-    for (int query = 0; query < queries; query += kTileColumns) {
-      with_constant<kTileRows>(size, [&](auto height) {
+// The rows go in groups of two nearly equal sizes, the longer first.
+void multiply_queries(const Strided& matrix, int64_t rows, int64_t count, int queries, const float* lanes, const float* kept, float* out) {
+  const int64_t groups = (rows + kTileRows - 1) / kTileRows, size = rows / groups, longer = rows % groups;
+  const auto multiply = [&](int64_t first, int64_t height, int64_t repeats) {
+    for (int query = 0; repeats && query < queries; query += kTileColumns) {
+      with_constant<kTileRows>(height, [&](auto rows) {
         with_constant<kTileVectors>((queries - query + kLanes - 1) / kLanes, [&](auto vectors) {
-          multiply_lanes<decltype(height)::value, decltype(vectors)::value>(
-              group, count, lanes + query, kept ? kept + query : nullptr, out + first * kQueryBlock + query);
+          multiply_lanes<decltype(rows)::value, decltype(vectors)::value>(
+              matrix.data + first * matrix.row_stride, matrix.row_stride, matrix.column_stride, repeats, count, lanes + query,
+              kept ? kept + query : nullptr, out + first * kQueryBlock + query);
         });
       });
     }
-  });
+  };
+  multiply(0, size + 1, longer);
+  multiply(longer * (size + 1), size, groups - longer);
 }
 
 // Applies score = combine(score, term) to a block. A term that is the same for every query needs no transposing.

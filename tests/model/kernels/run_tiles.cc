@@ -74,11 +74,42 @@ void attention(const Isa& isa, bool is_half, int width, int tokens) {
   }
 }
 
+// Writes the GELU of the rows' layer norm times one strip, and then those results' attention to each other.
+void many_rows(const DenseIsa& isa, Storage storage, int inputs, int rows) {
+  constexpr int kOutputs = 50;
+  const bool in_bytes = storage == Storage::kQ8_0;
+  const int blocks = (inputs + kByteBlock - 1) / kByteBlock;
+  const uint8_t* weights = read_array<uint8_t>(in_bytes ? blocks * kByteTile : storage == Storage::kCodes ? inputs * kStrip / 4 : 4 * inputs * kStrip);
+  if (storage == Storage::kCodes) {
+    float* decoded = guarded<float>(inputs * kStrip);
+    isa.decode({storage, weights, 2, read_array<float>(kStrip), nullptr, nullptr, inputs, kOutputs}, 0, inputs, decoded);
+    weights = reinterpret_cast<uint8_t*>(decoded);
+  }
+  float *x = read_array<float>(rows * inputs), *out = guarded<float>(rows * kOutputs), *mixed = guarded<float>(rows * kOutputs);
+  auto* rounded = guarded<ByteBlock>(rows * blocks);
+  std::vector<const uint8_t*> starts(rows + kStrip);
+  for (int r = 0; r < rows; ++r) {
+    isa.map_row(RowFunction::kLayerNorm, x + r * inputs, inputs, 1e-5f, nullptr, nullptr, x + r * inputs);
+    isa.round_to_bytes(x + r * inputs, inputs, rounded + r * blocks);
+    starts[r] = static_cast<uint8_t*>(in_bytes ? static_cast<void*>(rounded + r * blocks) : x + r * inputs);
+  }
+  const Stretch whole{0, in_bytes ? blocks : inputs};
+  const Epilogue epilogue{nullptr, nullptr, nullptr, nullptr, {Curve::kGelu, 0, 0}, out, kOutputs};
+  (in_bytes ? isa.multiply_bytes : isa.multiply_floats)(
+      {starts.data(), rows, &whole, 1, weights, kOutputs, guarded<float>(rows * kStrip), true, &epilogue, 0, 0, weights, kLine});
+  std::fwrite(out, sizeof(float), rows * kOutputs, stdout);
+  const Strided each{out, kOutputs, 1};
+  float* scratch = guarded<float>((2 * kOutputs + 2 * kKeyBlock + 32) * kQueryBlock);
+  isa.attend({each, each, each, {}, {}, mixed, kOutputs, rows, rows, kOutputs, kOutputs, 0.1f, false, scratch});
+  std::fwrite(mixed, sizeof(float), rows * kOutputs, stdout);
+}
+
 int main(int, char** arguments) {
   const Isa& isa = *supported_isa(0);
   std::fputs(isa.name, stderr);
   const int kind = std::atoi(arguments[2]), size = std::atoi(arguments[3]), tokens = std::atoi(arguments[4]);
   if (arguments[1][0] == 'l') linear(isa, Format{kind}, size, tokens);
+  else if (arguments[1][0] == 'm') many_rows(isa.dense, Storage{kind}, size, tokens);
   else attention(isa, kind, size, tokens);
   const auto is_intact = [](auto guard) { return std::all_of(guard.first, guard.second, [](uint8_t b) { return b == 0xff; }); };
   return std::all_of(guards.begin(), guards.end(), is_intact) ? 0 : 4;

@@ -166,9 +166,9 @@ def test_an_encoders_linear_layer(encoder, format, tolerance):
 
 
 def test_packed_sequences_each_get_what_they_would_alone(encoder):
-    qkv, gain, bias = normal(0, (240, 3 * 52), 156, 156)
-    starts = np.int32([0, 1, 1, 131, 200, 200])
-    qkv[200:] = np.nan
+    qkv, gain, bias = normal(0, (440, 3 * 52), 156, 156)
+    starts = np.int32([0, 1, 1, 331, 400, 400])
+    qkv[400:] = np.nan
 
     @jax.jit
     def run(qkv, starts):
@@ -177,13 +177,13 @@ def test_packed_sequences_each_get_what_they_would_alone(encoder):
         )
 
     actual = run(qkv, starts)
-    for begin, end in ((0, 1), (1, 131), (131, 200)):
+    for begin, end in ((0, 1), (1, 331), (331, 400)):
         normed = functional.layer_norm(*wide(qkv[begin:end]), [156], *wide(gain, bias), 0.1)
         mixed = functional.scaled_dot_product_attention(*normed.reshape(-1, 3, 2, 26).permute(1, 2, 0, 3))
         assert_close(actual[begin:end], mixed.transpose(0, 1).reshape(-1, 52))
     if encoder.skips_padding:
-        alone = run(np.roll(qkv, -131, axis=0), np.int32([0, 69, 69, 69, 69, 69]))
-        np.testing.assert_array_equal(alone[:69], actual[131:200])
+        alone = run(np.roll(qkv, -331, axis=0), np.int32([0, 69, 69, 69, 69, 69]))
+        np.testing.assert_array_equal(alone[:69], actual[331:400])
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")

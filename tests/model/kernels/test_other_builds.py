@@ -1,5 +1,6 @@
 """The kernels built for other processors and run under emulation, and built with AddressSanitizer."""
 
+import math
 import os
 import platform
 import shutil
@@ -8,10 +9,12 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 from model.kernels.cpu import instruction_sets
+from model.weights import strips
 from model.weights.formats import FORMATS
 from model.weights.packed import pack_tiles
 from tests.model.quantised import random_tensor
@@ -89,6 +92,21 @@ def test_attention(run_tiles):
         np.testing.assert_allclose(mixed, weights / weights.sum(axis=1, keepdims=True) @ v, atol=5e-6)
 
 
+def test_many_rows(run_tiles):
+    rng = np.random.default_rng(0)
+    x, tables = rng.standard_normal((23, 80), np.float32), rng.standard_normal((4, 4), np.float32) / 9
+    codes = rng.integers(0, 4, (50, 80), np.uint8)
+    weight = np.take_along_axis(tables.repeat(16, axis=0)[:50], codes, 1)
+    normed = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5)
+    expected = normed @ weight.T * (1 + np.vectorize(math.erf)(normed @ weight.T / 2**0.5)) / 2
+    for matrix in (strips.pack(weight), strips.pack(weight, "q8_0"), strips.pack_codes(codes, tables)):
+        storage, arrays = matrix.packing.storage, [*jax.tree.leaves(matrix), x]
+        out, mixed = run_tiles(["many", strips.STORAGES.index(storage), 80, 23], arrays).reshape(2, 23, 50)
+        np.testing.assert_allclose(out, expected, atol=0.05 if storage == "q8_0" else 5e-6)
+        weights = np.exp(0.1 * out.astype(float) @ out.T)
+        np.testing.assert_allclose(mixed, weights / weights.sum(axis=1, keepdims=True) @ out, atol=5e-6)
+
+
 def test_the_handlers_under_address_sanitizer(build):
     require("cmake", "g++")
     as_calls = "--param=asan-instrumentation-with-call-threshold=0"  # Inline checks take four times as long to compile.
@@ -99,9 +117,10 @@ def test_the_handlers_under_address_sanitizer(build):
         f"import pathlib, sys, pytest, model.kernels.cpu as cpu; cpu.LIBRARY = pathlib.Path({str(library)!r});"
         "code = pytest.main(); assert str(cpu.LIBRARY) in open('/proc/self/maps').read(); sys.exit(code)"
     )
-    chosen = "(twin or slabs or chunking or definition) and not plain and not xla_linear"
+    chosen = "(twin or slabs or chunking or definition or windows or strides or codes) and not (plain or xla_linear)"
     tests = [
-        Path(__file__).with_name(name) for name in ("test_cpu_linear.py", "test_experts.py", "test_paged_attention.py")
+        Path(__file__).with_name(name)
+        for name in ("test_cpu_linear.py", "test_experts.py", "test_paged_attention.py", "test_many_rows.py")
     ]
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     command = [sys.executable, "-c", script, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen, *tests]

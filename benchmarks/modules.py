@@ -13,10 +13,12 @@ import jax
 import numpy as np
 import tritonclient.http as triton
 import typer
+from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks import servers
 from hlo.formats.sources import open_program
 from hlo.run.executable import Executable
+from hlo.run.tune.options import Tuning
 from hlo.run.weight_store import WeightStore
 from tests.hlo.encoders import export_minilm
 
@@ -30,7 +32,10 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def as_inputs(arrays: dict[str, np.ndarray]) -> list[triton.InferInput]:
-    return [triton.InferInput(name, each.shape, "INT32").set_data_from_numpy(each) for name, each in arrays.items()]
+    return [
+        triton.InferInput(name, each.shape, np_to_triton_dtype(each.dtype)).set_data_from_numpy(each)
+        for name, each in arrays.items()
+    ]
 
 
 def caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[], object]:
@@ -39,26 +44,31 @@ def caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[],
     return lambda: client.infer(model, as_inputs(arrays)).as_numpy("output_0")
 
 
-def bare_caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[], object]:
-    """The same request, made once and sent on a socket, which leaves out the client's own work."""
+def bare_caller(port: int, model: str, arrays: dict[str, np.ndarray]) -> Callable[[], memoryview]:
+    """The same request, made once and sent on a socket, without the client's own work. It gives the tensors' bytes."""
     body, length = triton.InferenceServerClient.generate_request_body(as_inputs(arrays))
     head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n"
     request = f"{head}Inference-Header-Content-Length: {length}\r\n\r\n".encode() + body
     connection = socket.create_connection(("127.0.0.1", port))
-    replies = connection.makefile("rb")
+    replies, buffer = connection.makefile("rb"), bytearray()
 
-    def call() -> object:
+    def call() -> memoryview:
+        nonlocal buffer
         connection.sendall(request)
         status, *lines = iter(replies.readline, b"\r\n")
         if b" 200 " not in status:
             raise RuntimeError(status)
-        return replies.read(next(int(line[15:]) for line in lines if line.startswith(b"content-length:")))
+        headers = dict(line.lower().split(b":", 1) for line in lines)
+        if len(buffer) != (size := int(headers[b"content-length"])):
+            buffer = bytearray(size)
+        replies.readinto(buffer)
+        return memoryview(buffer)[int(headers[b"inference-header-content-length"]) :]
 
     return call
 
 
 def overhead(port: int, path: Path, arrays: dict[str, np.ndarray], calls: int) -> None:
-    executable = Executable(open_program(path).function(), WeightStore(jax.devices()[0]))
+    executable = Executable(open_program(path).function(), WeightStore(jax.devices()[0]), Tuning())
     sides: list[Callable[[], object]] = [lambda: list(map(np.asarray, executable(arrays).outputs.values()))]
     sides += [make(port, path.stem, arrays) for make in (bare_caller, caller)]
     direct, *served = map(median, zip(*([seconds(side) for side in sides] for _ in range(calls)), strict=True))

@@ -90,7 +90,7 @@ def _running(command: list[object]) -> Iterator[Server]:
                 if process.poll() is not None or time.perf_counter() > start + 900:
                     log.seek(0)
                     raise RuntimeError(f"{command} did not start:\n{log.read()[-2000:]}")
-                time.sleep(0.1)
+                time.sleep(0.03)
             yield Server(port, process, time.perf_counter() - start)
         finally:
             process.kill()

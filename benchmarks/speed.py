@@ -47,6 +47,12 @@ class Row(NamedTuple):
     arithmetic_share: float
 
 
+def build_peaks(folder: Path) -> Path:
+    source = Path(__file__).with_name("peaks.cc")
+    subprocess.run(["c++", "-O2", "-march=native", "-pthread", source, "-o", folder / "peaks"], check=True)
+    return folder / "peaks"
+
+
 def measure_peaks(program: Path, threads: int) -> dict[str, float]:
     return json.loads(subprocess.run([program, str(threads)], check=True, capture_output=True).stdout)
 
@@ -126,8 +132,7 @@ def main(
 ) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        peaks, source = Path(folder) / "peaks", Path(__file__).with_name("peaks.cc")
-        subprocess.run(["c++", "-O2", "-march=native", "-pthread", source, "-o", peaks], check=True)
+        peaks = build_peaks(Path(folder))
         for name in models or MAIN_MODELS:
             rows += compare(name, gguf_file(name, llama_cpp, cache), llama_cpp, workloads.split(","), rounds, peaks)
     print(

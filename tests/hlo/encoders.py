@@ -48,8 +48,11 @@ def reference(indices, ids):
 
 
 def _palettised(ids, mask, indices):
-    def dense(matrix):
-        return jnp.asarray(TABLE, np.float32)[matrix.astype(np.int32)]
+    return encode(indices, ids, mask, lambda matrix: jnp.asarray(TABLE, np.float32)[matrix.astype(np.int32)])
+
+
+def encode(indices, ids, mask, dense):
+    """`dense` expands a matrix."""
 
     def step(x, layer):
         return _layer(jnp, x, (mask[0].astype(np.float32) - 1) * 1e4, jax.tree.map(dense, layer)), None

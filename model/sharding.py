@@ -4,16 +4,19 @@ vocabulary, on any kernels, and the devices add up what each block writes to the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from model.decoder import Decoder
 from model.kernels.interface import Experts, Linear, Norm, Projection, Residual
 from model.kernels.xla import add_residual
 from model.spec import Activation, Routing
+
+if TYPE_CHECKING:
+    from model.decoder import Decoder
 
 AXIS = "shards"
 
@@ -30,7 +33,7 @@ def join(devices: Sequence[jax.Device], *parts: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh_of(devices), PartitionSpec(AXIS)), parts)
 
 
-def embed(model: Decoder, tokens: jax.Array, rows: int) -> jax.Array:
+def embed(model: "Decoder", tokens: jax.Array, rows: int) -> jax.Array:
     """Each shard has `rows` of the table."""
     own = tokens - jax.lax.axis_index(AXIS) * rows
     is_own = (own >= 0) & (own < rows)

@@ -1,5 +1,6 @@
 """The `hloserve` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import gc
 import json
 import logging
 import os
@@ -129,8 +130,11 @@ def serve(
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # A server has its GPU to itself, and JAX would take 75%.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if not replicas:
+        gc.disable()  # The imports make no garbage, and looking for it takes a tenth of their time.
         from server.serve import serve
 
+        gc.freeze()
+        gc.enable()
         serve(settings)
     elif not find_spec("ray"):
         raise InputError("--replicas needs Ray Serve: install hloserve with its `ray` extra")

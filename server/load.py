@@ -1,15 +1,17 @@
-"""From the sources that the operator names to a ready service: its decoders, its encoders and its modules."""
+"""From the sources that the operator names to a ready service: its decoders, its encoders and its modules.
+
+The verifier is imported only where it is needed: it brings Flax, which a module from the cache does without.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import jax
 
 from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
 from hlo.formats.program import Program
 from hlo.run.weight_store import WeightStore
-from hlo.verify.source import VerifiedModule, choose_tokenizer, examine, open_source
-from hlo.verify.weights import input_ports, with_checkpoint
 from model.devices import device_name, own_devices, platform_of
 from model.errors import InputError
 from server.api.service import Service
@@ -21,9 +23,13 @@ from server.engine.peers import Peers
 from server.engine.startup import free_memory, start_runner
 from server.engine.timeshare import Timeshare
 from server.modules.register import make_models
+from server.modules.verdicts import Verdict, recall_verdict, remember_verdict
 from server.planning import AnyCheckpoint, open_checkpoints, plan_server
 from server.settings import Settings
 from server.sources import open_sources
+
+if TYPE_CHECKING:
+    from hlo.verify.source import VerifiedModule
 
 
 def load(service: Service, settings: Settings, peers: Peers) -> None:
@@ -31,17 +37,16 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     loader = _Loader(service, settings, peers, own_devices(peers.devices)[0], batch_axes)
     service.device = device_name(loader.device)
     loader.start_checkpoints(open_served_checkpoints(sources, settings))
-    try_to_generate = loader.try_executing if settings.execute_module else loader.try_tuned
     reasons = []
     for program in programs:
         if service.engine:
             loader.add_beside_engine(program)
             continue
-        examined = examine(program, settings.weights, settings.options.revision)
-        if problem := try_to_generate(examined):
+        problem, summary = loader.try_to_generate(program)
+        if problem:
             reasons.append(f"{problem.rstrip('.')}.")
         if service.engine or not service.module:
-            service.module = examined.summary()
+            service.module = summary
     _check_outcome(service, settings, " ".join(reasons))
     service.is_loaded = True
 
@@ -53,6 +58,8 @@ def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[
         raise InputError(f"the adapter {min(taken)}: that is another model's name")
     for index, each in enumerate(checkpoints):
         if isinstance(each, Checkpoint):
+            from hlo.verify.source import choose_tokenizer
+
             if settings.execute_module:
                 raise InputError(f"{each.name} is not a module, and with --execute-module only a module generates")
             checkpoints[index] = replace(each, tokenizer=choose_tokenizer(each.tokenizer, settings.tokenizer))
@@ -64,7 +71,7 @@ def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[
 
 @dataclass
 class _Loader:
-    """Both `try_` methods add the module's models, and return why it does not generate, if so."""
+    """The `try_` methods add the module's models, and tell why it does not generate, if so."""
 
     service: Service
     settings: Settings
@@ -72,11 +79,12 @@ class _Loader:
     device: jax.Device
     batch_axes: dict[str, int]
     timeshare: Timeshare = field(default_factory=Timeshare)
+    stores: dict[str, WeightStore] = field(default_factory=dict)
     memory: int | None = None  # What the encoders leave of the device's.
 
     def add_models(self, program: Program, *, is_spare: bool = False, remark: str = "") -> None:
         service, axis = self.service, self.batch_axes.get(program.name)
-        tuning, store = self.settings.tuning, WeightStore(self.device)
+        tuning, store = self.settings.tuning, self.store_for(program)
         if tuning and service.engine:  # Quantising for faster chat must not move the results of a module beside it.
             tuning = tuning._replace(quant=None)
         models, refused = make_models(
@@ -89,9 +97,30 @@ class _Loader:
         service.models |= models
         service.refused |= refused
 
+    def try_to_generate(self, program: Program) -> Verdict:
+        settings, store = self.settings, self.store_for(program)
+        is_plain = settings.tuning and not settings.weights and not settings.execute_module
+        if is_plain and (verdict := recall_verdict(program, store)):
+            self.add_models(program)
+            return verdict
+        examined = self.examine(program)
+        problem = (self.try_executing if settings.execute_module else self.try_tuned)(examined)
+        verdict = Verdict(problem, examined.summary())
+        if is_plain and examined.report.verdict != "match" and store.held:
+            remember_verdict(program, store, verdict)
+        return verdict
+
+    def examine(self, program: Program) -> "VerifiedModule":
+        from hlo.verify.source import examine
+
+        return examine(program, self.settings.weights, self.settings.options.revision)
+
+    def store_for(self, program: Program) -> WeightStore:
+        return self.stores.setdefault(program.name, WeightStore(self.device))
+
     def add_beside_engine(self, program: Program) -> None:
         if self.settings.weights:
-            examined = examine(program, self.settings.weights, self.settings.options.revision)
+            examined = self.examine(program)
             self.add_models(_with_weights(examined), is_spare=not examined.problem())
         else:
             self.add_models(program)
@@ -122,14 +151,19 @@ class _Loader:
         else:
             service.engine, self.peers.on_loss = engine, engine.loop.abandon
 
-    def try_tuned(self, examined: VerifiedModule) -> str | None:
+    def try_tuned(self, examined: "VerifiedModule") -> str | None:
+        from hlo.verify.source import open_source
+
         if not (problem := examined.problem()):
             self.start_tuned(open_source(examined, tokenizer=self.settings.tokenizer), self.memory)
         remark = f". On the tuned path: {problem}" if examined.report.verdict == "match" else ""
         self.add_models(_with_weights(examined), is_spare=not problem, remark=remark)
         return problem
 
-    def try_executing(self, examined: VerifiedModule) -> str | None:
+    def try_executing(self, examined: "VerifiedModule") -> str | None:
+        from hlo.verify.source import choose_tokenizer
+        from hlo.verify.weights import input_ports
+
         service, settings, program = self.service, self.settings, examined.program
         self.add_models(_with_weights(examined))
         tokenizer = choose_tokenizer(examined.tokenizer(), settings.tokenizer)
@@ -145,7 +179,9 @@ class _Loader:
         return None
 
 
-def _with_weights(examined: VerifiedModule) -> Program:
+def _with_weights(examined: "VerifiedModule") -> Program:
+    from hlo.verify.weights import with_checkpoint
+
     program, report, weights = examined.program, examined.report, examined.weights
     if not weights or report.verdict != "match":
         return program

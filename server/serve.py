@@ -15,7 +15,6 @@ from collections.abc import Callable
 import uvicorn
 
 from hlo.formats.inputs import listing
-from hlo.verify.source import open_source
 from model.errors import InputError
 from server import logs
 from server.api.app import create_app
@@ -104,6 +103,8 @@ def _on_signal(handler: Callable[..., None]) -> None:
 
 
 def _follow(settings: Settings) -> None:
+    from hlo.verify.source import open_source
+
     peers = find_peers(settings.options, settings.cluster)
     assert isinstance(peers, ClusterPeers)
     checkpoint = open_source(settings.sources[0], settings.weights, settings.tokenizer, settings.options.revision)

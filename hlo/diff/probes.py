@@ -81,7 +81,7 @@ class Probe:
             scatters = [use.node for use in indexing if use.node.name == "scatter"]
             self._is_written_at, self._accumulates = bool(scatters), any(node.regions[0].nodes for node in scatters)
             self._is_bits = any(use.node.name in _BITWISE for use in uses)
-            self._is_mask = any(map(_fills, _uses(graph, argument, _INDEX_ARITHMETIC | {"compare", "not", "and"}, 6)))
+            self._is_mask = is_mask(graph, argument)
         self._edges = self._find_edges(list(_uses(graph, argument, _CARRIERS | {"maximum", "minimum", "abs"}, 2)))
 
     @property
@@ -186,6 +186,10 @@ class Probe:
     def _is_broadcast(self) -> bool:
         uses = _uses(self._graph, self._argument, VIEWS | {"multiply"}, 1)
         return any(use.node.operands[use.operand].type.size > self._argument.type.size for use in uses)
+
+
+def is_mask(graph: Graph, argument: Value) -> bool:
+    return any(map(_fills, _uses(graph, argument, _INDEX_ARITHMETIC | {"compare", "not", "and"}, 6)))
 
 
 def _uses(graph: Graph, value: Value, through: frozenset[str], steps: int = 0) -> Iterator[_Use]:

@@ -51,7 +51,7 @@ def run(
     from hlo.formats.npz import read_arrays, read_inputs, write_arrays
     from hlo.formats.sources import open_program
     from hlo.run.expected import compare_outputs, match_expected
-    from hlo.run.model import load_model
+    from hlo.run.model import load_model, with_resident_weights
     from hlo.run.profile import DEFAULT_RUNS, profile_lines
     from hlo.run.report import RunReport
     from hlo.run.traced import run_traced
@@ -73,7 +73,11 @@ def run(
         expected = match_expected(model.outputs, model.inputs, read_arrays(expect)) if expect else {}
     given = read_inputs(inputs, model.outputs, model.inputs) if inputs else {}
     with about(file):
-        arrays, result = _first_run(model, match_inputs(model.inputs, given, model.unused), random)
+        matched = match_inputs(model.inputs, given, model.unused)
+        arrays = _all_inputs(model, matched, random)
+        if quant:  # Only resident weights are rounded.
+            model, arrays = with_resident_weights(model, arrays)
+        result = _first_run(model, arrays, made_up=arrays.keys() - matched.keys())
     report = RunReport(model.outputs, result, device_name(chosen), _median_time(model, arrays, max(repeat, random)))
 
     job = model.job(arrays)
@@ -95,7 +99,7 @@ def run(
     raise typer.Exit(0 if report.passed else 1)
 
 
-def _first_run(model: "Model", given: "Arrays", random: bool) -> tuple["Arrays", "Result"]:
+def _all_inputs(model: "Model", given: "Arrays", random: bool) -> "Arrays":
     from hlo.formats.inputs import require_inputs
     from hlo.run.examples import random_inputs
 
@@ -106,10 +110,14 @@ def _first_run(model: "Model", given: "Arrays", random: bool) -> tuple["Arrays",
         require_inputs(model.required(), arrays)
     except InputError as error:
         raise InputError(f"{error}; use --inputs IN.npz or --random-inputs") from error
+    return arrays
+
+
+def _first_run(model: "Model", arrays: "Arrays", made_up: set[str]) -> "Result":
     try:
-        return arrays, model(arrays)
+        return model(arrays)
     except InputError as error:
-        if all(slot.type.is_static for slot in missing):
+        if all(slot.type.is_static for slot in model.inputs if slot.name in made_up):
             raise
         raise InputError(f"{error}; dynamic sizes were made up, so pass --inputs") from error
 

@@ -47,7 +47,7 @@ class Result(NamedTuple):
 
 class Executable:
     def __init__(self, function: Function, store: WeightStore, tuning: Tuning | None = None) -> None:
-        self.function, self._store, self._tuning = function, store, tuning
+        self.function, self.store, self.tuning = function, store, tuning
         self.is_settled = False  # Whether it is compiled for every call that it can get.
         self._compiled = lru_cache(MAX_COMPILED)(self._compile)
 
@@ -56,7 +56,7 @@ class Executable:
         types = types or self.function.example()
         lowered = self.function.lower(types)
         needed = sum(boundary_bytes(self.function, lowered, types).values())
-        if obstacle := why_unsupported(lowered, self._store.device) or memory_shortfall(needed, self._store.memory):
+        if obstacle := why_unsupported(lowered, self.store.device) or memory_shortfall(needed, self.store.memory):
             raise InputError(obstacle)
 
     def warm_up(self) -> None:
@@ -73,7 +73,7 @@ class Executable:
         return min(graph.float_types(), key=lambda dtype: jnp.finfo(dtype).nmant, default=np.dtype(np.float32))
 
     def __call__(self, given: Arrays) -> Result:
-        function, store = self.function, self._store
+        function, store = self.function, self.store
         arrays = match_inputs(function.inputs, given, function.unused)
         require_inputs(function.inputs, arrays)
         compiled = self._compiled_for(arrays)
@@ -100,14 +100,14 @@ class Executable:
         slots, shapes = self.function.inputs, {name: array.shape for name, array in arrays.items()}
         types = (each.type._replace(shape=shapes.get(each.name, (each.default or each).type.shape)) for each in slots)
         replaced = (each.name for each in slots if each.default and not each.is_state and each.name in arrays)
-        return self._compiled(tuple(types), frozenset(replaced if self._tuning else ()))
+        return self._compiled(tuple(types), frozenset(replaced if self.tuning else ()))
 
     def _compile(self, input_types: tuple[TensorType, ...], replaced_defaults: frozenset[str]) -> _Compiled:
-        store = self._store
+        store = self.store
         types = {slot.name: type for slot, type in zip(self.function.inputs, input_types, strict=True)}
         with store.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
             self.check(types)
-            tuned = self._tuning and tune(self.function, types, replaced_defaults, store, self._tuning)
+            tuned = self.tuning and tune(self.function, types, replaced_defaults, store, self.tuning)
             if tuned and tuned.executable:
                 return _Compiled(tuned.executable, list(tuned.arguments), [], tuned.outcome)
             lowered = self.function.lower(types)

@@ -9,10 +9,13 @@ import numpy as np
 
 from hlo.formats.inputs import Arrays, match_inputs, require_inputs
 from hlo.formats.program import Function, Program, Slot, Weight, by_key
+from hlo.ir.tensors import TensorType
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Executable, Result
 from hlo.run.tune.options import Tuning
+from hlo.run.tune.weight_inputs import weight_inputs
 from hlo.run.weight_store import WeightStore
+from model.devices import platform_of
 from model.errors import InputError
 
 
@@ -65,6 +68,19 @@ def load_model(program: Program, device: jax.Device, name: str | None = None, tu
     for executable in model.executables:
         executable.check()
     return model
+
+
+def with_resident_weights(model: Model, arrays: Arrays) -> tuple[Model, Arrays]:
+    """The same model with those of these inputs that are weights resident, and the inputs that remain."""
+    first = model.job(arrays)
+    function, store = first.executable.function, first.executable.store
+    types = function.example() | {name: TensorType(each.shape, each.dtype) for name, each in first.arrays.items()}
+    if not (names := weight_inputs(function, types, platform_of(store.device)) & arrays.keys()):
+        return model, arrays
+    weights = {name: np.asarray(arrays[name]) for name in names}
+    functions = with_fixed_inputs([each.function for each in model.executables], weights)
+    remaining = {name: each for name, each in arrays.items() if name not in names}
+    return Model([Executable(each, store, first.executable.tuning) for each in functions]), remaining
 
 
 def with_fixed_inputs(functions: Sequence[Function], arrays: Mapping[str, np.ndarray]) -> list[Function]:

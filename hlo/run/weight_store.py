@@ -14,6 +14,7 @@ from hlo.ir.graph import Node
 from hlo.ir.slice import aligned_empty, constant_array
 from hlo.ir.tensors import TensorType
 from hlo.ir.xla import to_device
+from hlo.run.digest import digest
 from model.devices import device_memory
 from model.errors import InputError
 
@@ -23,8 +24,8 @@ class WeightStore:
         self.device, self.memory = device, device_memory(device)
         self.arrays: dict[Hashable, jax.Array] = {}
         self.held: dict[str, Mapping[str, jax.Array]] = {}  # What the tuner has folded and packed, by its content.
-        self.digests: dict[Hashable, str] = {}  # Of the weights and constants.
         self.lock = Lock()
+        self._digests: dict[Hashable, str] = {}
         self._kept: dict[Weight, np.ndarray] = {}
 
     def keep(self, weights: Iterable[Weight]) -> None:
@@ -51,25 +52,29 @@ class WeightStore:
         held = (array for parts in self.held.values() for array in parts.values())
         return sum(array.nbytes for array in (*self.arrays.values(), *held))
 
-    def read(self, weight: Weight) -> np.ndarray:
+    def digest(self, weight: Weight | Node) -> str:
+        """Of the values of a weight or a constant."""
+        key = weight.attributes["value"] if isinstance(weight, Node) else weight
+        if key not in self._digests:
+            self._digests[key] = digest(self.read(weight))
+        return self._digests[key]
+
+    def read(self, weight: Weight | Node) -> np.ndarray:
         """On the host, without loading it."""
+        if isinstance(weight, Node):
+            return constant_array(weight)
         if weight in self.arrays:
             return np.asarray(self.arrays[weight])
         return self._kept[weight] if weight in self._kept else weight.read()
 
     def place(self, arrays: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
         """Copies of them on the device, which the store does not keep."""
-        copies = {name: aligned_empty(TensorType(array.shape, array.dtype)) for name, array in arrays.items()}
-        for name, copy in copies.items():
-            copy[...] = arrays[name]
-        return {name: to_device(copy, self.device) for name, copy in copies.items()}
+        return {name: self._copy(array) for name, array in arrays.items()}
 
     def weight(self, weight: Weight) -> jax.Array:
         if weight not in self.arrays:
             # A copy, or a mapped file that someone rewrites would change the model while it is served.
-            self.arrays[weight] = to_device(
-                np.array(self._kept.pop(weight) if weight in self._kept else weight.read()), self.device
-            )
+            self.arrays[weight] = self._copy(self._kept.pop(weight) if weight in self._kept else weight.read())
         return self.arrays[weight]
 
     def constants(self, constants: Sequence[Node]) -> list[jax.Array]:
@@ -77,5 +82,10 @@ class WeightStore:
         keys = [node.attributes["value"] for node in constants]
         for key, node in zip(keys, constants, strict=True):
             if key not in self.arrays:
-                self.arrays[key] = to_device(np.array(constant_array(node)), self.device)
+                self.arrays[key] = self._copy(constant_array(node))
         return [self.arrays[key] for key in keys]
+
+    def _copy(self, array: np.ndarray) -> jax.Array:
+        copy = aligned_empty(TensorType(array.shape, array.dtype))
+        copy[...] = array
+        return to_device(copy, self.device)

@@ -8,15 +8,18 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from server import logs
-from server.encoders.runner import EncoderRunner
 from server.encoders.texts import Text
 from server.engine.metrics import EncoderMetrics
 from server.engine.request import GenerationError, QueueFullError, UnavailableError
 from server.engine.timeshare import Timeshare
+
+if TYPE_CHECKING:
+    from server.encoders.runner import EncoderRunner
 
 logger = logging.getLogger("hloserve")
 
@@ -41,7 +44,7 @@ class Job:
 class EncoderLoop:
     """`submit`, `stop` and `abandon` may be called from any thread; all else belongs to the loop's own."""
 
-    def __init__(self, runner: EncoderRunner, capacity: int, model: str, timeshare: Timeshare) -> None:
+    def __init__(self, runner: "EncoderRunner", capacity: int, model: str, timeshare: Timeshare) -> None:
         self._runner, self.capacity, self._timeshare = runner, capacity, timeshare
         self._jobs: deque[Job] = deque()
         self._changed = threading.Condition()

@@ -10,7 +10,6 @@ from checkpoints.checkpoint import EncoderCheckpoint
 from model.pooling import normalise
 from server.encoders.loop import EncoderLoop
 from server.encoders.plan import EncoderPlan
-from server.encoders.runner import start_encoder_runner
 from server.encoders.texts import TextReader
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.timeshare import Timeshare
@@ -20,6 +19,8 @@ class ServedEncoder:
     def __init__(
         self, checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device, options: Options, share: Timeshare
     ) -> None:
+        from server.encoders.runner import start_encoder_runner  # It brings Flax, which modules do without.
+
         self.name, self.pipeline, self.reader = checkpoint.name, checkpoint.pipeline, TextReader(checkpoint)
         runner = start_encoder_runner(checkpoint, plan, device)
         self.plan = runner.plan

@@ -10,7 +10,6 @@ import numpy as np
 from rich.filesize import decimal
 
 from model import device_sampling, machine
-from model.decoder import Decoder
 from model.devices import device_name, own_devices
 from model.errors import InputError
 from model.paging import pages_for
@@ -33,6 +32,8 @@ class DecoderRunner:
     """`shards` has the weights of each device of this process. Only the first `choices` ids are ever chosen."""
 
     def __init__(self, plan: Plan, shards: Sequence[Mapping[str, Matrix]], peers: Peers, choices: int) -> None:
+        from model.decoder import Decoder  # It brings Flax, which a server of modules does without.
+
         self.plan, self.limits, self.chooses_tokens = plan, plan.limits, plan.kernels.is_accelerated
         self._peers, self._choices, devices = peers, choices, peers.devices
         self.facts = Facts(

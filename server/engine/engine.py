@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from checkpoints.tokenizer import Tokenizer
-from hlo.verify.source import open_source
 from model.errors import InputError
 from model.sampling import Sampling
 from server.engine.generation import Deliver, Generation
@@ -42,6 +41,8 @@ class Engine:
         tokenizer: str | Path | None = None,
         **options: Any,
     ) -> None:
+        from hlo.verify.source import open_source  # It brings Flax, which a server of modules does without.
+
         peers = find_peers(chosen := Options(**options))
         checkpoint = open_source(source, weights, tokenizer, chosen.revision)
         self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen, Timeshare())

@@ -47,10 +47,11 @@ def test_refusals_have_the_cause_and_the_cure(shared, name):
 
 
 def test_every_other_module_runs(shared, subtests):
+    """tests/hlo/tune runs them tuned."""
     for file in (shared / "modules").glob("*.mlir*"):
         if f"modules/{file.stem}" not in REFUSALS:
             with subtests.test(file.name):
-                assert "output_0: " in hloserve("run", file, "--random-inputs").stdout
+                assert "output_0: " in hloserve("run", file, "--random-inputs", "--no-tune").stdout
 
 
 @pytest.mark.parametrize("name", ["hf_gpt2_tiny", "hf_llama_tiny", "llama2_tiny"])

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from checkpoints.writing import replacing
-from hlo.run.tune.residents import digest
+from hlo.run.digest import digest
 from model.errors import InputError
 from model.kernels.cpu import LIBRARY
 

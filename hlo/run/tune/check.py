@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hlo.diff.probes import TRIALS, Probe
+from hlo.diff.probes import TRIALS, Probe, Trial, is_mask
 from hlo.ir.error import relative_error
 from hlo.ir.graph import Graph, Value
 from hlo.ir.interpreter import Interpreter
@@ -29,10 +29,11 @@ class Reference:
     ) -> None:
         """`run` runs the original on an accelerator, which rounds in its own way."""
         self._graph, self._sources = graph, sources
-        probes = {each: Probe(graph, each) for each in graph.arguments if each.index not in sources}
         self._has_loop = any(node.name == "while" for node in graph.walk())
         for trial in (TRIALS[0], TRIALS[2]):  # The second, if the first gives only NaN.
-            self.inputs = {each.index: probe.draw(each.index, trial, each.type) for each, probe in probes.items()}
+            self.inputs = {
+                each.index: _draw(graph, each, trial) for each in graph.arguments if each.index not in sources
+            }
             if self._has_loop or not run:
                 self.outputs: Outputs = self._run_on_cpu(graph)
             if run:
@@ -68,6 +69,15 @@ class Reference:
         if self._has_loop or sum(each.type.nbytes for each in graph.arguments) > _LARGE:
             return Interpreter().run(graph.results, load)
         return Slice(graph.arguments, graph.results)(list(map(load, graph.arguments)))
+
+
+def _draw(graph: Graph, argument: Value, trial: Trial) -> np.ndarray:
+    """A mask in floats gets only 0 and 1. Other values, times its huge number, would leave one key to attend to."""
+    values = Probe(graph, argument).draw(argument.index, trial, argument.type)
+    if argument.type.is_float and argument.shape and is_mask(graph, argument):
+        values[...] = values > -0.7
+        values[..., :1] = 1
+    return values
 
 
 def _error(actual: Outputs, expected: Outputs, average: bool) -> float:

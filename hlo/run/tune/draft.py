@@ -14,6 +14,7 @@ from hlo.run.tune.plain import has_16_bit_products, plain_form
 from hlo.run.tune.rewrites import REWRITES, Rewrite
 from model.kernels.cpu import instruction_sets
 
+_MEMORY_MARGIN = 3  # Times the weights and inputs: the packed copy, and what packing and the comparison take.
 _WORTH_TUNING = PRODUCTS | {"reduce", "reduce_window", "batch_norm_training"}
 
 
@@ -27,6 +28,11 @@ def resident_arguments(
     """Those of the prepared graph, with its default in place of each input that keeps it."""
     defaults = {x.name: x.default for x in function.inputs if x.default and not x.is_state and x.name not in given}
     return [defaults.get(each, each) if isinstance(each, str) else each for each in arguments if each]
+
+
+def memory_obstacle(argument_bytes: int, memory: int) -> str | None:
+    is_short = _MEMORY_MARGIN * argument_bytes > memory
+    return "there is too little memory for the packed weights beside the original ones" if is_short else None
 
 
 def why_untunable(prepared: Prepared) -> str | None:

@@ -10,12 +10,13 @@ from jaxlib.mlir import ir
 from hlo.ir.builder import Builder
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.tensors import TensorType
+from hlo.run.digest import digest
 from hlo.run.tune.compressed import pack_losslessly
 from hlo.run.tune.editor import Editor, Scope
 from hlo.run.tune.footprint import Footprints
 from hlo.run.tune.kernel import FLOAT32, Kernel
 from hlo.run.tune.quantise import BITS
-from hlo.run.tune.residents import Residents, digest
+from hlo.run.tune.residents import Residents
 from hlo.run.tune.views import Step, View, places, view_of
 from model.kernels import calls
 from model.kernels.calls import Call, Epilogue, Matrices, RowMap
@@ -58,6 +59,7 @@ class _Lowering:
         self._editor, self._builder = Editor(graph, scope), Builder(graph.module)
         self._footprints = Footprints(graph, self._editor.resident)
         self._residents, self._hold, self._attributes, self._storage = residents, hold, attributes, storage
+        self._read_by_strides = {each for node in graph.nodes for each in _sources(node) if each not in node.operands}
         self._copies: dict[Value, Value] = {}
         self._arguments: dict[int | Held, Value] = {}
 
@@ -138,7 +140,8 @@ class _Lowering:
         # The kernel writes its result in the order that the following transposes would bring it to.
         value = last = node.result
         out = _matrices(last)
-        while (user := self._editor.sole_user(value)) and user.name in ("reshape", "transpose"):
+        can_move = node.result not in self._read_by_strides
+        while can_move and (user := self._editor.sole_user(value)) and user.name in ("reshape", "transpose"):
             value, view = user.result, view_of(user.result)
             found = _strided(view.inverse(value), kernel.shape) if view.base is node.result else None
             if found and found.strides[1] <= 1:

@@ -1,6 +1,5 @@
 """Computes a graph's resident values, and names each by its content, so that it is computed and held only once."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from hlo.ir.graph import Graph, Node, Value, ancestors
 from hlo.ir.slice import Slice, constant_array
+from hlo.run.digest import digest
 from hlo.run.tune.views import view_of
 
 
@@ -16,16 +16,6 @@ class Source(NamedTuple):
 
     read: Callable[[], np.ndarray]
     digest: Callable[[], str]  # Of its content.
-
-
-def digest(*parts: object) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
-            part = part.shape, part.dtype.name
-        hasher.update(repr(part).encode())
-    return hasher.hexdigest()[:40]
 
 
 class Residents:

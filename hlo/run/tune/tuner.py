@@ -3,7 +3,7 @@
 import json
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -13,21 +13,21 @@ import numpy as np
 from jaxlib import xla_client
 
 from hlo.formats.program import Function, Weight
-from hlo.ir.graph import Graph
+from hlo.ir.graph import Graph, Node
 from hlo.ir.module import bytecode
-from hlo.ir.slice import constant_array
 from hlo.ir.tensors import TensorType
 from hlo.ir.to_mlir import to_mlir
 from hlo.ir.xla import compile_module, first_line, load_executable, memory_needed, to_device
+from hlo.run.digest import digest
 from hlo.run.prepare import Prepared, prepare
 from hlo.run.tune.cache import MAX_BYTES, Cache, as_array, describe_target
 from hlo.run.tune.check import Outputs, Reference
 from hlo.run.tune.coverage import measure_coverage
-from hlo.run.tune.draft import Draft, has_kernels, resident_arguments, why_untunable
+from hlo.run.tune.draft import Draft, has_kernels, memory_obstacle, resident_arguments, why_untunable
 from hlo.run.tune.lower import Held, Parts, lower
 from hlo.run.tune.options import Tuning
 from hlo.run.tune.quantise import quantise
-from hlo.run.tune.residents import Residents, Source, digest
+from hlo.run.tune.residents import Residents, Source
 from hlo.run.weight_store import WeightStore
 from model import machine
 from model.devices import platform_of
@@ -36,7 +36,6 @@ from model.kernels.cpu import CpuKernels, instruction_sets
 
 logger = logging.getLogger("hloserve")
 
-_MEMORY_MARGIN = 3  # Times the weights and inputs: the packed copy, and what packing and the comparison take.
 _MOSTLY_OURS = 0.9  # With this share of the FLOPs in our kernels, XLA's threads would only take cores from ours.
 
 
@@ -45,7 +44,7 @@ class Outcome:
     """The field names are those of `run --json`. Errors are against the original, on random inputs."""
 
     is_tuned: bool
-    reason: str | None = None  # Why not.
+    reason: str | None = None  # Why it is not tuned, or not quantised.
     rewrite_at_fault: str | None = None
     tuned_share: float = 0.0  # Of the FLOPs.
     error: float | None = None  # Before any quantising.
@@ -76,15 +75,23 @@ def tune(
         tuned = tuner.recall() or tuner.run()
     except InputError as error:
         tuned = Tuned(Outcome(False, str(error)))
+    except Exception as error:
+        logger.debug("Tuning failed", exc_info=True)
+        tuned = Tuned(Outcome(False, f"tuning {_failure(error)}"))
+        logger.warning("%s runs as it is written: %s", function.name, tuned.outcome.reason)
     _announce(function.name, tuned.outcome, tuning)
     return tuned
 
 
+def _failure(error: Exception) -> str:
+    return f"fails on it ({type(error).__name__}: {first_line(error)})"
+
+
 def _announce(name: str, outcome: Outcome, tuning: Tuning) -> None:
-    if outcome.rewrite_at_fault or (tuning.quant and not outcome.quant):
-        logger.warning(
-            "%s runs as it is written, without tuning%s: %s", name, " or --quant" * bool(tuning.quant), outcome.reason
-        )
+    if outcome.rewrite_at_fault:
+        logger.warning("%s runs as it is written, without tuning: %s", name, outcome.reason)
+    elif tuning.quant and not outcome.quant:
+        logger.warning("%s runs without --quant: %s", name, outcome.reason)
     elif outcome.quant:
         logger.info(
             "%s: --quant %s causes an error of %.1e (RMS) and at most %.1e of the outputs' size, on random inputs",
@@ -112,8 +119,8 @@ class _Tuner:
 
     def recall(self) -> Tuned | None:
         """From the cache, without a look at the module's operations."""
-        if _MEMORY_MARGIN * self._bytes > self._store.memory:
-            raise InputError("there is too little memory for the packed weights beside the original ones")
+        if obstacle := memory_obstacle(self._bytes, self._store.memory):
+            raise InputError(obstacle)
         if not (entry := self._cache.read(self._key)):
             return None
         record = json.loads(entry["record"].tobytes())
@@ -155,14 +162,17 @@ class _Tuner:
             if not (coverage.tuned or coverage.folded or self._tuning.quant):
                 return Outcome(False, "no rewrite applies to it"), None
             build = self._build(draft, graph)
-            outputs = self._execute(build, self._reference.inputs)
-            is_right = self._reference.agrees(outputs)
         except Exception:  # A fault in a rewrite must not keep a module from running.
             logger.debug("Tuning failed", exc_info=True)
-            is_right = False
-        if not is_right:
+            return self._blame(draft), None
+        outputs = self._execute(build, self._reference.inputs)
+        if not self._reference.agrees(outputs):
+            del build
             return self._blame(draft), None
         outcome = Outcome(True, tuned_share=coverage.tuned_share, error=self._reference.error(outputs))
+        resident = (graph.arguments[index] for index in draft.scope.resident)
+        if self._tuning.storage and not any(len(each.shape) > 1 for each in resident):
+            return replace(outcome, reason="it has no resident weights; `serve --inputs` makes them so"), build
         if storage := self._tuning.storage:
             del build  # Its weights are as large as the original's.
             build = self._build(draft, quantise(graph, draft.scope, storage), storage)
@@ -183,7 +193,7 @@ class _Tuner:
                 outputs = self._execute(self._build(draft, draft.rewritten(draft.rewrites[:count])), reference.inputs)
                 return None if reference.agrees(outputs) else f"changes its results by {reference.error(outputs):.1e}"
             except Exception as error:
-                return f"fails on it ({type(error).__name__}: {first_line(error)})"
+                return _failure(error)
 
         count = bisect_left(range(len(draft.rewrites)), True, key=lambda count: bool(problem(count)))
         name = draft.rewrites[count - 1].name if count else "folding"
@@ -243,9 +253,7 @@ class _Tuner:
     @cached_property
     def _key(self) -> str:
         module = self._lowered.module
-        arguments = [
-            str(self._types[x]) if isinstance(x, str) else self._weight_source(x).digest() for x in self._arguments
-        ]
+        arguments = [str(self._types[x]) if isinstance(x, str) else self._store.digest(x) for x in self._arguments]
         target = describe_target(self._device), self._kernels and self._kernels.name
         return digest(module.sha256, module.chosen, self._function.name, arguments, self._tuning.quant, target)
 
@@ -255,19 +263,12 @@ class _Tuner:
 
     @cached_property
     def _sources(self) -> dict[int, Source]:
-        sources = {
-            index: self._weight_source(each) for index, each in enumerate(self._arguments) if isinstance(each, Weight)
+        arguments, store = enumerate([*self._arguments, *self._prepared.constants]), self._store
+        return {
+            index: Source(partial(store.read, each), partial(store.digest, each))
+            for index, each in arguments
+            if isinstance(each, Weight | Node)
         }
-        for index, node in enumerate(self._prepared.constants, len(self._arguments)):
-            sources[index] = self._source(node.attributes["value"], partial(constant_array, node))
-        return sources
-
-    def _weight_source(self, weight: Weight) -> Source:
-        return self._source(weight, partial(self._store.read, weight))
-
-    def _source(self, name: Hashable, read: Callable[[], np.ndarray]) -> Source:
-        digests = self._store.digests
-        return Source(read, lambda: digests.get(name) or digests.setdefault(name, digest(read())))
 
     @cached_property
     def _reference(self) -> Reference:

@@ -32,7 +32,7 @@ class Case:
 
     def expected(self):
         """By JAX itself."""
-        return jax.tree.leaves(jax.jit(self._replay)(self.weights, *self.inputs.values()))
+        return list(map(np.asarray, jax.tree.leaves(jax.jit(self._replay)(self.weights, *self.inputs.values()))))
 
 
 def tuned(path, quant=None, store=None):

@@ -111,6 +111,13 @@ def keys_on_the_left(w, x):
     return jnp.einsum("se,ts->et", x(11, 5), weights)
 
 
+def twice(w, x):
+    """The second attention reads the first one's result through a transpose."""
+    y = x(3, 9, 8)
+    y = (jax.nn.softmax(y @ y.mT) @ y).swapaxes(0, 1)
+    return jax.nn.softmax(y @ x(9, 8, 4)) @ x(9, 4, 8)
+
+
 def with_empty_rows(scores, x):
     return jax.nn.softmax(scores, where=x(2, 1, 9, 1) + x(2, 1, 1, 11) / 9 > 0)
 
@@ -126,6 +133,7 @@ ATTENTION = [
     (grouped, ["masked attention"]),
     (with_merged_heads, ["product + bias", "masked attention"]),
     (keys_on_the_left, ["attention"]),
+    (twice, ["attention"] * 2),
     (lambda w, x: jax.nn.dot_product_attention(x(2, 1, 4, 8), x(2, 30, 1, 8), x(2, 30, 1, 8)), ["attention"]),
 ]
 

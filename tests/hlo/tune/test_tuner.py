@@ -206,6 +206,13 @@ def test_every_size_shares_one_packed_weight_and_a_request_may_replace_it(tmp_pa
     assert relative_error(outputs(run({"input_0": x[:13], "input_1": x}))[0], x[:13] @ x) < 1e-5
 
 
+def test_run_quantises_the_inputs_that_are_weights(tmp_path):
+    x, weight = np.ones((64, 64), np.float32), np.ones((64, 64), np.float32)
+    (file := tmp_path / "product.mlir").write_text(jax.jit(jnp.matmul).lower(x, weight).as_text())
+    tuning = json.loads(hloserve("run", file, "--random-inputs", "--json", "--quant", "bf16").stdout)["tuning"]
+    assert 1e-5 < tuning["quant_rms_error"] < 5e-3
+
+
 def test_the_commands(case):
     def run(*options):
         return json.loads(hloserve("run", case.path, "--random-inputs", "--json", *options).stdout)

@@ -1,0 +1,36 @@
+"""Remembers that a module is no decoder. Finding that out again, and importing Flax for it, would double its start."""
+
+import json
+from typing import Any, NamedTuple
+
+from hlo.formats.program import Program
+from hlo.run.digest import digest
+from hlo.run.tune.cache import Cache, as_array
+from hlo.run.weight_store import WeightStore
+
+
+class Verdict(NamedTuple):
+    problem: str | None  # Why it does not generate.
+    summary: dict[str, Any]  # For /info.
+
+
+def recall_verdict(program: Program, store: WeightStore) -> Verdict | None:
+    entry = Cache().read(_key(program))
+    record = entry and json.loads(entry["record"].tobytes())
+    return Verdict(*record["verdict"]) if record and record["content"] == _content(program, store) else None
+
+
+def remember_verdict(program: Program, store: WeightStore, verdict: Verdict) -> None:
+    record = {"content": _content(program, store), "verdict": verdict}
+    Cache().write(_key(program), {"record": as_array(json.dumps(record).encode())})
+
+
+def _key(program: Program) -> str:
+    """By the path alone, so that a decoder's weights need not be read to learn that there is no entry."""
+    return digest("verdict", str(program.path), str(program.path.resolve()))
+
+
+def _content(program: Program, store: WeightStore) -> str:
+    functions = program.functions.values()
+    modules = [function.lower(function.example()).module.sha256 for function in functions]
+    return digest(modules, [each.missing or store.digest(each) for function in functions for each in function.weights])

@@ -1,5 +1,6 @@
 """Runs a decoder's steps on its devices: one compiled program for each of a few padded shapes."""
 
+import ctypes
 import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -139,7 +140,10 @@ class DecoderRunner:
 
         def part(pages: int, device: jax.Device) -> jax.Array:
             with jax.default_device(device):
-                return jax.device_put(plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype), device)
+                cache = jax.device_put(plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype), device)
+            if plan.commits_cache and device.platform == "cpu":  # Or it would grow for hours, as prefixes fill it.
+                ctypes.memset(cache.block_until_ready().unsafe_buffer_pointer(), 0, cache.nbytes)
+            return cache
 
         self._chosen = np.zeros(self._draws[0], np.int32) if self.chooses_tokens else None
         self._caches = []  # The old ones go first, since two sets might not fit.

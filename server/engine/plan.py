@@ -47,6 +47,7 @@ class Plan:
     adapters: Sequence[Adapter] = ()
     pages: int = 0  # In each layer that attends to the whole text.
     window_pages: int = 0  # In each that attends to a sliding window.
+    commits_cache: bool = False  # Whether a processor's cache takes its memory at start, or as pages are first used.
 
     @property
     def shard(self) -> ModelSpec:
@@ -237,7 +238,7 @@ def _size_cache(plan: Plan, options: Options) -> Plan:
     one_context = pages_for(plan.max_context)
     wanted = plan.max_batch * one_context
     if options.max_batch and options.max_context:
-        return plan.with_pages(wanted)
+        return replace(plan.with_pages(wanted), commits_cache=True)
     budget = plan.spare_bytes * 3 // 4
     if plan.kernels.is_accelerated:  # Nothing else wants its memory, and pages beyond the batch's keep prefixes.
         wanted = _MOST_PAGES

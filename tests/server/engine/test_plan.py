@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
 from checkpoints.sources import open_checkpoint
@@ -8,8 +9,10 @@ from model.errors import InputError
 from model.kernels.cpu import CpuKernels
 from model.kernels.gpu import GpuKernels
 from model.kernels.xla import XlaKernels
+from server import Engine
 from server.engine.options import Options
 from server.engine.plan import make_plan
+from tests import models
 
 GB, TUNED = 10**9, CpuKernels("portable", 1)
 LLAMA2_7B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
@@ -99,3 +102,16 @@ def test_a_long_context_shrinks_until_its_scratch_leaves_room_on_a_small_gpu(pla
     config = LLAMA2_7B | {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
     made = plan(config, 18 * GB, GpuKernels())
     assert (made.max_context >= 8192, made.shortfall) == (True, None)
+
+
+@pytest.mark.slow
+def test_only_a_cache_whose_size_is_given_takes_its_memory_at_start(tmp_path):
+    folder = models.save_tiny(tmp_path, num_hidden_layers=1, head_dim=512).folder
+    cache = 256 * 512 * 2 * 2 * 512 * 4  # Requests, tokens, keys and values, heads, their width, and bytes.
+
+    def growth(**sizes):
+        before = psutil.Process().memory_info().rss
+        with Engine(folder, max_batch=256, **sizes):
+            return psutil.Process().memory_info().rss - before
+
+    assert growth() < cache / 2 < growth(max_context=512)

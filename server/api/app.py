@@ -19,6 +19,7 @@ from server.api.service import Service
 _TEXT_ROUTES = tgi, completions, chat, responses, messages
 _ENCODER_ROUTES = embeddings, rerank, feature_extraction
 _ROUTERS = [each.router for each in (inference, *_TEXT_ROUTES, *_ENCODER_ROUTES, models, playground, monitoring)]
+ROUTES = [*inference.ROUTES, *(each for router in _ROUTERS for each in router.routes if isinstance(each, Route))]
 
 
 def create_app(service: Service, api_key: str | None = None, allowed_origins: Collection[str] = ()) -> fastapi.FastAPI:
@@ -26,6 +27,7 @@ def create_app(service: Service, api_key: str | None = None, allowed_origins: Co
         title="hloserve",
         version=version("hloserve"),
         exception_handlers=errors.HANDLERS,
+        responses=errors.DOCUMENTED,
         docs_url=None,
         redoc_url=None,
         # Traces only, and only if the OTEL_* variables name an endpoint. FastAPI's logs could quote a prompt.
@@ -38,6 +40,7 @@ def create_app(service: Service, api_key: str | None = None, allowed_origins: Co
         },
     )
     app.state.service, app.state.responses, app.state.registry = service, ResponseStore(), CollectorRegistry()
+    app.state.routes = ROUTES
     ProcessCollector(registry=app.state.registry)
     app.router.routes[:0] = inference.ROUTES
     for router in _ROUTERS:
@@ -54,6 +57,5 @@ def create_app(service: Service, api_key: str | None = None, allowed_origins: Co
             expose_headers=["*"],
             allow_private_network=True,
         )
-    routes = [*inference.ROUTES, *(each for router in _ROUTERS for each in router.routes if isinstance(each, Route))]
-    app.add_middleware(Recorder, routes=routes, registry=app.state.registry)
+    app.add_middleware(Recorder, routes=ROUTES, registry=app.state.registry)
     return app

@@ -16,6 +16,7 @@ from server.chat.reply import Event, Reply
 from server.engine.request import Completion, GenerationError, Request, Token
 
 Json = dict[str, Any]
+MAY_STREAM: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
 
 
 class Usage(NamedTuple):

@@ -82,9 +82,19 @@ def failure_of(error: Exception, path: str) -> Failure:
 
 
 async def handle(http: fastapi.Request, error: Exception) -> fastapi.Response:
-    return failure_of(error, http.scope["path"]).reply(http.scope["path"])
+    path = http.scope["path"]
+    if (failure := failure_of(error, path)).status == 405:  # Starlette names only the methods of the first route.
+        routes = [each for each in http.app.state.routes if each.path_regex.match(path)]
+        if methods := sorted({method for route in routes for method in route.methods}):
+            failure = failure._replace(headers={"Allow": ", ".join(methods)})
+    return failure.reply(path)
 
 
+# For the OpenAPI document, which would otherwise promise FastAPI's own shape. Every protocol's has an `error`.
+_SHAPE = {"type": "object", "required": ["error"]}
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    "default": {"description": "A failure", "content": {"application/json": {"schema": _SHAPE}}}
+}
 HANDLERS: dict[Any, Any] = dict.fromkeys(
     [HTTPException, RequestValidationError, InputError, GenerationError, JaxRuntimeError], handle
 )

@@ -7,6 +7,7 @@ from pydantic import SkipValidation, ValidationError
 
 from server.api import tgi
 from server.api.body import Body, Items
+from server.api.call import MAY_STREAM
 from server.api.encoding import EmbeddingOptions, embed
 from server.api.errors import invalid_body
 from server.api.service import ready_encoder, ready_models, ready_service
@@ -27,7 +28,7 @@ async def extract_features(body: FeatureBody, http: fastapi.Request, model: str 
     return fastapi.Response(b"[%s]" % b",".join(vectors), media_type="application/json")
 
 
-@router.post("/")
+@router.post("/", responses=MAY_STREAM)
 async def generate_or_extract(
     body: Annotated[tgi.GenerateBody | FeatureBody, SkipValidation, fastapi.Body()], http: fastapi.Request
 ) -> fastapi.Response:

@@ -29,6 +29,7 @@ router = fastapi.APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
 _LONG_JSON = 20_000  # Bytes or values. Longer ones are converted off the event loop.
 _LONG_BINARY = 4 << 20  # Bytes. More are sent in parts, since one copy of them all would hold the GIL.
+_MAY_BE_BINARY: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
 
 class InputParameters(Body):
@@ -71,6 +72,13 @@ class InferBody(Body):
     outputs: Annotated[list[Output], Field(fail_fast=True)] | None = None
 
 
+async def _version(version: str) -> None:
+    """Declares the parameter in the OpenAPI document."""
+
+
+_VERSION = fastapi.Depends(_version)
+
+
 def _model(http: fastapi.Request) -> ServedModel:
     service, name = ready_service(http), http.path_params["name"]
     if name in service.refused:
@@ -89,7 +97,7 @@ async def server_metadata() -> dict[str, Any]:
 
 
 @router.get("/models/{name}/ready")
-@router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
+@router.get("/models/{name}/versions/{version}/ready", dependencies=[_VERSION])
 async def model_ready(name: str, http: fastapi.Request) -> dict[str, Any]:
     if overdue := _model(http).overdue(ready_service(http).infer_timeout):
         raise fastapi.HTTPException(503, overdue)
@@ -97,7 +105,7 @@ async def model_ready(name: str, http: fastapi.Request) -> dict[str, Any]:
 
 
 @router.get("/models/{name}")
-@router.get("/models/{name}/versions/{version}", include_in_schema=False)
+@router.get("/models/{name}/versions/{version}", dependencies=[_VERSION])
 async def model_metadata(name: str, http: fastapi.Request) -> dict[str, Any]:
     model = _model(http)
     return {
@@ -145,6 +153,13 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
 ROUTES = [
     Route(f"/v2/models/{path}/infer", infer, methods=["POST"]) for path in ("{name}", "{name}/versions/{version}")
 ]
+
+
+@router.post("/models/{name}/infer", responses=_MAY_BE_BINARY)
+@router.post("/models/{name}/versions/{version}/infer", responses=_MAY_BE_BINARY, dependencies=[_VERSION])
+async def model_infer(name: str, body: InferBody, http: fastapi.Request) -> fastapi.Response:
+    # The plain routes come first, so this only describes them in the OpenAPI document.
+    return await infer(http)
 
 
 def _find(slots: tuple[Slot, ...], name: str, side: str) -> Slot:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import fastapi
 import prometheus_client
+from fastapi.responses import PlainTextResponse
 
 from server.api.service import Service, ready_service
 
@@ -35,7 +36,7 @@ async def live(http: fastapi.Request) -> dict[str, bool]:
     return {"live": True}
 
 
-@router.get("/metrics", response_class=fastapi.Response)
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(http: fastapi.Request) -> fastapi.Response:
     """Still answered once the engine has died, when it is needed most."""
     service: Service = http.app.state.service

@@ -14,7 +14,7 @@ from checkpoints.tokenizer import Tokenizer
 from model.errors import InputError
 from model.sampling import Sampling
 from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Body, Items, Penalty, Probability, RepetitionPenalty
-from server.api.call import Call
+from server.api.call import MAY_STREAM, Call
 from server.api.preparing import TEXTS, compile_output, encode
 from server.api.service import ReadyModels, TextModels, ready_service
 from server.chat.conversation import OutputFormat
@@ -184,7 +184,7 @@ async def generate(body: GenerateBody, models: ReadyModels, http: fastapi.Reques
     return JSONResponse(await (await _start(http, models, body, streaming=False)).whole())
 
 
-@router.post("/generate_stream")
+@router.post("/generate_stream", responses=MAY_STREAM)
 async def generate_stream(body: GenerateBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     reply = await _start(http, models, body, streaming=True)
     return reply.call.event_stream(reply.events())

@@ -8,7 +8,7 @@ import fastapi
 import pydantic_core
 
 from server.api.anthropic.messages_body import CountBody, MessagesBody
-from server.api.call import Call, Json, json_reply
+from server.api.call import MAY_STREAM, Call, Json, json_reply
 from server.api.preparing import TEXTS, prepare_turn
 from server.api.service import ReadyModels
 from server.chat.reply import Block, Event, Reply
@@ -100,7 +100,7 @@ def _translate(event: Event) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": index}
 
 
-@router.post("/messages")
+@router.post("/messages", responses=MAY_STREAM)
 async def create_message(body: MessagesBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     model = models.choose(body.model)
     turn = await prepare_turn(model, body.conversation())

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from checkpoints.tokenizer import Tokenizer
 from server.api.body import MAX_LOGPROBS, MAX_TOOLS, Body, Items, ToolName
-from server.api.call import Call, Json
+from server.api.call import MAY_STREAM, Call, Json
 from server.api.errors import FieldError
 from server.api.openai.common import CommonBody, TokenLimit, finish_reason, respond, token_name
 from server.api.preparing import prepare_turn
@@ -200,7 +200,7 @@ class _Choice:
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*each) for each in token.likeliest]}
 
 
-@router.post("/chat/completions")
+@router.post("/chat/completions", responses=MAY_STREAM)
 async def chat_completions(body: ChatBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from checkpoints.tokenizer import Tokenizer
 from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Items
-from server.api.call import Call, Json
+from server.api.call import MAY_STREAM, Call, Json
 from server.api.errors import FieldError
 from server.api.openai.common import CommonBody, finish_reason, respond, token_name
 from server.api.preparing import compile_output, encode
@@ -87,7 +87,7 @@ class _Choice:
         return scores
 
 
-@router.post("/completions")
+@router.post("/completions", responses=MAY_STREAM)
 async def completions(body: CompletionBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     if len(body.prompts()) * (body.n or 1) > MAX_CHOICES:
         raise FieldError("prompt", f"the number of prompts times n is more than the limit of {MAX_CHOICES}")

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 import fastapi
 
-from server.api.call import Call, Json, json_reply
+from server.api.call import MAY_STREAM, Call, Json, json_reply
 from server.api.errors import FieldError
 from server.api.openai.response_store import ResponseStore, Stored
 from server.api.openai.responses_body import ResponsesBody
@@ -136,7 +136,7 @@ def _history_before(http: fastapi.Request, id: str) -> Sequence[Message]:
     return stored.history
 
 
-@router.post("/responses")
+@router.post("/responses", responses=MAY_STREAM)
 async def create_response(body: ResponsesBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
     model, store = models.choose(body.model), http.app.state.responses
     earlier = _history_before(http, body.previous_response_id) if body.previous_response_id else ()

@@ -1,12 +1,14 @@
 """One client cannot stop the others: large bodies, abandoned work, endless modules, silent connections, the drain."""
 
 import contextlib
+import gc
 import gzip
 import json
 import socket
 import threading
 import time
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
@@ -147,6 +149,33 @@ def test_the_limit_is_on_the_expanded_body_and_stops_the_expansion(http, path, l
         tracemalloc.stop()
     assert (reply.status_code, f"{limit:,}" in reply.text) == (413, True)
     assert peak < 1.2 * limit + 4_000_000
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_refused_body_is_freed_without_the_garbage_collector(http, no_collections):
+    bomb = gzip.compress(bytes(70 << 20), 1)
+    tracemalloc.start()
+    try:
+        assert http.post(INFER, content=bomb, headers={"Content-Encoding": "gzip"}).status_code == 413
+        eventually(lambda: tracemalloc.get_traced_memory()[0] < 10_000_000)
+    finally:
+        tracemalloc.stop()
+
+
+def test_so_is_a_generation_with_its_grammar(scripted, no_collections, monkeypatch):
+    made, submit = weakref.WeakSet(), scripted.engine.loop.submit
+    monkeypatch.setattr(
+        scripted.engine.loop, "submit", lambda generations: made.update(generations) or submit(generations)
+    )
+    for _ in range(5):
+        assert scripted.http.post("/v1/chat/completions", json=with_pattern("a")).status_code == 200
+    eventually(lambda: len(made) <= 1)  # The connection holds its last request.
 
 
 def test_compressed_bodies_must_be_whole(http):

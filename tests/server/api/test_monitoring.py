@@ -45,6 +45,7 @@ def test_each_line_about_a_request_has_its_id(tiny_http, monkeypatch, capsys):
         for name in ("handlers", "propagate", "level"):
             monkeypatch.setattr(logger, name, [] if name == "handlers" else getattr(logger, name))
     monkeypatch.setattr(logging, "captureWarnings", lambda _: None)
+    monkeypatch.setattr("server.api.body._logged_fields", set())  # Other tests may have filled it.
     logs.configure("info", "text")
     monkeypatch.setattr(Sampler, "choose", lambda *_: 1 / 0)
     for id, body in [("engine", BODY), ("route", BODY | {"never_seen_before": 1})]:

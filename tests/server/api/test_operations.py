@@ -1,6 +1,7 @@
 import contextlib
 import json
 import logging
+import re
 import socket
 import threading
 import time
@@ -106,6 +107,10 @@ def test_brackets_in_text_are_not_nesting_and_a_bom_is_fine(tiny_http):
     ).is_success
 
 
+def test_a_wrong_method_is_told_all_the_right_ones(tiny_http):
+    assert [tiny_http.put(path).headers["Allow"] for path in ("/", "/v1/responses/1")] == ["GET, POST", "DELETE, GET"]
+
+
 def test_an_api_key(tiny_engine, serving):
     with serving(tiny_engine, "s3cret") as http:
         assert [http.get(path).status_code for path in ("/health", "/", "/info", "/metrics")] == [200, 200, 401, 401]
@@ -143,7 +148,9 @@ def test_metrics_count_tokens_and_prefix_hits(tiny_http):
 def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
     schema = schemathesis.openapi.from_url(f"{tiny_http.base_url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations() if result.ok().method == "post"]
-    assert len(operations) == 13
+    # This server has only a decoder. `make test-schemathesis` tries the other routes too.
+    operations = [each for each in operations if not re.search("embed|rerank|infer", each.path)]
+    assert len(operations) == 9
     for operation in operations:
         for mode in schemathesis.GenerationMode:
 

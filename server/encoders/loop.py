@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("hloserve")
 
 MAX_HELD_TEXTS = 32_768  # Of all requests together. It bounds the memory for their tokens and their vectors.
-_CONTENDED_SHARE = 4  # Steps shrink by this while another model is busy, so that its stream of tokens stays even.
+_CONTENDED_SHARE = 8  # Steps shrink by this while another model is busy, so that its stream of tokens stays even.
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from model.kernels.encoder import EncoderKernels
 
 FORMATS = ("float32", "bfloat16", "float16", "q8_0")
 # A processor is at full speed with this many tokens, so more would only keep a new request waiting.
-_STEP_TOKENS, _ACCELERATED_STEP_TOKENS = 512, 2048
+_STEP_TOKENS, _ACCELERATED_STEP_TOKENS = 1024, 2048
 _SMALLEST_STEP = 32
 
 

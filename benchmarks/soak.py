@@ -1,91 +1,116 @@
-"""Mixed requests from many clients, a tenth of them leaving early and a tenth malformed. Exits with 1 on any fault."""
+"""Many clients of every protocol at one server, with bad ones among them. Exits with 1 on any fault."""
 
-import contextlib
 import http.client
-import json
 import random
 import sys
+import threading
 import time
+import urllib.error
 import urllib.request
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import servers
-from benchmarks.models import HUB_IDS
+from benchmarks.mixed_server import mixed_server
 from benchmarks.servers import Server
+from benchmarks.soak_clients import Clients, Fault
 
-TOPICS = ["rivers", "bread", "the moon", "chess", "violins", "volcanoes", "trains", "bees", "glass", "ink"]
-PROMPTS = [f"{'Here are some facts. ' * repeats}Tell me about {topic}:" for topic in TOPICS for repeats in (0, 1, 4, 9)]
-MALFORMED = [
-    b'{"inputs": ',
-    b'{"inputs": ""}',
-    b'{"inputs": [99999999]}',
-    b"[" * 500,
-    b'{"inputs": "a", "parameters": {"top_p": 7}}',
-]
-TOKENS = 6
+INFER_TIMEOUT = 5
+OPTIONS = "--max-batch", 32, "--max-context", 1024, "--infer-timeout", INFER_TIMEOUT, "--drain-timeout", 0
+MOST_GROWTH = 0.05
+SILENCE_SECONDS = 60  # Within which the server must close a connection that sends nothing.
 
 
-def generate(server: Server, prompt: str, stream: bool = False, **parameters: object) -> str:
-    body = {"inputs": prompt, "parameters": {"max_new_tokens": TOKENS} | parameters}
-    with server.post("/generate_stream" if stream else "/generate", body) as reply:
-        return json.loads(reply.read().strip().split(b"\n\n")[-1].removeprefix(b"data:"))["generated_text"]
+def outcome_of(request: Callable[[], str]) -> str:
+    try:
+        return request()
+    except (Fault, OSError, http.client.HTTPException) as error:
+        return f"FAULT: {error!r}"
 
 
-def one_request(server: Server, quiet: dict[str, str], index: int) -> str:
-    rng, kind = random.Random(index), index % 10
-    prompt = rng.choice(PROMPTS)
-    if kind < 2:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=600)) as connection:
-            if kind == 0:
-                connection.request("POST", "/generate", rng.choice(MALFORMED))
-                return "refused" if connection.getresponse().status == 422 else "FAULT: not refused"
-            body = {"prompt": prompt, "max_tokens": 150, "ignore_eos": True, "stream": rng.random() < 0.5}
-            connection.request("POST", "/v1/completions", json.dumps(body))
-            time.sleep(rng.random() * 1.5)
-            return "left"
-    if kind == 2:
-        messages = [{"role": "user", "content": prompt}]
-        with server.post("/v1/chat/completions", {"messages": messages, "max_tokens": TOKENS, "top_k": 40}) as reply:
-            return "answered" if json.load(reply)["choices"] else "FAULT: no choice"
-    if kind == 3:
-        text = generate(server, prompt, temperature=1.2, grammar={"type": "regex", "value": "yes|no"})
-        return "answered" if text in ("yes", "no") else "FAULT: outside its pattern"
-    return "answered" if generate(server, prompt, stream=kind < 7) == quiet[prompt] else "FAULT: another text"
+def get(server: Server, path: str) -> tuple[int, str]:
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{server.port}{path}") as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
 
 
-def metrics(server: Server) -> dict[str, float]:
-    with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/metrics") as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
+def watch_health(server: Server, is_over: threading.Event) -> float:
+    """The longest time that a health check took."""
+    longest = 0.0
+    while not is_over.wait(0.2):
+        start, (status, text) = time.perf_counter(), get(server, "/health")
+        longest = max(longest, time.perf_counter() - start)
+        if status != 200 and "a run of loop" not in text:
+            raise Fault(f"/health answered {status}: {text}")
+    return longest
 
 
-def main(requests: int = 10_000, clients: int = 64) -> None:
-    with servers.hloserve(HUB_IDS["135M"], "--quant", "q4_0", "--max-batch", 32, "--max-context", 256) as server:
-        quiet = {prompt: generate(server, prompt) for prompt in PROMPTS}
-        outcomes, memory, start = Counter[str](), [], time.perf_counter()
-        with ThreadPoolExecutor(clients) as pool:
-            for count, outcome in enumerate(
-                pool.map(lambda index: one_request(server, quiet, index), range(requests)), 1
-            ):
-                outcomes[outcome] += 1
-                if count % (requests // 10) == 0:
-                    memory.append(psutil.Process(server.process.pid).memory_info().rss)
-        time.sleep(2)
-        end = metrics(server)
-    held = end["hloserve_pages"] - end["hloserve_pages_free"]
-    unfinished = end["hloserve_requests_running"] + end["hloserve_requests_waiting"]
-    print(
-        f"{dict(outcomes)} in {time.perf_counter() - start:.0f} s; {held:.0f} pages held, {unfinished:.0f} unfinished"
+def leftovers(server: Server, clients: Clients) -> list[str]:
+    """What the server still holds, or has got wrong, once its clients are done."""
+    faults, deadline = [], time.monotonic() + SILENCE_SECONDS
+    for connection in clients.silent:
+        with connection:
+            connection.settimeout(max(0.1, deadline - time.monotonic()))
+            try:
+                connection.recv(1)
+            except TimeoutError:
+                faults.append("a silent connection is still open")
+    samples = [each for family in text_string_to_metric_families(get(server, "/metrics")[1]) for each in family.samples]
+
+    def total(name: str) -> float:
+        return sum(each.value for each in samples if each.name == f"hloserve_{name}")
+
+    faults += [f"{name} is not 0" for name in ("requests_running", "requests_waiting", "texts_waiting") if total(name)]
+    faults += ["pages are still held"] * (total("pages_free") != total("pages"))
+    faults += ["the server has not recovered"] * (get(server, "/health")[0] != 200)
+    for labels in (each.labels for each in samples if each.name == "hloserve_http_requests_total"):
+        if labels["status"] >= "500" and labels["model"] != "loop" and labels["route"] != "/health":
+            faults.append(f"a 5xx was not provoked: {labels}")
+    return faults
+
+
+def drain(server: Server) -> list[str]:
+    """Stops the server under a stream that outlasts the drain."""
+    body = {"prompt": "a", "max_tokens": 1000, "n": 32, "ignore_eos": True, "stream": True}
+    with server.post("/v1/completions", body) as reply:
+        server.process.terminate()
+        is_told = b"the server is stopping" in reply.read()[-200:]
+    return ["a stream was cut without a word"] * (not is_told) + ["the exit status is not 0"] * bool(
+        server.process.wait(60)
     )
-    print({name.split()[1]: int(value) for name, value in end.items() if name.startswith("hloserve_requests_total")})
-    print("Resident MB after each tenth:", *(size // 10**6 for size in memory))
-    has_grown = memory[-1] > 1.05 * memory[len(memory) // 2]
-    sys.exit(bool(held or unfinished or has_grown or any(outcome.startswith("FAULT") for outcome in outcomes)))
+
+
+def main(requests: int = 50_000, concurrency: int = 64) -> None:
+    with (
+        mixed_server(*OPTIONS) as server,
+        ThreadPoolExecutor(concurrency + 1) as pool,
+    ):
+        clients, is_over = Clients(server.port, INFER_TIMEOUT), threading.Event()
+        kinds, weights = zip(*clients.mixture().items(), strict=True)
+        outcomes, memory, start = Counter[str](), [], time.perf_counter()
+        health = pool.submit(watch_health, server, is_over)
+        try:
+            for tenth in range(10):
+                chosen = random.Random(tenth).choices(kinds, weights, k=requests // 10 - 1)
+                calls = [partial(kind, random.Random(f"{tenth} {index}")) for index, kind in enumerate(chosen)]
+                outcomes.update(pool.map(outcome_of, [clients.outrun_the_timeout, *calls]))
+                memory.append(psutil.Process(server.process.pid).memory_info().rss)
+                seconds = time.perf_counter() - start
+                print(f"{outcomes.total():,} requests, {seconds:.0f} s, {memory[-1] / 1e6:.0f} MB resident", flush=True)
+        finally:
+            is_over.set()
+        print(f"The slowest health check took {health.result():.2f} s")
+        outcomes.update(f"FAULT: {each}" for each in leftovers(server, clients) + drain(server))
+    print(*(f"{count:>7,} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
+    print(f"Memory grew by at most {(growth := max(memory) / memory[0] - 1):.1%} after the first tenth")
+    sys.exit(growth > MOST_GROWTH or any(outcome.startswith("FAULT") for outcome in outcomes))
 
 
 if __name__ == "__main__":

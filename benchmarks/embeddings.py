@@ -70,6 +70,7 @@ def main(
             for backend, peer in peers.items():
                 print(file=peer.stdin, flush=True)
                 seconds[backend].append(float(peer.stdout.readline()))
+            print("Seconds:", *(f"{name} {each[-1]:.1f}" for name, each in seconds.items()), flush=True)
         error = np.abs(vectors - np.load(folder / "torch.npy")).max()
     print(f"{count} texts, {tokens} tokens, {threads} threads; the largest difference from PyTorch is {error:.1e}")
     print("\n| | Texts per second | Range | hloserve's ratio |\n|---|---|---|---|")

@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save
 
-from checkpoints.sources import open_checkpoint, open_tokenizer
+from checkpoints.sources import open_any_checkpoint, open_checkpoint, open_tokenizer
 from model.errors import InputError
-from tests import models
+from tests import encoders, models
 from tests.checkpoints.gguf_writer import write_gguf
 
 
@@ -166,3 +166,14 @@ def test_a_wrong_tag_or_architecture_costs_no_download(hub, tiny, tmp_path):
     with pytest.raises(InputError, match="'mamba'; the ones that hloserve runs"):
         open_checkpoint("owner/gguf:Q8_0")
     assert hub.downloaded == []
+
+
+def test_an_encoder_comes_with_the_files_of_its_modules(hub, tmp_path):
+    folder = encoders.save_encoder(tmp_path / "model").folder
+    encoders.add_modules(folder, Pooling={"pooling_mode": "cls"}, Normalize=None)
+    files = files_of(folder) | {"1_Pooling/config.json": (folder / "1_Pooling/config.json").read_bytes()}
+    hub.models["owner/model"] = {"main": files | {"onnx/model.onnx": b"", "vocab.txt": b""}}
+    pipeline = open_any_checkpoint("owner/model", needs_weights=False).pipeline
+    assert (pipeline.modes, pipeline.normalises, "model.safetensors" in hub.downloaded) == (("cls",), True, False)
+    open_any_checkpoint("owner/model")
+    assert sorted(hub.downloaded) == sorted(files)

@@ -12,7 +12,8 @@ SANITIZERS = {
         # Inline checks take four times as long to compile.
         "-fsanitize=address --param=asan-instrumentation-with-call-threshold=0 -D_GLIBCXX_ASSERTIONS",
         "libasan.so",
-        {"ASAN_OPTIONS": "detect_leaks=0"},  # Python frees little at exit.
+        # Python frees little at exit, and noting a stack for each of the compiler's allocations takes most of the time.
+        {"ASAN_OPTIONS": "detect_leaks=0 malloc_context_size=0 quarantine_size_mb=16"},
     ),
     "thread": (
         "-fsanitize=thread",
@@ -47,6 +48,8 @@ def run_sanitized(sanitizer: str, folder: Path, *arguments: object) -> int:
     # A report ends the process, so pytest must not be holding it back.
     command = [sys.executable, "-c", _PYTEST, folder / "libhloserve_kernels.so", "--capture=sys", *arguments]
     environment = os.environ | options | {"LD_PRELOAD": " ".join(preloaded)}
+    # XLA's compiler is slowed too, and is not what is tested.
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     return subprocess.run(list(map(str, command)), env=environment, cwd=ROOT).returncode
 
 

@@ -41,7 +41,7 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
             repository.fetch_any([*sentence_transformers.SETTINGS_FILES, SETTINGS])
             repository.fetch_any(sentence_transformers.module_files(folder, repository.files))
         else:
-            rename = huggingface.read_family(folder)[0].weight_name
+            rename = huggingface.read_family(folder / huggingface.CONFIG)[0].weight_name
     except InputError as error:  # The path in the cache would tell the user nothing.
         raise InputError(str(error).replace(str(folder), repository.name)) from error
     if not needs_weights:

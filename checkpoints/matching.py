@@ -65,7 +65,7 @@ def join_tensors(
 
 def pair_order(spec: ModelSpec, dims: int) -> np.ndarray:
     """The rows of a head whose RoPE turns two halves of its first `dims`, in the order that turns adjacent pairs."""
-    return np.r_[halves_to_pairs(np.arange(dims), dims), dims : spec.head_dim]
+    return halves_to_pairs(np.arange(spec.head_dim), spec.head_dim, dims)
 
 
 def rotate_pairs(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

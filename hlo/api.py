@@ -78,9 +78,22 @@ class Module:
         report = differ.diff(self._program, right, Settings(arrays, rtol, atol, full))
         return Verdict(report.to_json(), str(report))
 
-    def verify(self, *, weights: PathLike | None = None, full: bool = False) -> Verdict:
+    def verify(
+        self,
+        *,
+        family: str | None = None,
+        config: PathLike | None = None,
+        weights: PathLike | None = None,
+        full: bool = False,
+    ) -> Verdict:
         """Whether it computes the Flax model, as `hloserve verify` tells."""
-        report = verify_file(self._program, weights=os.fspath(weights) if weights else None, full=full or bool(weights))
+        report = verify_file(
+            self._program,
+            family=family,
+            config=Path(config) if config else None,
+            weights=os.fspath(weights) if weights else None,
+            full=full or bool(weights),
+        )
         return Verdict(report.to_json(), render(report))
 
     @cached_property

@@ -35,18 +35,23 @@ def rotate(x: jax.Array, rotations: jax.Array | None) -> jax.Array:
     return jnp.stack([turned.real, turned.imag], axis=-1).reshape(x.shape)
 
 
-def halves_to_pairs(x: AnyArray, head_dim: int, axis: int = 0) -> AnyArray:
-    """Reorder each head along `axis`, from RoPE on two halves (Hugging Face) to RoPE on adjacent pairs."""
-    return _swap_within_heads(x, (2, head_dim // 2), axis)
+def halves_to_pairs(x: AnyArray, head_dim: int, dims: int, axis: int = 0) -> AnyArray:
+    """Reorder the first `dims` of each head along `axis`, from RoPE on two halves (Hugging Face) to adjacent pairs."""
+    return _swap_within_heads(x, head_dim, (2, dims // 2), axis)
 
 
-def pairs_to_halves(x: AnyArray, head_dim: int, axis: int = 0) -> AnyArray:
-    return _swap_within_heads(x, (head_dim // 2, 2), axis)
+def pairs_to_halves(x: AnyArray, head_dim: int, dims: int, axis: int = 0) -> AnyArray:
+    return _swap_within_heads(x, head_dim, (dims // 2, 2), axis)
 
 
-def _swap_within_heads(x: AnyArray, head: tuple[int, int], axis: int) -> AnyArray:
-    split = x.reshape(*x.shape[:axis], -1, *head, *x.shape[axis + 1 :])
-    return split.swapaxes(axis + 1, axis + 2).reshape(x.shape)
+def _swap_within_heads(x: AnyArray, head_dim: int, turned: tuple[int, int], axis: int) -> AnyArray:
+    before, after, dims = x.shape[:axis], x.shape[axis + 1 :], math.prod(turned)
+    heads = x.reshape(math.prod(before), -1, head_dim, math.prod(after))
+    swapped = heads[:, :, :dims].reshape(*heads.shape[:2], *turned, -1).swapaxes(2, 3)
+    if dims < head_dim:
+        parts = [swapped.reshape(*heads.shape[:2], dims, -1), heads[:, :, dims:]]
+        swapped = x.__array_namespace__().concat(parts, axis=2)
+    return swapped.reshape(x.shape)
 
 
 def llama3_stretch(

@@ -247,22 +247,3 @@ def plain_arguments(spec: ModelSpec) -> dict[str, Any]:
         "tied_embeddings": spec.tied_embeddings,
         "qkv_bias": first.qkv_bias,
     }
-
-
-def beyond_plain(spec: ModelSpec, context: int) -> list[str]:
-    """The fields in which a model differs from any plain decoder, on texts of up to `context` tokens."""
-    if spec.head_dim % 2:
-        return ["head_dim"]
-    plain = plain_decoder(**plain_arguments(spec))
-    layers = [replace(each, window=None) if (each.window or 0) >= context else each for each in spec.layers]
-    pairs: list[tuple[Any, Any]] = [
-        (replace(spec, layers=plain.layers), plain),
-        *zip(layers, plain.layers, strict=True),
-    ]
-    names = (
-        each.name
-        for own, other in pairs
-        for each in fields(own)
-        if getattr(own, each.name) != getattr(other, each.name)
-    )
-    return list(dict.fromkeys(names))

@@ -35,17 +35,17 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-def read_family(folder: Path) -> tuple[Family, ModelSpec]:
+def read_family(file: Path) -> tuple[Family, ModelSpec]:
     """Refuses a model that cannot be run, by its config.json alone."""
-    config = read_json(folder / CONFIG, RootModel[dict[str, Any]]).root
-    with reading(folder / CONFIG):
+    config = read_json(file, RootModel[dict[str, Any]]).root
+    with reading(file):
         family = read_config(config)
         return family, family.spec()
 
 
 def open_config(folder: Path, name: str) -> Checkpoint:
     """A checkpoint whose weights are not there, which is enough to plan for it."""
-    family, spec = read_family(folder)
+    family, spec = read_family(folder / CONFIG)
     format = FORMATS.get(family.dtype or "", FORMATS["float32"])
     return Checkpoint(name, spec, absent_tensors(folder, spec.weights, format), Tokenizer())
 
@@ -58,7 +58,7 @@ def absent_tensors(folder: Path, weights: Mapping[str, WeightSpec], format: Form
 
 
 def open_huggingface(folder: Path, name: str) -> Checkpoint:
-    family, spec = read_family(folder)
+    family, spec = read_family(folder / CONFIG)
     found = stored_tensors(folder, family.weight_name)
     if spec.tied_embeddings and not _drop_tied_head(found, family):
         logger.warning("%s ties its embeddings, but holds a head that differs from them. That head is used.", name)

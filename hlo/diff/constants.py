@@ -29,7 +29,7 @@ def restore_constants(graph: Graph, other: Graph) -> Graph:
     def rule(builder: Builder, node: Node) -> Value | None:
         if node.name != "constant" or not node.result.type.is_float or node.is_elided:
             return None
-        array = _compact(node)
+        array = compact_array(node)
         if present[array.dtype, array.tobytes()]:
             return None
         candidates = {
@@ -53,10 +53,10 @@ def is_exact(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _constants(graph: Graph) -> Iterator[np.ndarray]:
     nodes = {node.form: node for node in graph.walk() if node.name == "constant" and not node.is_elided}
-    return (_compact(node) for node in nodes.values() if node.result.type.is_float)
+    return (compact_array(node) for node in nodes.values() if node.result.type.is_float)
 
 
-def _compact(node: Node) -> np.ndarray:
+def compact_array(node: Node) -> np.ndarray:
     """One value, if it is the same everywhere."""
     array = constant_array(node)
     return array.flat[:1].reshape(()) if ir.DenseElementsAttr(node.attributes["value"]).is_splat else array

@@ -27,22 +27,20 @@ def export(
     from hlo.export.presets import PRESETS
     from hlo.verify.flax_model import lower
     from hlo.verify.source import open_source
-    from model.spec import beyond_plain
+    from model.families.nearest import nearest_family
     from model.weights.formats import FORMATS
 
     if len(paths) != (1 if preset else 2):
         raise InputError("export takes SOURCE OUT, or --preset NAME OUT")
-    out = Path(paths[-1])
+    out, family = Path(paths[-1]), "llama"
     if not preset:
         checkpoint = open_source(paths[0], weights, tokenizer, revision)
         write_bundle(checkpoint, out, format=FORMATS.get(dtype or ""), batch=batch, length=length, slots=max_context)
-        if beyond_plain(checkpoint.spec, checkpoint.spec.max_positions):  # The verifier knows only plain decoders.
-            typer.echo(f"Wrote {out}. See its functions with: hloserve inspect {out}")
-            return
+        family = nearest_family(checkpoint.spec).model_type
     elif batch != 1 or any((length, max_context, dtype, weights, tokenizer, revision)):
         raise InputError("a preset has its own sizes, and takes no other option")
     elif local_path(out).is_file():
         raise InputError(f"{out} already exists; remove it or choose another name")
     else:
         write_text(out, lower(PRESETS[preset]))
-    typer.echo(f"Wrote {out}. Check it with: python -m hlo.verify {out}")
+    typer.echo(f"Wrote {out}. Check it with: python -m hlo.verify {out} --family {family}")

@@ -105,7 +105,7 @@ class Carried(NamedTuple):
 
 @dataclass(frozen=True)
 class Dump:
-    """A function as the verifier needs it: sizes fixed, and each weight and each layer's cache an argument."""
+    """A function as the verifier needs it: its module, and the values of the arguments that come with it."""
 
     module: Module
     weights: Mapping[int, Weight]  # By the index of the argument.
@@ -113,6 +113,7 @@ class Dump:
     zeros: Sequence[ZeroWeight] = ()  # Biases that were left out.
     remarks: Sequence[str] = ()  # How else it differs from the function.
     carried: Sequence[Carried] = ()
+    shapes: Sequence[tuple[int, ...]] = ()  # Of the arguments, where the module leaves sizes open.
 
 
 @dataclass(frozen=True)
@@ -127,21 +128,25 @@ class Function:
     own_dump: Callable[[], Dump] | None = None
     weights: tuple[Weight, ...] = ()  # Those that come with it.
 
-    def example(self) -> dict[str, TensorType]:
-        """Types that the inputs may well have."""
+    def example(self, batch: int = _EXAMPLE_SIZE, slots: int = _EXAMPLE_SIZE) -> dict[str, TensorType]:
+        """Types that the inputs may well have. `slots` is for the later axes of floats, such as a cache's."""
+
+        def shape(type: TensorType) -> tuple[int, ...]:
+            first = batch if len(type.shape) > 1 else _EXAMPLE_SIZE
+            sizes = [first, *[slots if type.is_float else _EXAMPLE_SIZE] * len(type.shape)]
+            return tuple(size if own == ANY else own for own, size in zip(type.shape, sizes, strict=False))
+
         return {
-            slot.name: slot.type._replace(
-                shape=self.usual_shapes.get(slot.name)
-                or tuple(_EXAMPLE_SIZE if size == ANY else size for size in slot.type.shape)
-            )
+            slot.name: slot.type._replace(shape=self.usual_shapes.get(slot.name) or shape(slot.type))
             for slot in self.inputs
         }
 
-    def dump(self) -> Dump:
+    def dump(self, types: Mapping[str, TensorType]) -> Dump:
         if self.own_dump:
             return self.own_dump()
-        module, arguments = self.lower(self.example())
-        return Dump(module, {index: each for index, each in enumerate(arguments) if isinstance(each, Weight)})
+        module, arguments = lowered = self.lower(types)
+        weights = {index: each for index, each in enumerate(arguments) if isinstance(each, Weight)}
+        return Dump(module, weights, shapes=[() if isinstance(x, int) else x for x in lowered.sizes(types, "cpu")])
 
     def with_defaults(self, defaults: Mapping[str, Weight]) -> "Function":
         inputs = (replace(slot, default=defaults.get(slot.name, slot.default)) for slot in self.inputs)

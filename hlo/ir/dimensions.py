@@ -83,5 +83,28 @@ def index_limits(node: Node, operand: int) -> list[int]:
     return []
 
 
+def gathered_axes(node: Node) -> dict[int, int]:
+    """For each axis of a lookup's result that is a whole axis of its table, that axis."""
+    if node.name not in ("gather", "dynamic_slice"):
+        return {}
+    table, sizes = node.operands[0].shape, node.numbers("slice_sizes")
+    pairs = [(axis, axis) for axis in range(len(table))]
+    if node.name == "gather":
+        numbers = _read("GatherDimensionNumbers", node.attributes["dimension_numbers"])
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        pairs = list(zip(numbers.offset_dims, (x for x in range(len(table)) if x not in dropped), strict=True))
+    return {own: axis for own, axis in pairs if sizes[axis] == table[axis] > 1}
+
+
+def scatter_component(node: Node, axis: int) -> tuple[int, int] | None:
+    """If a scatter writes single indices of this axis: the axis of its index vectors, and the place in them."""
+    numbers = _read("ScatterDimensionNumbers", node.attributes["scatter_dimension_numbers"])
+    axes = list(numbers.scattered_dims_to_operand_dims)
+    is_single = (
+        axis in axes and len(node.results) == 1 and index_limits(node, 1)[axes.index(axis)] == node.result.shape[axis]
+    )
+    return (numbers.index_vector_dim, axes.index(axis)) if is_single else None
+
+
 def _read(name: str, attribute: ir.Attribute) -> Any:
     return getattr(mhlo if str(attribute).startswith("#mhlo") else stablehlo, name)(attribute)

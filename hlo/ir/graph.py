@@ -14,6 +14,7 @@ from hlo.ir.tensors import TensorType
 
 # These move or copy elements and compute nothing.
 LAYOUT = frozenset({"reshape", "transpose", "broadcast_in_dim", "broadcast", "slice", "concatenate", "reverse"})
+WHOLE_VIEWS = frozenset({"reshape", "transpose", "broadcast_in_dim", "convert"})  # These keep every element.
 COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
 PRODUCTS = frozenset({"dot_general", "dot", "convolution"})
 _EFFECTS = frozenset({"rng", "infeed", "outfeed", "send", "recv"})
@@ -31,7 +32,8 @@ class Origin(NamedTuple):
 class Value:
     type: TensorType  # OPAQUE for a tuple, a token or an index.
     ir_type: ir.Type
-    node: "Node | None" = None  # None for an argument.
+    # None for an argument. Printing it would print every path to the value.
+    node: "Node | None" = field(default=None, repr=False)
     index: int = 0  # Among the node's results, or the graph's arguments.
 
     @property

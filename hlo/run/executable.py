@@ -15,6 +15,7 @@ from hlo.ir.from_mlir import from_mlir
 from hlo.ir.tensors import TensorType
 from hlo.ir.xla import compile_module, memory_needed, to_device
 from hlo.run.checks import Check, Miss, judge
+from hlo.run.indices import index_ranges
 from hlo.run.prepare import prepare
 from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
 from hlo.run.tune.options import Tuning
@@ -66,6 +67,10 @@ class Executable:
             self.is_settled = not any(slot.default and not slot.is_state for slot in self.function.inputs)
         else:
             self.check()
+
+    def index_ranges(self) -> dict[str, range]:
+        with self._store.lock:
+            return index_ranges(self.function)
 
     def narrowest(self) -> np.dtype:
         """The coarsest floating-point type among its values."""

@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,12 @@ _EXIT = {"match": 0, "mismatch": 1, "error": 2}
 def verify(
     file: ModuleArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    family: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Check against this family, or with auto against the nearest.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check against the model of this config.json.")
+    ] = None,
     full: Annotated[bool, typer.Option("--full", help="Also run all layers end to end, on random weights.")] = False,
     weights: Annotated[
         str | None, typer.Option(metavar="SOURCE", help="Also check against this checkpoint, and run on its weights.")
@@ -22,22 +29,26 @@ def verify(
     ] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report as a page.")] = None,
 ) -> None:
-    """Check that a module computes a Llama. Exits with 0 on a match, 1 on a mismatch, 2 if it cannot be checked."""
+    """Check that a module computes a Llama, or another decoder. Exits with 0 on a match, 1 on a mismatch, else 2."""
+    # A large graph is a million objects that all stay in use, and the collector would search them again and again.
+    gc.set_threshold(200_000, 50, 100)
     from hlo.verify.report.html import render_html
     from hlo.verify.report.text import render
     from hlo.verify.verifier import verify_file
 
     for out in (emit, html):
-        refuse_overwriting(out, file, against)
-    report = verify_file(file, weights=weights, full=full or bool(weights), against=against)
+        refuse_overwriting(out, file, against, config)
+    report = verify_file(
+        file, family=family, config=config, weights=weights, full=full or bool(weights), against=against
+    )
     if as_json:
         typer.echo(json.dumps(report.to_json()))
     else:
         typer.echo(render(report), err=report.verdict == "error")
     if html:
         write_text(html, render_html(report))
-    if emit and report.verdict == "match" and report.lowered:
-        write_text(emit, report.lowered)
+    if emit and report.verdict == "match" and report.binding and not report.same_as:
+        write_text(emit, report.binding.plain.lower(report.binding.signature))
     elif emit:
         typer.echo(f"{emit} was not written, because the module did not match the Flax model.", err=True)
     raise typer.Exit(_EXIT[report.verdict])

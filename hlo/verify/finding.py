@@ -1,4 +1,4 @@
-"""A way in which a module is not the Llama that it appears to be."""
+"""A way in which a module is not the decoder that it appears to be."""
 
 from dataclasses import dataclass
 
@@ -22,3 +22,7 @@ class MismatchError(Exception):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding.message)
         self.finding = finding
+
+
+class NoFamilyError(MismatchError):
+    """The module is built as no family is."""

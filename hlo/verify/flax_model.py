@@ -1,177 +1,193 @@
-"""The Flax Llama, made to take and return exactly what a dump does."""
+"""The Flax model, made to take and return exactly what a module does."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.verify.signature import Port, Signature
+from hlo.verify.layouts import model_weights
+from hlo.verify.signature import CACHE_ROLES, Port, Signature
 from model import decoder, rope
 from model.dense_cache import DenseAttention, DenseCache
 from model.kernels.xla import XlaLinear, is_visible
-from model.spec import LayerSpec, Rope
+from model.spec import LayerSpec, ModelSpec, Rope, split_name
 
-Arrays = Mapping[Port, jax.Array]
-_ROTATED = ("wq", "wk", "bq", "bk")
-
-
-def weight_shape(signature: Signature, port: Port) -> tuple[int, ...] | None:
-    """The model's shape for this argument, if it is a weight."""
-    weights, role = signature.config.weights, "embedding" if port.role == "head" else port.role
-    weight = weights.get(str(role)) or weights.get(f"layers.{_layer_index(signature, port.layer)}.{role}")
-    return weight.shape if weight else None
+_PADDING = -1e30  # Finite, because a padded token may see no other.
 
 
-def _layer_index(signature: Signature, layer: int | None) -> int:
-    """A faulty module's blocks may be numbered past its layers, which are then all alike."""
-    return min(layer or 0, len(signature.config.layers) - 1)
-
-
-def to_model_order(signature: Signature, port: Port, stored: rope.AnyArray) -> rope.AnyArray:
-    shape = weight_shape(signature, port) or ()
-    weight = stored.reshape(shape[::-1]).T if signature.stores_inputs_first(port, shape) else stored.reshape(shape)
-    return in_model_rows(signature, port, weight)
-
-
-def in_model_rows(signature: Signature, port: Port, weight: rope.AnyArray) -> rope.AnyArray:
-    is_halved = signature.halves and port.role in _ROTATED
-    return rope.halves_to_pairs(weight, signature.config.head_dim) if is_halved else weight
-
-
-def to_module_order(signature: Signature, port: Port, weight: np.ndarray) -> np.ndarray:
-    if signature.halves and port.role in _ROTATED:
-        weight = rope.pairs_to_halves(weight, signature.config.head_dim)
-    stored = weight.T if signature.stores_inputs_first(port, weight.shape) else weight
-    return stored.reshape(port.type.shape).astype(port.type.dtype, order="C")
+def neutral_weight(config: ModelSpec, name: str) -> np.ndarray:
+    """A norm's weight or a bias that changes nothing. An exporter may leave these out when it inlines weights."""
+    return np.full(config.weights[name].shape, 1 - config.norm_offset if name.endswith("norm") else 0, np.float32)
 
 
 class FlaxModel:
     """Runs the model's blocks, in float32, on whichever of a module's arguments it is given."""
 
-    def __init__(self, signature: Signature, arrays: Arrays) -> None:
-        self._signature, self._config, self._arrays = signature, signature.config, arrays
-        self._weights: dict[int | None, dict[str, jax.Array]] = {}
-        for port, array in arrays.items():
-            if weight_shape(signature, port):
-                weight = to_model_order(signature, port, array).astype(jnp.float32)
-                self._weights.setdefault(port.layer, {})[str(port.role)] = weight
-        self.caches: dict[int | None, DenseCache] = {}
+    def __init__(self, signature: Signature, arrays: Mapping[Port, jax.Array]) -> None:
+        self._signature, self._arrays, config = signature, arrays, signature.config
+        self._weights: dict[int | None, dict[str, Any]] = {}
+        vectors = {name: neutral_weight(config, name) for name, each in config.weights.items() if len(each.shape) == 1}
+        for name, weight in (vectors | model_weights(signature, arrays)).items():
+            role, layer = split_name(name)
+            self._weights.setdefault(layer, {})[role] = weight
+        self._config = replace(config, norm_eps=self._scalar("epsilon", config.norm_eps))
+        self._caches: dict[int | None, DenseCache] = {}
 
     def run(self, kind: str, layer: int | None, x: jax.Array) -> jax.Array:
         """One block, on the residual stream `x`, which the embedding ignores."""
-        signature, weights = self._signature, self._weights[layer]
+        signature, config, weights = self._signature, self._config, self._weights.get(layer, {})
         if kind == "embedding":
-            return decoder.Embedding(self._config, weights)(
-                self._required("tokens").reshape(signature.batch, signature.length)
-            )
+            tokens = self._required("tokens").reshape(signature.batch, signature.length)
+            if signature.find("embedding_scale"):
+                return decoder.Embedding(replace(config, embedding_scale=1), weights)(tokens) * self._scalar(
+                    "embedding_scale", 1
+                )
+            return decoder.Embedding(config, weights)(tokens)
+        if kind == "head":
+            return decoder.Head(config, weights)(self._rows_with_logits(x), XlaLinear())
+        spec = config.layers[layer or 0]
         if kind == "attention":
-            return self._attention(layer, x)
-        if kind == "feed-forward":
-            return decoder.feed_forward(self._config, self._layer(layer), weights)(x, XlaLinear())
-        return decoder.Head(self._config, weights)(self._rows_with_logits(x), XlaLinear())
+            return self._attention(layer, replace(spec, score_scale=self._scalar("scale", spec.score_scale)), x)
+        return decoder.feed_forward(config, spec, weights)(x, XlaLinear())
 
     def forward(self) -> list[jax.Array]:
         x = self.run("embedding", None, jnp.zeros(()))
         for layer in range(len(self._config.layers)):
             x = self.run("feed-forward", layer, self.run("attention", layer, x))
         logits = self.run("head", None, x)
-        results = self._signature.results
-        arrays = [logits if port.role == "logits" else self.cache_result(port) for port in results]
-        return [x.reshape(port.type.shape).astype(port.type.dtype) for x, port in zip(arrays, results, strict=True)]
+        return [self.result(port, logits) for port in self._signature.results]
 
-    def cache_result(self, port: Port) -> jax.Array:
-        cached = getattr(self.caches[port.layer], str(port.role))
-        if self._signature.halves and port.role == "keys":
-            cached = rope.pairs_to_halves(cached, self._config.head_dim, axis=3)
-        return (cached.swapaxes(1, 2) if self._signature.heads_first else cached).reshape(port.type.shape)
+    def result(self, port: Port, logits: jax.Array) -> jax.Array:
+        if port.role in CACHE_ROLES:
+            value = self._cache_result(port)
+        else:
+            value = logits if port.role == "logits" else logits.argmax(axis=-1)
+        return value.reshape(port.type.shape).astype(port.type.dtype)
 
-    def _layer(self, layer: int | None) -> LayerSpec:
-        return self._config.layers[_layer_index(self._signature, layer)]
-
-    def _find(self, role: str, layer: int | None = None) -> jax.Array | None:
-        arrays = [array for port, array in self._arrays.items() if (port.role, port.layer) == (role, layer)]
-        return min(arrays, key=lambda array: array.size, default=None)
+    def _find(self, role: str, **fields: object) -> tuple[Port, jax.Array] | None:
+        """The smallest argument that has this role and these fields."""
+        found = [
+            (port, array)
+            for port, array in self._arrays.items()
+            if port.role == role and all(getattr(port, key) == value for key, value in fields.items())
+        ]
+        return min(found, key=lambda each: each[1].size, default=None)
 
     def _required(self, role: str) -> jax.Array:
         return next(array for port, array in self._arrays.items() if port.role == role)
 
+    def _scalar(self, role: str, default: float) -> Any:
+        """A constant of the model stays an argument if the module takes it as one."""
+        if not (found := self._find(role)):
+            return default
+        value = found[1].reshape(()).astype(jnp.float32)
+        return value if found[0].power == 1 else value ** (1 / found[0].power)
+
     def _positions(self) -> jax.Array:
         """[length], or [batch, length] if each sequence has its own."""
         signature = self._signature
-        if (positions := self._find("positions")) is not None:
-            rows = positions.reshape(-1, signature.length).astype(jnp.int32)
+        if found := self._find("positions"):
+            rows = found[1].reshape(-1, signature.length).astype(jnp.int32)
         else:
-            start = self._find("start")
-            first = (
-                jnp.full((1, 1), signature.start, jnp.int32)
-                if start is None
-                else start.reshape(-1, 1).astype(jnp.int32)
-            )
-            rows = first + jnp.arange(signature.length, dtype=jnp.int32)
+            start = found[1] if (found := self._find("start")) else jnp.array(signature.starts[0])
+            rows = start.reshape(-1, 1).astype(jnp.int32) + jnp.arange(signature.length, dtype=jnp.int32)
         return rows if signature.has_positions_per_row else rows[0] if len(rows) > 1 else rows.reshape(-1)
 
-    def _attention(self, layer: int | None, x: jax.Array) -> jax.Array:
-        spec = self._layer(layer)
-        block = decoder.Attention(self._config, spec, self._weights[layer])
+    def _attention(self, layer: int | None, spec: LayerSpec, x: jax.Array) -> jax.Array:
+        signature, block = self._signature, decoder.Attention(self._config, spec, self._weights[layer])
 
-        def run(x: jax.Array, cache: DenseCache, positions: jax.Array) -> tuple[jax.Array, DenseCache]:
+        def run_rows(
+            x: jax.Array, cache: DenseCache, padding: Any, positions: jax.Array
+        ) -> tuple[jax.Array, DenseCache]:
             rotations = self._rotations(spec.rope, positions) if spec.rope else None
-            attention = DenseAttention(spec, positions, rotations, self._mask(positions, spec.window))
-            return block(x, cache, XlaLinear(), attention)
+            mask = self._mask(positions, spec.window)
+            attention = DenseAttention(spec, positions, rotations, mask if padding is None else mask + padding)
 
-        cache, positions = DenseCache(self._cache("keys", layer), self._cache("values", layer)), self._positions()
+            def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: DenseCache) -> tuple[jax.Array, DenseCache]:
+                q, k, keys = (self._reordered(rope.halves_to_pairs, spec, each) for each in (q, k, cache.keys))
+                mixed, cache = attention(q, k, v, cache._replace(keys=keys))
+                return mixed, cache._replace(keys=self._reordered(rope.pairs_to_halves, spec, cache.keys))
+
+            return block(x, cache, XlaLinear(), attend)
+
+        cache = DenseCache(*(_resized(self._cache(role, layer), signature.slots) for role in CACHE_ROLES))
+        padding, positions = self._padding(), self._positions()
         if positions.ndim == 1:
-            x, self.caches[layer] = run(x, cache, positions)
+            x, self._caches[layer] = run_rows(x, cache, padding, positions)
         else:
-            x, cache = jax.tree.map(lambda batch: jnp.expand_dims(batch, 1), (x, cache))
-            alone = jax.vmap(run)(x, cache, positions)
-            x, self.caches[layer] = jax.tree.map(lambda batch: batch.squeeze(1), alone)
+            alone = jax.vmap(run_rows)(
+                *jax.tree.map(lambda batch: jnp.expand_dims(batch, 1), (x, cache, padding)), positions
+            )
+            x, self._caches[layer] = jax.tree.map(lambda batch: batch.squeeze(1), alone)
         return x
 
-    def _cache(self, role: str, layer: int | None) -> jax.Array:
-        signature, config = self._signature, self._config
-        shape = (signature.batch, signature.slots, config.kv_heads, config.head_dim)
-        if (cached := self._find(role, layer)) is None:
-            return jnp.zeros(shape, jnp.float32)
-        if signature.heads_first:
-            cached = cached.reshape(shape[0], shape[2], shape[1], shape[3]).swapaxes(1, 2)
-        cached = cached.reshape(shape).astype(jnp.float32)
-        return rope.halves_to_pairs(cached, config.head_dim, axis=3) if signature.halves and role == "keys" else cached
+    def _reordered(self, reorder: Callable[..., jax.Array], spec: LayerSpec, heads: jax.Array) -> jax.Array:
+        is_halved = self._signature.halves and spec.rope
+        return reorder(heads, self._config.head_dim, spec.rope.dims, axis=3) if is_halved and spec.rope else heads
 
-    def _rows(self, table: jax.Array, positions: jax.Array) -> jax.Array:
-        return table if self._signature.is_gathered(len(table)) else table[positions]
+    def _cache(self, role: str, layer: int | None) -> jax.Array:
+        """As it comes in, with the Flax model's order of axes. It has no slots if the module takes none."""
+        signature, config = self._signature, self._config
+        if not (found := self._find(role, layer=layer)):
+            return jnp.zeros((signature.batch, 0, config.kv_heads, config.head_dim), jnp.float32)
+        shape, axes = signature.cache_shape(found[0]), signature.cache_axes[CACHE_ROLES.index(role)]
+        return found[1].reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).astype(jnp.float32)
+
+    def _cache_result(self, port: Port) -> jax.Array:
+        signature, role = self._signature, str(port.role)
+        cache, slots = getattr(self._caches[port.layer], role), signature.cache_shape(port)[1]
+        if slots > signature.slots:
+            cache = jnp.concatenate([cache, _resized(self._cache(role, port.layer), slots)[:, signature.slots :]], 1)
+        elif slots < signature.slots:  # Only the new tokens' rows.
+            cache = jnp.take_along_axis(cache, self._positions().reshape(-1, slots, 1, 1), axis=1, mode="clip")
+        return cache.transpose(signature.cache_axes[CACHE_ROLES.index(role)])
+
+    def _rows(self, port: Port, table: jax.Array, positions: jax.Array) -> jax.Array:
+        """[length, width]. Of a table for each sequence or head, the first stands for all."""
+        rows, width = self._signature.rows(port), np.prod(table.shape[-2 if port.role == "rope_cos_sin" else -1 :])
+        table = table.reshape(-1, width)[:rows]
+        return table if self._signature.is_gathered(rows) else table[positions]
 
     def _rotations(self, spec: Rope, positions: jax.Array) -> jax.Array:
-        pairs = self._config.head_dim // 2
-        if (table := self._find("rope_table")) is not None:
-            return self._rows(table.reshape(-1, pairs), positions).astype(jnp.complex64)
-        if (both := self._find("rope_cos_sin")) is not None:
-            cos, sin = jnp.unstack(self._rows(both.reshape(-1, pairs, 2), positions), axis=-1)
-        elif self._find("rope_cos") is not None:
-            cos, sin = (self._real_table(self._required(role), positions) for role in ("rope_cos", "rope_sin"))
-        else:
-            given = self._find("rope_frequencies")
-            own = rope.frequencies(spec, self._signature.slots)
-            frequencies = own if given is None else given.reshape(-1).astype(jnp.float32)
-            angles = positions.astype(jnp.float32)[:, None] * frequencies
-            cos, sin = jnp.cos(angles), jnp.sin(angles)
-            if spec.scale != 1:
-                cos, sin = cos * spec.scale, sin * spec.scale
-        return jax.lax.complex(cos.astype(jnp.float32), sin.astype(jnp.float32))
+        def find(role: str) -> tuple[Port, jax.Array] | None:
+            return self._find(role, rope=spec) or self._find(role, rope=None)
 
-    def _real_table(self, table: jax.Array, positions: jax.Array) -> jax.Array:
-        """A table as wide as a head holds each angle twice."""
-        rows, pairs = self._rows(table.reshape(-1, table.shape[-1]), positions), self._config.head_dim // 2
-        return rows[:, :pairs] if self._signature.halves or rows.shape[1] == pairs else rows[:, ::2]
+        pairs = spec.dims // 2
+        if table := find("rope_table"):
+            return self._rows(*table, positions).astype(jnp.complex64)
+        if both := find("rope_cos_sin"):
+            cos, sin = jnp.unstack(self._rows(*both, positions).reshape(-1, pairs, 2), axis=-1)
+        elif (cosines := find("rope_cos")) and (sines := find("rope_sin")):
+            rows = [self._rows(*each, positions) for each in (cosines, sines)]  # A wide table has each angle twice.
+            cos, sin = (x[:, :pairs] if self._signature.halves or x.shape[1] == pairs else x[:, ::2] for x in rows)
+        else:
+            given = find("rope_frequencies")
+            own = rope.frequencies(spec, self._signature.slots)
+            angles = positions.astype(jnp.float32)[:, None] * (
+                given[1].reshape(-1).astype(jnp.float32) if given else own
+            )
+            cos, sin = jnp.cos(angles), jnp.sin(angles)
+            if self._find("rope_scale") or spec.scale != 1:
+                cos, sin = (each * self._scalar("rope_scale", spec.scale) for each in (cos, sin))
+        return jax.lax.complex(cos.astype(jnp.float32), sin.astype(jnp.float32))
 
     def _mask(self, positions: jax.Array, window: int | None) -> jax.Array:
         slots = self._signature.slots
-        if (table := self._find("mask")) is None:
-            rows = is_visible(jnp.arange(slots, dtype=jnp.int32), positions[:, None], window)
+        if table := self._find("mask", window=window):
+            rows = self._rows(*table, positions)[:, :slots]
         else:
-            rows = self._rows(table.reshape(-1, *table.shape[-2:])[0, :, :slots], positions)
+            rows = is_visible(jnp.arange(slots, dtype=jnp.int32), positions[:, None], window)
         return rows.astype(jnp.float32) if rows.dtype != bool else jnp.where(rows, np.float32(0), np.float32(-np.inf))
+
+    def _padding(self) -> jax.Array | None:
+        """To add to the scores, [batch, 1, 1, 1, slots]."""
+        if not (found := self._find("padding_mask")):
+            return None
+        is_padding = _resized(found[1].reshape(self._signature.batch, -1) == 0, self._signature.slots)
+        return jnp.where(is_padding, np.float32(_PADDING), np.float32(0))[:, None, None, None]
 
     def _rows_with_logits(self, x: jax.Array) -> jax.Array:
         choice = self._signature.logits
@@ -185,13 +201,25 @@ class FlaxModel:
         return jnp.take_along_axis(x, jnp.broadcast_to(index, len(x))[:, None, None], axis=1, mode="clip")
 
 
+def _resized(array: jax.Array, slots: int) -> jax.Array:
+    """Cut along its second axis, or filled up with zeros."""
+    if array.shape[1] >= slots:
+        return array[:, :slots]
+    zeros = jnp.zeros((len(array), slots - array.shape[1], *array.shape[2:]), array.dtype)
+    return jnp.concatenate([array, zeros], axis=1) if array.size else zeros
+
+
+def forward(signature: Signature, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    return FlaxModel(signature, dict(zip(signature.arguments, arrays, strict=True))).forward()
+
+
 def lower(signature: Signature) -> str:
     """The whole model as StableHLO text, a drop-in replacement for a module with this signature."""
 
-    def llama(*arrays: jax.Array) -> list[jax.Array]:
-        return FlaxModel(signature, dict(zip(signature.arguments, arrays, strict=True))).forward()
+    def model(*arrays: jax.Array) -> list[jax.Array]:
+        return forward(signature, arrays)
 
-    return lower_function(llama, [port.type for port in signature.arguments])
+    return lower_function(model, [port.type for port in signature.arguments])
 
 
 def lower_function(function: Callable[..., object], types: Sequence[tuple]) -> str:

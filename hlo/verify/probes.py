@@ -1,74 +1,107 @@
 """Inputs that can show a fault: no zero caches, no unit norms, no positions from 0 only, rows of every size."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from hlo.diff.probes import uniform
+from hlo.ir.passes.low_rank import RANK, factor_types
+from hlo.ir.passes.widen import wider
 from hlo.ir.tensors import TensorType
-from hlo.verify.flax_model import weight_shape
-from hlo.verify.signature import ROPE_ROLES, Port, Signature
+from hlo.verify.layouts import EXITS, is_codes, is_matrix, weight_shape
+from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, Port, Signature
 from model import rope
 
 _SCORE_SPREAD = 2.0  # Flat attention would hide a fault in the scores.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill an interval evenly, however few are taken.
+_CODES = 7  # The largest that every quantised type holds.
+_LARGE = 1 << 20  # Elements of a matrix that is drawn as two thin factors.
 
 
-@dataclass(frozen=True)
-class Trial:
-    index: int
-
-    @property
-    def gain(self) -> float:
-        """On the norms' weights. Every other trial is louder, to reach clamps and caps."""
-        return 2.0 if self.index % 2 else 1.0
-
-    @property
-    def is_quiet(self) -> bool:
-        """Blocks add little to the stream, so that a later norm in the same stage still sees small rows."""
-        return self.index == -2
+class Trial(NamedTuple):
+    number: int
+    gain: float = 1.0  # On the biases and the first norm's weights: more reaches caps, and less reaches later epsilons.
+    is_quiet: bool = False  # Blocks add little to the stream, so that a later block's norm still sees small rows.
 
 
 def is_fixed(signature: Signature, port: Port) -> bool:
     """Whether the argument is large, and the same in every trial."""
-    is_matrix = len(weight_shape(signature, port) or ()) == 2
-    return port.role in ("keys", "values") or is_matrix
+    return port.role in CACHE_ROLES or is_matrix(signature, port)
 
 
 def stream(signature: Signature, trial: Trial) -> np.ndarray:
     """Rows from far below the norm's epsilon to far above the block's own output."""
     rows, hidden = signature.batch * signature.length, signature.config.hidden_size
     smallest = min(math.sqrt(signature.config.norm_eps) / 4, 0.01)
-    if any(port.type.dtype == np.float16 for port in signature.find("embedding")):
-        smallest = max(smallest, 2.0**-7)  # Or the squares would be lost below float16's range.
-    spread = (np.arange(trial.index * rows, (trial.index + 1) * rows) * _GOLDEN + 0.1) % 1
-    scales = smallest * (100 / smallest) ** (spread**2)
-    values = uniform(("stream", trial.index), TensorType((rows, hidden), np.dtype(np.float32)), 1.0) + np.float32(0.1)
-    return (values * scales[:, None].astype(np.float32)).reshape(signature.batch, signature.length, hidden)
+    # With no norm before a block, its scores and activations grow with the rows.
+    largest = 100 if all(layer.norm_before for layer in signature.config.layers) else 4
+    spread = (np.arange(trial.number * rows, (trial.number + 1) * rows) * _GOLDEN + 0.1) % 1
+    scales = smallest * (largest / smallest) ** (spread**2)
+    values = uniform(("stream", trial.number), TensorType((rows, hidden), np.dtype(np.float32)), 1.0, 0.1)
+    values *= scales[:, None].astype(np.float32)
+    return values.reshape(signature.batch, signature.length, hidden)
 
 
 def positions(signature: Signature, trial: Trial) -> np.ndarray:
     """[batch, length]: up to the last slot, then from the first, then from anywhere."""
-    latest = signature.slots - signature.length if signature.find("positions", "start") else 0
     rows = np.arange(signature.batch) * signature.has_positions_per_row
-    share = (max(trial.index - 1, 0) + rows) * _GOLDEN % 1
-    starts = (share * (latest + 1)).astype(int)
-    return (starts if trial.index else latest - starts)[:, None] + signature.start + np.arange(signature.length)
+    share = (max(trial.number - 1, 0) + rows) * _GOLDEN % 1
+    starts = np.array(signature.starts if trial.number else signature.starts[::-1])
+    return starts[(share * len(starts)).astype(int), None] + np.arange(signature.length)
 
 
-def argument(signature: Signature, port: Port, trial: Trial, layer: int | None) -> np.ndarray:
-    """The same role in the same `layer` always gets the same values."""
-    type, role = port.type, str(port.role)
-    shape = weight_shape(signature, port)
-    if role.endswith("norm"):
-        return (trial.gain * (1 + uniform((role, layer), type._replace(dtype=np.dtype("f4")), 0.3))).astype(type.dtype)
-    if shape or role in ("keys", "values"):
-        deviation = shape[1] ** -0.5 if shape and len(shape) == 2 else 1.0
-        deviation *= _SCORE_SPREAD if role == "wq" else 1e-3 if trial.is_quiet and role in ("wo", "w_down") else 1
-        return uniform((role, layer), type, deviation)
-    return np.ascontiguousarray(assumed_value(signature, port, trial)).reshape(type.shape).astype(type.dtype)
+def factored_axis(signature: Signature, port: Port) -> int | None:
+    """The axis for `low_rank`, if the argument is to be drawn as factors."""
+    is_large = port.type.size >= _LARGE and not is_codes(port.type) and len(weight_shape(signature, port) or ()) == 2
+    axes = [axis for axis, size in enumerate(port.type.shape) if size == signature.config.hidden_size]
+    return axes[-1] if is_large and axes and not port.part else None
+
+
+def factors(signature: Signature, port: Port, trial: Trial, axis: int) -> list[np.ndarray]:
+    types = factor_types(wider(port.type, np.float32), axis)
+    deviations = 1.0, _deviation(signature, port, trial) / math.sqrt(RANK)
+    return [uniform((port.name, each), *each) for each in zip(types, deviations, strict=True)]
+
+
+def argument(signature: Signature, port: Port, trial: Trial) -> np.ndarray:
+    """In float32 or wider, if it is a float of 16 bits or more. The same port always gets the same values."""
+    type, role = wider(port.type, np.float32), str(port.role)
+    floats = type._replace(dtype=np.dtype(np.float32))
+    if not port.is_weight and role not in CACHE_ROLES:
+        return np.ascontiguousarray(assumed_value(signature, port, trial)).reshape(type.shape).astype(type.dtype)
+    if port.part == "scales":
+        values = uniform(port.name, floats, 0.3, 1) * _deviation(signature, port, trial) * 2 / _CODES
+    elif is_codes(type) or port.part:
+        values = uniform(port.name, floats, _CODES / 2).round()
+        values = np.abs(values) if type.dtype.name.startswith("u") else values
+    elif role.endswith("norm"):
+        values = uniform(port.name, floats, 0.3, 1) * _gain(signature, port, trial) - signature.config.norm_offset
+    else:
+        return uniform(port.name, type, _deviation(signature, port, trial))
+    return values.astype(type.dtype)
+
+
+def _gain(signature: Signature, port: Port, trial: Trial) -> float:
+    """Of a norm's weight."""
+    if port.role in ("attention_norm", "ffn_norm", "final_norm"):
+        return trial.gain
+    if port.role == "q_norm":
+        return _query_gain(signature, port)
+    return 1e-3 if trial.is_quiet and str(port.role).endswith("post_norm") else 1
+
+
+def _query_gain(signature: Signature, port: Port) -> float:
+    return _SCORE_SPREAD / (signature.config.layers[port.layer or 0].score_scale * math.sqrt(signature.config.head_dim))
+
+
+def _deviation(signature: Signature, port: Port, trial: Trial) -> float:
+    shape = weight_shape(signature, port) or ()
+    if len(shape) < 2:
+        return min(trial.gain, 1) if shape else 1
+    gain = _query_gain(signature, port) if port.role == "wq" else 1e-3 if trial.is_quiet and port.role in EXITS else 1
+    return gain / math.sqrt(shape[-1])
 
 
 def assumed_value(signature: Signature, port: Port, trial: Trial) -> np.ndarray:
@@ -81,32 +114,32 @@ def assumed_value(signature: Signature, port: Port, trial: Trial) -> np.ndarray:
     if port.role in ("positions", "start"):
         return (at if port.role == "positions" else at[:, 0]).reshape(-1)[:size]
     if port.role == "logit_position":
-        index = (signature.length // 3 + trial.index + np.arange(size)) % signature.length
+        index = (signature.length // 3 + trial.number + np.arange(size)) % signature.length
         return index + at[:size, 0] * (signature.logits == "position") + (signature.logits == "count")
+    rows = at[0] if signature.is_gathered(signature.rows(port)) else np.arange(signature.rows(port))
     if port.role in ROPE_ROLES:
-        return _rope(signature, port, at[0])
-    rows = at[0] if signature.is_gathered(shape[-2]) else np.arange(shape[-2])
-    visible = np.broadcast_to(np.arange(shape[-1]) <= rows[:, None], shape)
+        return np.resize(_rope(signature, port, rows), shape)
+    behind = rows[:, None] - np.arange(shape[-1])
+    visible = np.broadcast_to((behind >= 0) & (behind < (port.window or math.inf)), shape)
     return visible if port.type.dtype == bool else np.where(visible, np.float32(0), np.float32(-np.inf))
 
 
 def _tokens(vocabulary: int, count: int, trial: Trial) -> np.ndarray:
     """Successive trials go through the whole vocabulary, starting with its two ends."""
     order = np.r_[vocabulary - 1, 0, 1 + np.random.default_rng(0).permutation(max(0, vocabulary - 2))]
-    return order.take(np.arange(trial.index * count, (trial.index + 1) * count), mode="wrap")
+    return order.take(np.arange(trial.number * count, (trial.number + 1) * count), mode="wrap")
 
 
-def _rope(signature: Signature, port: Port, at: np.ndarray) -> np.ndarray:
-    config = signature.config
+def _rope(signature: Signature, port: Port, rows: np.ndarray) -> np.ndarray:
+    spec = port.rope or signature.config.ropes[0]
+    frequencies = rope.frequencies(spec, signature.slots)
     if port.role == "rope_frequencies":
-        return rope.frequencies(config.ropes[0])
-    width = config.head_dim if port.role == "rope_cos_sin" else port.type.shape[-1]
-    rows = port.type.size // width
-    table = rope.rope_table(config.ropes[0], max(rows, signature.slots))
-    table = table[at] if signature.is_gathered(rows) else table[:rows]
+        return frequencies
+    angles = np.outer(rows.astype(np.float32), frequencies)
+    table = (np.cos(angles) + np.complex64(1j) * np.sin(angles)) * np.float32(spec.scale)
     if port.role in ("rope_table", "rope_cos_sin"):
         return table if port.role == "rope_table" else table.view(np.float32)
     part = table.real if port.role == "rope_cos" else table.imag
-    if width == config.head_dim:
+    if port.type.shape[-1] == spec.dims:
         return np.tile(part, 2) if signature.halves else np.repeat(part, 2, axis=1)
     return part

@@ -1,4 +1,4 @@
-"""What each argument and result of a Llama module means, and the conventions that it was written in."""
+"""What each argument and result of a decoder module means, and the conventions that it was written in."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,12 +7,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hlo.ir.tensors import TensorType
-from model.spec import ModelSpec, split_name
+from model.spec import ModelSpec, Rope, split_name
 
-# Roles that every layer may use. The others are the model's weights, and each layer's "keys" and "values".
+# Roles that every layer may use. The others are the model's weights, and each layer's caches.
 ROPE_ROLES = ("rope_table", "rope_cos", "rope_sin", "rope_cos_sin", "rope_frequencies")
-SCALAR_ROLES = ("epsilon", "scale", "rope_scale", "mask_open", "mask_closed", "true", "index_wrap")
+SCALAR_ROLES = (
+    *("epsilon", "scale", "rope_scale", "embedding_scale"),
+    *("mask_open", "mask_closed", "true", "index_wrap", "constant"),
+)
 SHARED_ROLES = ("tokens", "positions", "start", "logit_position", "mask", "padding_mask", *ROPE_ROLES, *SCALAR_ROLES)
+CACHE_ROLES = ("keys", "values")
+
+Axes = tuple[int, ...]
+SLOTS_FIRST: Axes = (0, 1, 2, 3)  # The Flax model's own cache: [batch, slots, kv_heads, head_dim].
 
 
 @dataclass(frozen=True)
@@ -22,16 +29,29 @@ class Port:
     type: TensorType
     role: str | None
     layer: int | None = None
+    expert: int | None = None  # If each expert's matrix is passed by itself.
+    part: Literal["scales", "zeros"] | None = None  # Of a quantised matrix, beside its codes.
     value: float | None = None  # What a scalar is taken to hold.
+    power: float = 1  # A "scale" holds the scores' scale to this power.
+    rope: Rope | None = None  # What a RoPE table holds. With None, that of every layer.
+    window: int | None = None  # Of a mask.
 
     @classmethod
     def named(cls, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> "Port":
         return cls(TensorType(shape, np.dtype(dtype)), *split_name(name))
 
     @property
-    def name(self) -> str:
-        """For a weight, its name in `ModelSpec.weights`."""
+    def weight_name(self) -> str:
+        """As `ModelSpec.weights` has it."""
         return str(self.role) if self.layer is None else f"layers.{self.layer}.{self.role}"
+
+    @property
+    def name(self) -> str:
+        return ".".join(str(each) for each in (self.weight_name, self.expert, self.part) if each is not None)
+
+    @property
+    def is_weight(self) -> bool:
+        return self.role not in (None, *SHARED_ROLES, *CACHE_ROLES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +59,13 @@ class Signature:
     config: ModelSpec
     batch: int
     length: int
-    slots: int
+    slots: int  # Those that are attended to. A cache may have more, or grow to this many.
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
-    start: int = 0  # The first token's position, where no argument gives it.
+    starts: range = range(1)  # The positions that the first token may have.
     inputs_first: bool = False  # Matrices whose shapes do not tell are [inputs, outputs].
     halves: bool = False  # RoPE turns the halves of a head, not adjacent pairs.
-    heads_first: bool = False  # Caches are [batch, kv_heads, slots, head_dim].
+    cache_axes: tuple[Axes, Axes] = (SLOTS_FIRST, SLOTS_FIRST)  # The order of those axes in the keys and the values.
     # Logits of every token, of the last, or of one chosen by its position, its index, or the count up to it.
     logits: Literal["all", "last", "position", "index", "count"] = "all"
 
@@ -56,15 +76,22 @@ class Signature:
     def has_positions_per_row(self) -> bool:
         ports = self.find("positions", "start")
         per_row = {"positions": self.batch * self.length, "start": self.batch}
-        return self.batch > 1 and bool(ports) and all(port.type.size == per_row[str(port.role)] for port in ports)
+        is_looked_up = any(self.is_gathered(self.rows(port)) for port in self.find("mask", *ROPE_ROLES))
+        are_per_row = all(port.type.size == per_row[str(port.role)] for port in ports)
+        return self.batch > 1 and bool(ports) and are_per_row and not is_looked_up
+
+    def rows(self, table: Port) -> int:
+        """How many positions a mask or a RoPE table is for."""
+        shape = table.type.shape[:-2] if table.role == "rope_cos_sin" else table.type.shape[:-1]
+        if table.role in ("mask", "rope_frequencies"):
+            return shape[-1] if table.role == "mask" else 0
+        return int(np.prod(shape[1:] if len(shape) > 1 and shape[0] == self.batch else shape))
 
     def is_gathered(self, rows: int) -> bool:
         """Whether a table of this many rows holds only those of the tokens' own positions."""
         return rows == self.length < self.slots
 
-    def stores_inputs_first(self, port: Port, shape: tuple[int, ...]) -> bool:
-        """For a weight whose shape in the model is `shape`."""
-        if len(shape) == 1 or port.role == "embedding":
-            return False
-        is_telling = len(port.type.shape) == 2 and shape[0] != shape[1]
-        return port.type.shape != shape if is_telling else self.inputs_first
+    def cache_shape(self, port: Port) -> tuple[int, ...]:
+        """In the Flax model's order."""
+        row = (self.config.kv_heads, self.config.head_dim)
+        return self.batch, port.type.size // (self.batch * row[0] * row[1]), *row

@@ -1,6 +1,7 @@
-"""Opens a SOURCE as a Llama: a checkpoint, or a module that first has to verify."""
+"""Opens a SOURCE as a decoder: a checkpoint, or a module that first has to verify."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.files import local_path
+from checkpoints.formats.huggingface import CONFIG, read_family
 from checkpoints.sources import open_checkpoint, open_tokenizer
 from checkpoints.tokenizer import Tokenizer
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
+from hlo.verify.question import AUTO
 from hlo.verify.report.record import Report
-from hlo.verify.report.text import headline
+from hlo.verify.report.text import a_family, headline
 from hlo.verify.verifier import verify_file
 from hlo.verify.weights import own_checkpoint, own_tokenizer
 from model.errors import InputError
@@ -48,16 +51,24 @@ class VerifiedModule:
 
     def summary(self) -> dict[str, Any]:
         verdict = self.report.to_json()
-        return {key: verdict[key] for key in ("file", "sha256", "verdict", "assumed", "settled")}
+        return {key: verdict[key] for key in ("file", "sha256", "verdict", "family", "assumed", "settled")}
 
 
 def examine(program: Program, weights: str | Path | None, revision: str | None = None) -> VerifiedModule:
     checkpoint = open_checkpoint(weights, revision=revision) if weights else None
     logger.info("Verifying %s", program.path)
-    report = verify_file(program, weights=checkpoint)
+    report = verify_file(program, family=AUTO, config=None if checkpoint else _own_config(program), weights=checkpoint)
     if report.verdict == "match":
-        logger.info("It matches the Flax Llama.")
+        logger.info("It matches the Flax model, as %s.", a_family(report.family))
     return VerifiedModule(program, report, checkpoint)
+
+
+def _own_config(program: Program) -> Path | None:
+    """A config.json in the module's folder, if it is of a family that is served."""
+    with suppress(InputError):
+        read_family(program.path / CONFIG)
+        return program.path / CONFIG
+    return None
 
 
 def open_source(

@@ -3,53 +3,84 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from checkpoints.checkpoint import Checkpoint
+from checkpoints.formats.huggingface import CONFIG, read_family
 from checkpoints.sources import open_checkpoint
 from hlo.diff.differ import diff
-from hlo.formats.program import Function, Program
+from hlo.formats.program import Dump, Function, Program
 from hlo.formats.sources import open_program
 from hlo.verify import probes
 from hlo.verify.compare.against import check_same_model
-from hlo.verify.compare.check import check
+from hlo.verify.compare.check import check, round_trip
 from hlo.verify.compare.end_to_end import TRIAL, run_end_to_end
 from hlo.verify.compare.labels import check_carried, check_labels
-from hlo.verify.compare.values import check_values, check_zero_biases, checkpoint_value
-from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.flax_model import weight_shape
-from hlo.verify.recognise.plain import plain_graph
-from hlo.verify.report.assumptions import Assumption
+from hlo.verify.compare.miswiring import with_miswiring
+from hlo.verify.compare.values import check_tables, check_weights, check_zero_biases, checkpoint_value
+from hlo.verify.finding import Finding, MismatchError, NoFamilyError
+from hlo.verify.question import AUTO, Question
+from hlo.verify.recognise.bind import Binding, bind_module
+from hlo.verify.recognise.measure import measure_model
+from hlo.verify.report.assumptions import Assumption, list_assumptions
 from hlo.verify.report.record import Report
 from hlo.verify.signature import Port
 from model.errors import InputError
+from model.families import families
+from model.families.nearest import differences
+
+# Batch and cache sizes to try for a module that leaves them open. Sizes that coincide could hide a fault.
+_EXAMPLES = ((3, 24), (8, 24), (3, 8), (8, 8))
 
 logger = logging.getLogger("hloserve")
 
 
 def verify_file(
-    source: Path | Program, *, weights: str | Checkpoint | None = None, full: bool = False, against: Path | None = None
+    source: Path | Program,
+    *,
+    family: str | None = None,
+    config: Path | None = None,
+    weights: str | Checkpoint | None = None,
+    full: bool = False,
+    against: Path | None = None,
 ) -> Report:
     """With `full`, the module is also run end to end: on `weights` if there are any, or else on random ones."""
     report, start = Report(str(source.path if isinstance(source, Program) else source)), time.monotonic()
     program = checkpoint = None
     with _into(report):
         checkpoint = open_checkpoint(weights) if isinstance(weights, str) else weights
+        question = _question(family, config, checkpoint)
         program = source if isinstance(source, Program) else open_program(source, as_it_is=bool(against))
-        _verify(program.function(), report, checkpoint, full)
+        _verify(program.function(), report, question, checkpoint, full)
         for companion in program.companions:
             with _into(other := Report(f"its function {companion}")):
-                _verify(program.function(companion), other, checkpoint, full)
+                _verify(program.function(companion), other, question, checkpoint, full)
             _compare_with(other, report)
     if against and program:
         with _into(report):
-            _check_against(program, against, report, checkpoint)
+            other_program = open_program(against, as_it_is=True)
+            other = verify_file(other_program, family=family, config=config, weights=checkpoint)
+            _check_against(program, report, other_program, other, may_diff=not (checkpoint or config or family))
     report.seconds = time.monotonic() - start
     return report
+
+
+def _question(family: str | None, config: Path | None, checkpoint: Checkpoint | None) -> Question:
+    question = Question(family)
+    if checkpoint:
+        question = Question(family, checkpoint.spec, checkpoint.name)
+    if config:
+        found, spec = read_family(config / CONFIG if config.is_dir() else config)
+        if families().get(family or AUTO, type(found)) is not type(found):
+            raise InputError(f"--family is {family}, but the model_type of {config} is {found.model_type}")
+        if checkpoint and (unlike := differences(spec, checkpoint.spec)):
+            raise InputError(f"{config} and {checkpoint.name} differ in {unlike[0].field}")
+        question = Question(found.model_type, spec, str(config))
+    return question
 
 
 @contextmanager
@@ -58,7 +89,8 @@ def _into(report: Report) -> Iterator[None]:
     try:
         yield
     except MismatchError as mismatch:
-        report.first_mismatch = mismatch.finding
+        finding, is_placed = mismatch.finding, mismatch.finding.differing_lines or not mismatch.finding.line
+        report.first_mismatch = finding if is_placed or not report.module else with_miswiring(finding, report.module)
     except InputError as error:
         report.error = str(error)
     except Exception as error:  # Python would exit with 1, which means a mismatch.
@@ -66,12 +98,12 @@ def _into(report: Report) -> Iterator[None]:
         report.error = f"the verifier failed on this module ({type(error).__name__}: {str(error)[:300]})"
 
 
-def _check_against(program: Program, against: Path, report: Report, checkpoint: Checkpoint | None) -> None:
-    """Two Llamas may differ in their signatures. Any other two modules are compared as they are."""
-    other = verify_file(other_program := open_program(against, as_it_is=True), weights=checkpoint)
+def _check_against(program: Program, report: Report, other_program: Program, other: Report, *, may_diff: bool) -> None:
+    """Two decoders may differ in their signatures. Any other two modules are compared as they are."""
+    against = other.file
     if report.verdict == "match":
         _compare_with(other, report)
-    elif not checkpoint and (other.verdict != "match" or report.verdict == "error"):
+    elif may_diff and (other.verdict != "match" or report.verdict == "error"):
         compared = diff(program, other_program)
         reason = report.error or (report.first_mismatch and report.first_mismatch.message)
         if found := compared.first_difference:
@@ -80,7 +112,7 @@ def _check_against(program: Program, against: Path, report: Report, checkpoint: 
             report.error = None
         elif compared.verdict == "same":
             report.first_mismatch = report.error = None
-            report.comparisons, report.same_as = [], str(against)
+            report.comparisons, report.nearest, report.same_as = [], None, against
             report.assumed = [Assumption("diff", [], each) for each in compared.assumed]
             report.settled = [f"by `hloserve diff`, {compared.method}", f"it is not known to be a Llama: {reason}"]
         else:
@@ -88,27 +120,70 @@ def _check_against(program: Program, against: Path, report: Report, checkpoint: 
             raise InputError(f"it is not known to be a Llama ({reason}), and against {against} {compared.error}")
 
 
-def _verify(function: Function, report: Report, checkpoint: Checkpoint | None, full: bool) -> None:
-    dump = function.dump()
-    report.module, report.weights = (
-        dump.module,
-        {index: each for index, each in dump.weights.items() if not each.missing},
-    )
-    binding = check(plain_graph(dump.module), report, dump.start)
-    report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
-    check_labels(dump.weights, binding)
-    check_carried(dump.carried, binding)
-    report.assumed = [each for each in report.assumed if not (dump.carried and each.role == "results")]
-    check_zero_biases(dump.zeros, binding, report)
-    signature = report.signature = binding.signature = check_values(binding.signature, checkpoint, report)
+def _verify(function: Function, report: Report, question: Question, checkpoint: Checkpoint | None, full: bool) -> None:
+    try:
+        dump, binding = _bind(function, report)
+    except NoFamilyError as error:
+        if question.family == AUTO and not question.config:
+            raise InputError(f"it is of no known family: line {error.finding.line}: {error.finding.message}") from error
+        raise
+    report.binding, report.has_config = binding, bool(question.config)
+    try:
+        binding = _check(dump, binding, question, report)
+    except (MismatchError, InputError):
+        if question.is_about_llama:
+            report.nearest = _as_nearest_family(dump, binding, report)
+        raise
+    signature = binding.signature
+    if checkpoint:
+        check_weights(binding, checkpoint)
+    if question.config:
+        report.settled.append(f"the sizes and constants are those of {question.source}")
 
     def value_of(port: Port) -> np.ndarray:
-        if checkpoint and weight_shape(signature, port):
+        if checkpoint and port.is_weight and not any(each.part for each in signature.arguments):
             return checkpoint_value(signature, checkpoint, port)
-        return probes.argument(signature, port, TRIAL, port.layer)
+        return probes.argument(signature, port, TRIAL)
 
     if full:
         run_end_to_end(binding, value_of, report)
+
+
+def _bind(function: Function, report: Report) -> tuple[Dump, Binding]:
+    """At the first sizes that the function admits."""
+    examples = list({repr(types): types for types in (function.example(*each) for each in _EXAMPLES)}.values())
+    for types in examples[:-1]:
+        with suppress(InputError):
+            report.module = (dump := function.dump(types)).module
+            return dump, bind_module(dump)
+    report.module = (dump := function.dump(examples[-1])).module
+    return dump, bind_module(dump)
+
+
+def _check(dump: Dump, binding: Binding, question: Question, report: Report) -> Binding:
+    binding = check(binding, question, report, dump.start)
+    assumed, report.settled = list_assumptions(binding, question.source)
+    report.assumed = [each for each in assumed if not (dump.carried and each.role == "results")]
+    report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
+    check_labels(binding)
+    check_carried(dump.carried, binding)
+    check_zero_biases(dump.zeros, binding, report)
+    check_tables(binding)
+    report.round_trip = round_trip(binding)
+    return binding
+
+
+def _as_nearest_family(dump: Dump, binding: Binding, report: Report) -> Report | None:
+    """The check against another family, if the module has traits of one that the Llama it was compared with lacks."""
+    if not report.binding or not report.measured:
+        return None
+    question, other = Question(AUTO), Report(report.file, report.module)
+    with _into(other):
+        measured = measure_model(report.binding, thorough=True)
+        if not differences(question.target(report.binding, measured).spec, report.binding.signature.config):
+            return None
+        _check(dump, binding, question, other)
+    return other if other.measured else None
 
 
 def _compare_with(other: Report, report: Report) -> None:

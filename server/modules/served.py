@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from hlo.formats.inputs import Arrays, match_inputs
 from hlo.run.executable import Executable
+from hlo.run.indices import check_indices
 from hlo.run.model import Model
 from model.errors import InputError
 from server.engine.metrics import SECONDS, SIZES
@@ -67,6 +68,7 @@ class ServedModel:
             self._batch.check()
             self.inputs = self._batch.opened(model.inputs, are_inputs=True)
             self.outputs = self._batch.opened(model.outputs, are_inputs=False)
+        self._index_ranges: dict[Executable, dict[str, range]] = {}  # Found at the first request, not at the start.
         self._states: OrderedDict[int | str, Arrays] = OrderedDict()
         self.worker = Worker(self._batch.capacity if self._batch else 1, options.max_queue, metrics.recorder(name))
 
@@ -75,6 +77,9 @@ class ServedModel:
         if overdue := self.overdue(timeout):
             raise UnavailableError(overdue)
         executable, arrays, finish = self.model.job(match_inputs(self.inputs, given, self.model.unused))
+        if executable not in self._index_ranges:
+            self._index_ranges[executable] = await asyncio.to_thread(executable.index_ranges)
+        check_indices(self._index_ranges[executable], arrays)
         task = Task(partial(self._run, executable, turn), arrays)
         if self._batch:
             task.rows, task.key = self._batch.rows(arrays), (executable, self._batch.key(arrays))

@@ -2,32 +2,50 @@
 
     python -m tests.hlo.mutations COUNT [FIRST_SEED]
 
-prints the tally that the docs give.
+prints the tally that the docs give. The exports are of every form and family, in float32 and in bfloat16.
 """
 
+import json
 import lzma
 import random
 import re
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.backend import get_compile_options
 
-from hlo.verify import flax_model
+from hlo.formats.read import parse_module
+from hlo.ir.from_mlir import from_mlir
+from hlo.ir.passes.inline import inline
+from hlo.ir.passes.unroll import unroll
+from hlo.ir.passes.unshard import unshard
+from hlo.ir.to_mlir import to_mlir
+from hlo.ir.xla import compile_module
+from hlo.verify import verifier
 from hlo.verify.compare.against import check_same_model
-from hlo.verify.compare.stages import Reference
 from hlo.verify.finding import MismatchError
 from hlo.verify.verifier import verify_file
+from model.errors import InputError
+from tests.hlo.exporters import hf_configs, jax_forms
 
 DUMPS = Path(__file__).parent / "dumps"
-EXPORTS = ["xla_prefill", "xla_decode", "xla_real_tables", "xla_halves_returned", "hf_eager", "hf_qwen2"]
-OPERATION = re.compile(r'    (?P<result>%\w+) = "?stablehlo\.(?P<name>\w+)(?P<rest>.*?)(?P<type>tensor<[\w<>]*>)$')
+LLAMAS = ["xla_prefill", "xla_decode", "xla_real_tables", "xla_halves_returned", "hf_eager", "hf_qwen2"]
+EXPORTS = [
+    *LLAMAS,
+    *("xla_bfloat16", "hf_sdpa_bfloat16", "hf_phi3_fused", "hf_gemma2_bfloat16", "hf_granite_bfloat16"),
+    *hf_configs.CONFIGS,
+    *jax_forms.FORMS,
+    *(f"{name}_bfloat16" for name in ("scan", "fused", "int8", "inlined", "stacked_cache", "growing_cache")),
+    *(f"{name}_bfloat16" for name in ("sharded", "rope_tables", "no_batch", "gathered_experts")),
+]
+OPERATION = re.compile(r' +(?P<result>%\w+) = "?stablehlo\.(?P<name>\w+)(?P<rest>.*?)(?P<type>tensor<[\w<>]*>)$')
 OTHER_OPERATIONS = {
     "add": ["subtract", "multiply", "maximum"],
     "subtract": ["add"],
@@ -44,7 +62,11 @@ OTHER_OPERATIONS = {
 }
 
 
+@cache
 def dump_text(name):
+    """A stored dump, or one of the JAX forms."""
+    if form := jax_forms.FORMS.get(name.removesuffix("_bfloat16")):
+        return jax_forms.lower(replace(form, dtype="bfloat16") if name.endswith("_bfloat16") else form).as_text()
     return lzma.decompress((DUMPS / f"{name}.mlir.xz").read_bytes()).decode()
 
 
@@ -107,7 +129,7 @@ def subtle_edits(site, rng):
 
 
 def equivalent_edits(site, rng):
-    if not site.type.endswith(("xf32>", "xbf16>")) or site.name == "constant":
+    if not site.type.endswith(("xf32>", "xbf16>")) or not site.operands:
         return
     first, last, one = site.operands[0], site.operands[-1], "constant dense<1.0>"
     rewritten = {
@@ -137,66 +159,117 @@ KINDS = {"gross": gross_edits, "subtle": subtle_edits, "equivalent": equivalent_
 
 def mutate(text, kind, rng):
     lines = text.split("\n")
-    sites, earlier = {}, {}
+    sites, earlier, inner, is_sharded = {}, {}, set(), "sdy.manual_computation" in text
     for number, line in enumerate(lines):
-        if "func.func" in line:
-            earlier = dict(re.findall(r"(%arg\d+): (tensor<[\w<>]*>)", line))
+        if "func.func" in line or "sdy.manual_computation" in line:
+            earlier = dict(re.findall(r"(%arg\d+): (tensor<[\w<>]*>)", line.rpartition("manual_axes")[2]))
+        elif line.lstrip().startswith(("}", "cond {", "^bb")):  # Values of a region that has ended are out of sight.
+            earlier = {name: type for name, type in earlier.items() if name not in inner}
         elif match := OPERATION.match(line):
             operands = re.findall(r"%\w+", match["rest"])
             sites[number] = Site(line, match["result"], match["name"], operands, match["type"], dict(earlier))
             earlier[match["result"]] = match["type"]
+            inner |= {match["result"]} if line.startswith(" " * (8 if is_sharded else 6)) else set()
     while True:
         number = rng.choice(list(sites))
         if edits := [edit for edit in KINDS[kind](sites[number], rng) if edit != lines[number]]:
-            lines[number] = rng.choice(edits)
-            return "\n".join(lines), number + 1
+            edited = "\n".join([*lines[:number], rng.choice(edits), *lines[number + 1 :]])
+            with suppress(InputError):  # Not every edit is valid for every type.
+                parse_module(edited)
+                return edited, number + 1
 
 
-def draw_argument(port, signature, start, rng):
+def draw_argument(type, port, signature, start, loudness, rng):
     """A valid value for the argument, made without the verifier's own probes."""
-    shape, role, head_dim = port.type.shape, port.role, signature.config.head_dim
+    shape, role, head_dim = type.shape, port.role or "", signature.config.head_dim
     frequencies = 1e4 ** -(np.arange(0, head_dim, 2) / head_dim)
     if role == "tokens":
         return rng.integers(signature.config.vocab_size, size=shape)
     if role == "positions":
         return start + np.arange(signature.length)
+    if role == "start":
+        return np.maximum(start - np.arange(type.size) * 3, 0).reshape(shape)
     if role == "mask":
         return np.triu(np.full(shape, -np.inf), 1)
     if role == "rope_frequencies":
-        return frequencies
+        return frequencies[: type.size] * rng.uniform(0.5, 1)
     if role.startswith("rope_") and shape:
         table = np.exp(1j * np.outer(np.arange(shape[0]), np.resize(frequencies, shape[1])))
         return {"rope_table": table, "rope_cos": table.real, "rope_sin": table.imag}[role]
     if not shape:
-        return np.array(True if role == "true" else float(port.value))
-    return rng.standard_normal(shape) / (shape[1] ** 0.5 if len(shape) == 2 else 1)
+        return np.array(port.value or 0)
+    if type.is_integer or port.part:
+        return rng.integers(-127, 128, shape) if type.is_integer else rng.uniform(2e-3, 4e-3, shape)
+    is_matrix = sum(size > 1 for size in port.type.shape) > 1 and port.is_weight
+    return rng.standard_normal(shape) * (signature.config.hidden_size**-0.5 if is_matrix else loudness)
 
 
-def run_in_float64(text, signature):
-    text = text.replace("0xFF800000", "0xFFF0000000000000").replace("f32>", "f64>")
-    device = jax.devices("cpu")[0]
-    options = get_compile_options(1, 1)
-    options.env_option_overrides = [("xla_allow_excess_precision", False), ("xla_backend_optimization_level", 0)]
-    program = device.client.compile_and_load(text, [device], options)
-    rng, outputs = np.random.default_rng(0), []
-    with jax.enable_x64(True):
-        for start in np.linspace(0, signature.slots - signature.length, 8).astype(int):
-            arrays = [jax.device_put(draw_argument(port, signature, start, rng)) for port in signature.arguments]
-            outputs += [np.ravel(output) for output in program.execute(arrays)]
-    return np.concatenate(outputs)
+def in_float64(text, is_narrow):
+    """In a module of float32, a rounding to bfloat16 stays."""
+
+    def widened(match):
+        dtype = jax.numpy.dtype({"f32": "float32", "bf16": "bfloat16"}[match["type"]])
+        data = bytes.fromhex(match["hex"])
+        wide = np.frombuffer(data if match["quote"] else data[::-1], dtype).astype(np.float64)
+        return f'dense<"0x{wide.tobytes().hex()}"> : {match["shape"]}f64>'
+
+    types = "f32|bf16" if is_narrow else "f32"
+    text = re.sub(rf'dense<(?P<quote>"?)0x(?P<hex>\w+)"?> : (?P<shape>tensor<[\dx]*)(?P<type>{types})>', widened, text)
+    text = re.sub(rf"({types})>", "f64>", text)
+    return (
+        str(to_mlir(unshard(unroll(inline(from_mlir(parse_module(text)))))))
+        if "sdy.manual_computation" in text
+        else text
+    )
 
 
-def verify_text(text):
+def run_in_float64(text, binding):
+    """The outputs at several positions, and whether they stay finite once the scores pass float64's range for exp."""
+    signature = binding.signature
+    program = compile_module(in_float64(text, binding.is_widened), jax.devices("cpu")[0], quickly=True)
+    ports = {part.whole: port for part, port in zip(binding.plain.arguments, signature.arguments, strict=True)}
+    rng = np.random.default_rng(0)
+
+    def run(start, loudness):
+        arrays = []
+        for each in binding.plain.flat.arguments:
+            wide = {"f": np.float64, "V": np.float64, "c": np.complex128}.get(each.type.dtype.kind, each.type.dtype)
+            arrays.append(
+                np.asarray(draw_argument(each.type, ports[each.index], signature, start, loudness, rng), wide)
+            )
+        with jax.enable_x64(True):
+            return np.concatenate([np.ravel(each) for each in program.execute(list(map(jax.device_put, arrays)))])
+
+    starts = np.linspace(signature.starts[0], signature.starts[-1], 8).astype(int)
+    return np.concatenate([run(start, 1) for start in starts]), np.isfinite(run(starts[-1], 100)).all()
+
+
+def verify_text(text, config=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "dump.mlir").write_text(text)
-        return verify_file(path)
+        if config:
+            options["config"] = Path(folder) / "config.json"
+            options["config"].write_text(json.dumps(config))
+        return verify_file(path, **options)
+
+
+def config_of(name):
+    kind, settings = hf_configs.CONFIGS[name.removesuffix("_bfloat16")]
+    return hf_configs.SIZES | settings | {"model_type": kind}
+
+
+def options_for(name):
+    """What its owner would ask of the verifier."""
+    if name.removesuffix("_bfloat16") in hf_configs.CONFIGS:
+        return {"config": config_of(name)}
+    return {"family": "mixtral"} if "experts" in name else {}
 
 
 @cache
 def original(name):
-    report = verify_text(dump_text(name))
-    assert report.verdict == "match"
-    return report, run_in_float64(dump_text(name), report.signature)
+    report = verify_text(dump_text(name), **options_for(name))
+    assert report.verdict == "match", name
+    return report, run_in_float64(dump_text(name), report.binding)
 
 
 class Judgement(NamedTuple):
@@ -204,46 +277,53 @@ class Judgement(NamedTuple):
     kind: str
     line: int
     changed: bool
-    verdict: str  # "another Llama" is a match that fails --against.
+    verdict: str  # "another model" is a match that fails --against.
     reported_line: int | None
+    is_at_a_use: bool  # Whether the edit is of a constant, and the line that is reported uses that.
 
     @property
     def agrees(self):
-        return self.verdict in (("mismatch", "another Llama") if self.changed else ("match",))
+        return self.verdict in (("mismatch", "another model") if self.changed else ("match",))
 
 
-def edit_for(seed):
-    rng = random.Random(seed)
-    export, kind = rng.choice(EXPORTS), list(KINDS)[seed % len(KINDS)]
+def edit_for(seed, exports=EXPORTS):
+    """Successive seeds stay with one export for a while, so that its Flax side is compiled once."""
+    rng, export, kind = random.Random(seed), exports[seed // 18 % len(exports)], list(KINDS)[seed % len(KINDS)]
     return export, kind, *mutate(dump_text(export), kind, rng)
 
 
-def judge(seed):
-    export, kind, text, line = edit_for(seed)
-    before, expected = original(export)
-    changed = not np.allclose(run_in_float64(text, before.signature), expected, rtol=0, atol=1e-11)
-    report = verify_text(text)
+def judge(seed, exports=EXPORTS):
+    export, kind, text, line = edit_for(seed, exports)
+    before, (expected, was_finite) = original(export)
+    outputs, is_finite = run_in_float64(text, before.binding)
+    changed = not np.allclose(outputs, expected, rtol=0, atol=1e-11) or (was_finite and not is_finite)
+    report = verify_text(text, **options_for(export))
     verdict = report.verdict
     if verdict == "match":
         try:
             check_same_model(report, before)
         except MismatchError:
-            verdict = "another Llama"
-    return Judgement(export, kind, line, changed, verdict, report.first_mismatch and report.first_mismatch.line)
+            verdict = "another model"
+    reported, edited = report.first_mismatch and report.first_mismatch.line, dump_text(export).split("\n")[line - 1]
+    name, quoted = edited.split()[0], text.split("\n")[(reported or 1) - 1]
+    is_at_a_use = "stablehlo.constant" in edited and bool(re.search(rf"{name}\b", quoted))
+    return Judgement(export, kind, line, bool(changed), verdict, reported, is_at_a_use)
 
 
 if __name__ == "__main__":
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
-    # Most edits leave the Flax side as it was, and tracing it again would take most of the time.
-    Reference.lower, flax_model.lower = cache(Reference.lower), cache(flax_model.lower)
-    tally, distances = Counter(), []
+    # Neither depends on the edit or changes a verdict, and together they would take most of the time.
+    verifier.round_trip, verifier._as_nearest_family = (lambda _: 0.0), (lambda *_: None)
+    tally, distances, at_uses = Counter(), [], 0
     for seed in range(first, first + count):
         result = judge(seed)
         tally[result.kind, "changed" if result.changed else "same", result.verdict] += 1
-        if result.reported_line:
-            distances.append(abs(result.reported_line - result.line))
-        if not result.agrees:
-            print("disagrees:", seed, result)
+        if result.verdict == "mismatch":
+            distances.append(abs((result.reported_line or 0) - result.line))
+            at_uses += distances[-1] > 3 and result.is_at_a_use
+        if not result.agrees or (result.verdict == "mismatch" and distances[-1] > 3):
+            print("misplaced:" if result.agrees else "disagrees:", seed, result, flush=True)
     for key, number in sorted(tally.items()):
         print(*key, number, sep="\t")
     print(f"reported within 3 lines of the edit: {sum(each <= 3 for each in distances)} of {len(distances)}")
+    print(f"reported at a use of the constant that was edited: {at_uses} more")

@@ -1,5 +1,6 @@
 """Each pass gives an equal graph. The reference is JAX's run of the function, or the program's own expected values."""
 
+import itertools
 import tarfile
 from functools import partial
 
@@ -19,6 +20,7 @@ from hlo.ir.interpreter import Interpreter
 from hlo.ir.passes.dequantise import dequantise
 from hlo.ir.passes.fold import fold
 from hlo.ir.passes.inline import inline
+from hlo.ir.passes.low_rank import factor_types, low_rank
 from hlo.ir.passes.normalise import normalise
 from hlo.ir.passes.specialise import specialise
 from hlo.ir.passes.split import split
@@ -147,6 +149,25 @@ def test_a_loop_whose_trips_depend_on_the_input_stays_and_is_interpreted():
     assert_computes(Interpreter().run(graph.results, lambda _: x), function, x)
 
 
+def run_split(pieces, *arrays):
+    """With the original's arguments and results."""
+    graph, parts = pieces.graph, [part.of(arrays[part.whole]) for part in pieces.arguments]
+    outputs = list(zip(pieces.results, Interpreter().run(graph.results, lambda x: parts[x.index]), strict=True))
+
+    def joined(own, depth):
+        if len(own[0][0].cuts) == depth:
+            return own[0][1]
+        layers = [list(each) for _, each in itertools.groupby(own, lambda each: each[0].cuts[depth])]
+        return np.concatenate([joined(each, depth + 1) for each in layers], own[0][0].cuts[depth].axis)
+
+    return [joined(list(own), 0) for _, own in itertools.groupby(outputs, lambda each: each[0].whole)]
+
+
+def grouped(x, weight):
+    first, second = jnp.split((x @ weight).reshape(2, 2, 3, 2), [2], axis=2)
+    return first * second
+
+
 def fused(x, stacked):
     for layer in range(2):
         first, second = jnp.split(x @ stacked[layer].T, [4], axis=-1)
@@ -156,17 +177,65 @@ def fused(x, stacked):
 
 @pytest.mark.parametrize(
     ("function", "shape", "parts"),
-    [(scanned, (3, 4, 4), [(1, 4, 4)] * 3), (fused, (2, 6, 4), [(1, 4, 4), (1, 2, 4)] * 2)],
+    [
+        (scanned, (3, 4, 4), [(1, 4, 4)] * 3),
+        (fused, (2, 6, 4), [(1, 4, 4), (1, 2, 4)] * 2),
+        (grouped, (4, 12), [(4, 8), (4, 4)]),
+    ],
 )
 def test_split(function, shape, parts):
     arrays = normal(2, 4), normal(*shape)
-    prologue, body = split(unroll(graph_of(function, *arrays)))
-    assert [argument.shape for argument in body.arguments] == [(2, 4), *parts]
-    assert_computes(run(body, *run(prologue, *arrays)), function, *arrays)
+    pieces = split(unroll(graph_of(function, *arrays)))
+    assert [argument.shape for argument in pieces.graph.arguments] == [(2, 4), *parts]
+    assert_computes(run_split(pieces, *arrays), function, *arrays)
 
 
-def test_an_argument_with_slices_that_overlap_is_not_split():
-    assert len(split(graph_of(lambda x: x[:3] + x[1:], normal(4))).body.arguments) == 1
+def test_the_halves_that_rope_turns_are_not_split():
+    def function(x, weight):
+        low, high = jnp.split(x @ weight, 2, -1)
+        return jnp.concatenate([low - high, high + low], -1)
+
+    assert len(split(graph_of(function, normal(2, 4), normal(4, 6))).graph.arguments) == 2
+
+
+@pytest.mark.parametrize("scatter", [False, True])
+def test_a_stack_that_is_written_and_read_becomes_its_layers(scatter):
+    def function(x, at, stack):
+        for layer in range(3):
+            if scatter:
+                stack = stack.at[layer, at + jnp.arange(2)].set(x)
+            else:
+                stack = jax.lax.dynamic_update_slice(stack, x[None], (layer, at, 0))
+            x = x + stack[layer].sum(0)
+        return x, stack
+
+    arrays = normal(2, 4), np.int32(1), normal(3, 5, 4)
+    pieces = split(graph_of(function, *arrays))
+    assert (
+        [each.shape for each in pieces.graph.arguments[2:]]
+        == [x.shape for x in pieces.graph.results[1:]]
+        == [(1, 5, 4)] * 3
+    )
+    assert_computes(run_split(pieces, *arrays), function, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "axis", "is_whole"),
+    [
+        (lambda x, w: x @ w.T, (60, 40), 1, False),
+        (lambda x, w: w[10:50] @ x.T, (60, 40), 1, False),
+        (lambda x, w: jnp.einsum("td,dhk->thk", x, w), (40, 6, 10), 0, False),
+        (lambda x, w: w[jnp.array([3, 59])] + x, (60, 40), 1, False),
+        (lambda x, w: x @ jnp.tanh(w), (40, 60), 0, True),
+        (lambda x, w: x @ w.reshape(40, 60), (60, 40), 1, True),
+    ],
+)
+def test_low_rank(function, shape, axis, is_whole):
+    x, graph = normal(2, 40), graph_of(function, normal(2, 40), normal(*shape))
+    first, second = (normal(*each.shape) / 4 for each in factor_types(graph.arguments[1].type, axis))
+    factored = low_rank(graph, {1: axis})
+    assert any(node.result.type.size == 2400 for node in factored.nodes) == is_whole
+    np.testing.assert_allclose(run(factored, x, first, second)[0], function(x, (first * second).sum(-1)), atol=1e-4)
 
 
 @pytest.mark.parametrize("zero", [0, 3])
@@ -250,11 +319,11 @@ def test_stablehlos_own_programs_keep_their_values(shared, tmp_path, step):
         arrays = list(map(constant_array, constants))
         before = run(graph, *arrays)
         plain = normalise(unshard(unroll(graph)))
-        prologue, body = split(plain)
+        pieces = split(fold(plain))
         wide = widen(plain)
         lines = {node.line for node in graph.walk()}
-        assert {node.line for each in (body, wide) for node in each.walk()} <= lines
-        folded = Interpreter().run(body.results, lambda x: run(prologue, *arrays)[x.index])  # noqa: B023
+        assert {node.line for each in (pieces.graph, wide) for node in each.walk()} <= lines
+        folded = run_split(pieces, *arrays)
         widened = run(wide, *(x.astype(y.type.dtype) for x, y in zip(arrays, wide.arguments, strict=True)))
         for expected, same, close in zip(before, folded, widened, strict=True):
             # A narrow result may have overflowed, or have been rounded at each step of a sum.

@@ -7,10 +7,11 @@ import runpy
 import numpy as np
 import pytest
 
+from hlo.verify.report.text import render
 from hlo.verify.verifier import verify_file
 from server import Engine
 from tests import models
-from tests.hlo.test_weights import execute
+from tests.hlo.test_weights import emitted, execute
 
 KEYS = ("layers", "hidden_size", "heads", "kv_heads", "vocab_size")
 EXPORTS = {
@@ -29,7 +30,7 @@ def sizes(report):
 def test_the_7b_dump(shared):
     report = verify_file(shared / "dumps/llama2_7b_prefill.mlir")
     assert sizes(report) == ("match", (32, 4096, 32, 32, 32000))
-    assert len({port.name for port in report.signature.arguments if port.role}) == 359
+    assert len({port.name for port in report.binding.signature.arguments if port.role}) == 359
     assert {"mask", "rope_table"} <= {assumption.role for assumption in report.assumed}
 
 
@@ -49,6 +50,32 @@ def test_exports(shared, name):
     assert sizes(verify_file(shared / f"exports/{name}.mlir")) == ("match", EXPORTS[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("exaone_decode", "llama"),
+        ("granite_prefill", "granite"),
+        ("qwen3_moe_decode_ragged", "qwen3_moe"),
+        pytest.param("exaone_prefill", "llama", marks=pytest.mark.slow),
+        pytest.param("llama32_3b_one_layer", "llama", marks=pytest.mark.slow),
+        pytest.param("qwen25_3b_zero_cache", "qwen2", marks=pytest.mark.slow),
+        pytest.param("llama31_8b_sharded", "llama", marks=pytest.mark.slow),
+    ],
+)
+def test_published_decoders(shared, name, family):
+    config = shared / f"public_dumps/{family}.config.json"
+    options = {"config": config} if config.exists() else {"family": "auto"}
+    report = verify_file(shared / f"public_dumps/{name}.mlir", **options)
+    assert (report.verdict, report.family) == ("match", family)
+
+
+@pytest.mark.slow
+def test_a_decoder_of_no_family_is_told_what_was_recognised(shared):
+    report = verify_file(shared / "public_dumps/gpt_oss_120b_decode.mlir")
+    assert (report.verdict, report.config["layers"], report.config["heads"]) == ("mismatch", 36, 64)
+    assert re.search(r"4 of 128 experts.*first thing that does not fit is at layer 0, scores", render(report))
+
+
 def test_gpt2_is_a_mismatch(shared):
     assert verify_file(shared / "exports/hf_gpt2_tiny").verdict == "mismatch"
 
@@ -58,7 +85,7 @@ def test_a_bundle_emitted_or_served_gives_the_output_of_pytorch(shared, name):
     folder, io = shared / "exports" / name, np.load(shared / f"exports/{name}.io.npz")
     report, arrays = verify_file(folder), []
     for port, place in zip(
-        report.signature.arguments,
+        report.binding.signature.arguments,
         json.loads((folder / "functions/forward.meta").read_text())["input_locations"],
         strict=True,
     ):
@@ -66,7 +93,7 @@ def test_a_bundle_emitted_or_served_gives_the_output_of_pytorch(shared, name):
         arrays.append(io[f"input_{place['position']}"] if place["type_"] == "input_arg" else np.load(file))
         if port.role == "wq" and name == "llama2_tiny":
             assert place["name"] == f"layers.{port.layer}.attention.wq.weight"
-    np.testing.assert_allclose(execute(report.lowered, arrays)[0], io["output_0"], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(execute(emitted(report), arrays)[0], io["output_0"], rtol=0, atol=1e-4)
 
     with Engine(folder) as engine:
         for tokens, logits in zip(io["input_0"], io["output_0"][:, -1], strict=True):

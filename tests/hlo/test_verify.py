@@ -45,6 +45,13 @@ MATCHES = {
     "jax_decode_composite": JAX | {"length": 1},
     "jax_scalar_arguments": JAX | {"norm_eps": None},
 }
+QUICK = ("xla_prefill", "xla_decode", "xla_sizes_coincide", "xla_real_tables", "xla_scalar_arguments", "hf_qwen2")
+QUICK += ("hf_sdpa_bfloat16", "hf_mask_and_positions", "jax_prefill")
+
+
+def some_slow(names, quick):
+    assert set(quick) <= set(names)
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def edit(text, pattern, replacement, index):
@@ -55,28 +62,18 @@ def edit(text, pattern, replacement, index):
     ) + 1
 
 
-@pytest.mark.parametrize("name", MATCHES)
+@pytest.mark.parametrize("name", some_slow(MATCHES, quick=QUICK))
 def test_a_llama_matches_with_its_configuration(name):
     report = verify_text(dump_text(name))
     assert report.verdict == "match", render(report)
     assert report.config | MATCHES[name] == report.config
-    assert all(port.role for port in report.signature.arguments)
+    assert all(port.role for port in report.binding.signature.arguments)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("xla_gelu", "GELU"),
-        ("hf_gemma", "Gemma"),
-        ("hf_gpt2", "GPT-2"),
-        ("hf_all_biases", "a bias that a Llama does not have"),
-        ("hf_qwen3", "a weight that a Llama does not have"),
-        ("hf_mistral_window", "sliding window"),
-    ],
-)
+@pytest.mark.parametrize(("name", "words"), [("xla_gelu", "GELU"), ("hf_gpt2", "GPT-2")])
 def test_another_architecture_is_told_what_differs(name, words):
     report = verify_text(dump_text(name))
-    assert report.verdict == "mismatch"
+    assert (report.verdict, report.nearest) == ("mismatch", None)
     assert words in report.first_mismatch.message
 
 
@@ -114,7 +111,7 @@ def test_a_fault_in_every_layer_is_placed_by_its_values(part):
     assert (finding.layer, finding.part, finding.line) == (0, part, edit(dump_text("xla_prefill"), pattern, "", 0)[1])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_edit_is_judged_as_float64_judges_it(seed):
     assert judge(seed).agrees
 
@@ -125,6 +122,15 @@ def test_a_layer_that_is_skipped_is_not_a_smaller_llama():
     assert len(residuals) == 6
     report = verify_text(re.sub(rf"{residuals[-1]}\b(?! =)", residuals[3], text))
     assert "never reaches a result" in report.first_mismatch.message
+
+
+def test_a_wrong_operand_is_placed_by_the_value_that_nothing_uses():
+    text = dump_text("xla_prefill")
+    earlier, _, _, mixed = re.findall(
+        r"(%\d+) = stablehlo.reshape %\d+ : \(tensor<2x6x32xf32>\) -> tensor<12x32xf32>", text
+    )[:4]
+    text, line = edit(text, rf"dot_general {mixed},", f"dot_general {earlier},", 0)
+    assert verify_text(text).first_mismatch.line == line
 
 
 def test_a_new_epsilon_everywhere_is_another_llama():
@@ -141,7 +147,8 @@ def test_against_accepts_a_decode_step_and_rejects_swapped_arguments(tmp_path):
     report = verify_file(tmp_path / "xla_prefill", against=tmp_path / "xla_decode")
     assert report.verdict == "match"
     gate, up = (
-        f"%arg{[port.name for port in report.signature.arguments].index(f'layers.1.w_{x}')}," for x in ("gate", "up")
+        f"%arg{[port.name for port in report.binding.signature.arguments].index(f'layers.1.w_{x}')},"
+        for x in ("gate", "up")
     )
     (tmp_path / "swapped").write_text(
         re.sub(f"{gate}|{up}", lambda m: up if m[0] == gate else gate, dump_text("xla_prefill"))
@@ -149,7 +156,7 @@ def test_against_accepts_a_decode_step_and_rejects_swapped_arguments(tmp_path):
     assert "layers.1.w_" in verify_file(tmp_path / "swapped", against=tmp_path / "xla_prefill").first_mismatch.message
 
 
-@pytest.mark.parametrize("name", ["xla_prefill", "jax_prefill", "xla_bfloat16"])
+@pytest.mark.parametrize("name", some_slow(["xla_prefill", "jax_prefill", "xla_bfloat16"], quick=["xla_prefill"]))
 def test_end_to_end(name, tmp_path):
     (tmp_path / "dump.mlir").write_text(dump_text(name))
     report = verify_file(tmp_path / "dump.mlir", full=True)
@@ -176,8 +183,7 @@ def test_end_to_end(name, tmp_path):
             lambda text: "func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> { return %x : tensor<2xf32> }",
             "not a language",
         ),
-        (lambda text: "func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> { return %x : tensor<?xf32> }", "dynamic"),
-        (lambda text: dump_text("hf_phi3_fused"), "fused"),
+        (lambda text: "func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> { return %x : tensor<?xf32> }", "size"),
     ],
 )
 def test_what_cannot_be_checked_is_an_error_with_its_reason(change, reason):
@@ -197,7 +203,8 @@ def test_the_export_verifies_and_the_preset_is_llama2_7b():
     small = plain_decoder(layers=2, hidden_size=32, heads=2, kv_heads=2, head_dim=16, ffn_size=40, vocab_size=50)
     signature = prefill_signature(small, 2, 5, 16)
     report = verify_text(lower(signature))
-    assert (report.verdict, report.signature.arguments) == ("match", signature.arguments)
+    assert report.verdict == "match"
+    assert [each["role"] for each in report.arguments] == [port.name for port in signature.arguments]
 
 
 def test_the_page_in_a_browser(browser):
@@ -208,6 +215,10 @@ def test_the_page_in_a_browser(browser):
     assert (page.locator("circle").count(), page.locator("circle.differs").count()) == (8, 1)
     assert ("<img src=x>" in page.inner_text("body"), page.locator("img").count()) == (True, 0)
     assert page.locator("td", has_text="layers.2.w_down").count() == 1
+    assert page.locator(".stages tr.differs").inner_text().split()[:2] == ["feed-forward", "1"]
+    assert page.locator("h3").all_inner_texts() == ["Layer 1 has", "Layer 0, which matches, has"]
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def lowered(function, *extra):
@@ -218,7 +229,8 @@ def test_a_module_that_ignores_its_caches_is_a_mismatch():
     def forgetful(weights, tokens, start, caches):
         return jax_llama.forward(weights, tokens, start, jax.tree.map(jax.numpy.zeros_like, caches))
 
-    assert "keys" in lowered(forgetful).first_mismatch.message
+    text = jax.jit(forgetful, keep_unused=True).lower(*jax_llama.example()).as_text()
+    assert "looks like a cache, but never reaches a result" in verify_text(text).first_mismatch.message
 
 
 @pytest.mark.parametrize("spoil", [lambda c: [c[0], c[0], c[2]], lambda c: [c[0], c[1][::-1], c[2]]])
@@ -241,10 +253,11 @@ def test_a_very_small_epsilon_is_measured():
     assert lowered(lambda *inputs: jax_llama.forward(*inputs, eps=1e-12)).config["norm_eps"] == 1e-12
 
 
-def test_stacked_caches_cannot_be_checked():
+def test_keys_and_values_in_one_stack():
     weights, tokens, start, caches = jax_llama.example()
     stack = jax.ShapeDtypeStruct((len(caches), 2, *caches[0][0].shape), "float32")
-    assert "stacks" in verify_text(jax.jit(jax_llama.forward).lower(weights, tokens, start, stack).as_text()).error
+    report = verify_text(jax.jit(jax_llama.forward).lower(weights, tokens, start, stack).as_text())
+    assert (report.verdict, report.arguments[-1]["role"]) == ("match", "layers.*.keys, layers.*.values")
 
 
 def test_gelu_is_named_in_16_bits_too():

@@ -28,6 +28,10 @@ def execute(text, arrays):
         return [np.asarray(output) for output in program.execute([jax.device_put(array) for array in arrays])]
 
 
+def emitted(report):
+    return report.binding.plain.lower(report.binding.signature)
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     rope = {"rope_type": "default", "rope_theta": 777.0}
@@ -41,7 +45,7 @@ def arguments(saved):
     values["rope_table"] = np.exp(1j * np.outer(np.arange(40), 777.0 ** -np.arange(0, 1, 0.25))).astype(np.complex64)
     values["mask"] = np.triu(np.full((1, 1, 20, 20), -np.inf, np.float32), 1)
     values |= {"tokens": np.arange(12).reshape(2, 6), "positions": np.arange(6)}
-    ports = verify_text(dump_text("xla_prefill")).signature.arguments
+    ports = verify_text(dump_text("xla_prefill")).binding.signature.arguments
     return {port.name: values.get(port.name, np.zeros(*port.type)) for port in ports}
 
 
@@ -68,7 +72,7 @@ def write_bundle(folder, values):
 
 def test_the_dump_and_the_emitted_module_give_the_logits_of_transformers(saved, dump, arguments):
     expected = np.stack([saved.logits(row.tolist()) for row in arguments["tokens"]])
-    for text in (dump.read_text(), verify_file(dump).lowered):
+    for text in (dump.read_text(), emitted(verify_file(dump))):
         np.testing.assert_allclose(execute(text, arguments.values())[0], expected, atol=1e-4)
 
 
@@ -82,8 +86,8 @@ def test_weights_settle_what_was_assumed(saved, dump):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"intermediate_size": 64}, r"gate_proj.weight has shape \[64, 32\], but the module needs \[56, 32\]"),
-        ({"rms_norm_eps": 1e-6}, "epsilon is 1e-05 in the module, but 1e-06"),
+        ({"intermediate_size": 64}, "ffn_size is 56 in the module, but 64"),
+        ({"rms_norm_eps": 1e-6}, "norm_eps is 1e-05 in the module, but 1e-06"),
         ({"num_hidden_layers": 4}, "layers is 3 in the module, but 4"),
         ({"num_attention_heads": 2, "num_key_value_heads": 1}, "heads is 4 in the module, but 2"),
     ],
@@ -113,9 +117,9 @@ def test_a_bundle_is_served_with_its_own_rope_table_and_no_tokenizer(saved, argu
 @pytest.mark.parametrize(
     ("name", "change"), [("mask", np.zeros_like), ("rope_table", np.conj), ("rope_table", lambda x: x * 1.01)]
 )
-def test_a_bundle_that_breaks_an_assumption_is_refused(arguments, tmp_path, name, change):
-    with pytest.raises(InputError, match="breaks this: the " + ("mask" if name == "mask" else "RoPE")):
-        Engine(write_bundle(tmp_path, arguments | {name: change(arguments[name])}))
+def test_a_bundle_that_breaks_an_assumption_is_a_mismatch(arguments, tmp_path, name, change):
+    finding = verify_file(write_bundle(tmp_path, arguments | {name: change(arguments[name])})).first_mismatch
+    assert "breaks this: the " + ("mask" if name == "mask" else "RoPE") in finding.message
 
 
 def test_a_bundle_with_two_weights_swapped_differs_from_the_checkpoint(saved, arguments, tmp_path):

@@ -9,22 +9,33 @@ from hlo.ir.slice import constant_array, evaluate
 
 MAX_FOLDED = 4096  # Elements. A larger constant expression is smaller as the operations that make it.
 _NEVER_FOLDED = frozenset({"while", "custom_call", "rng", "partition_id", "replica_id"})
+_INDEXED = frozenset({"dynamic_slice", "dynamic_update_slice", "scatter"})
 
-_rules = Rules()
+_rules, _slice_rules = Rules(), Rules()
 
 
 def fold(graph: Graph) -> Graph:
-    return rewrite(_fold_constants(graph), _rules, merge=True)
+    return rewrite(_fold_constants(graph, graph.nodes), _rules, merge=True)
+
+
+def fold_indices(graph: Graph) -> Graph:
+    """Folds only what computes where to slice or write. All other operations keep their lines."""
+    indices: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.name in _INDEXED or not indices.isdisjoint(node.results):
+            indices.update(each for each in node.operands if each.type.is_integer or each.type.dtype == bool)
+    nodes = [node for node in graph.nodes if not indices.isdisjoint(node.results)]
+    return rewrite(_fold_constants(graph, nodes), _slice_rules, merge=True)
 
 
 def merge_repeats(graph: Graph) -> Graph:
     return rewrite(graph, None, merge=True)
 
 
-def _fold_constants(graph: Graph) -> Graph:
+def _fold_constants(graph: Graph, candidates: list[Node]) -> Graph:
     """All in one run, since XLA takes longer to compile a small expression than to compute many."""
     foldable: set[Value] = set()
-    for node in graph.nodes:
+    for node in candidates:
         is_small = all(0 < each.type.size <= MAX_FOLDED and each.type.dtype.kind not in "cO" for each in node.results)
         if is_small and foldable.issuperset(node.operands) and node.name not in _NEVER_FOLDED and not node.is_elided:
             foldable.update(node.results)
@@ -33,6 +44,8 @@ def _fold_constants(graph: Graph) -> Graph:
     nodes = [
         node for node in graph.nodes if len(node.results) == 1 and node.result in wanted and node.name != "constant"
     ]
+    if not nodes:
+        return graph
 
     builder = Builder(graph.module)
     values = {argument: builder.argument(argument) for argument in graph.arguments}
@@ -90,6 +103,7 @@ def _two_slices(builder: Builder, node: Node, x: Value, inner: Value) -> Value |
 
 
 @_rules.on(Op("dynamic_slice", "x"))
+@_slice_rules.on(Op("dynamic_slice", "x"))
 def _slice_at_a_known_start(builder: Builder, node: Node, x: Value) -> Value | None:
     starts = [each.node for each in node.operands[1:]]
     if not all(each and each.name == "constant" for each in starts):

@@ -1,5 +1,6 @@
 """Makes large constants arguments, after the others."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
@@ -15,12 +16,12 @@ class Lifted(NamedTuple):
     constants: list[Node]  # One for each new argument.
 
 
-def lift(graph: Graph) -> Lifted:
-    """Those whose values were elided become arguments too, however small."""
+def lift(graph: Graph, chosen: Collection[Node] | None = None) -> Lifted:
+    """The `chosen` constants. By default the large ones, and those whose values were elided, however small."""
     builder = Builder(graph.module)
     values = {argument: builder.argument(argument) for argument in graph.arguments}
     lifted: dict[object, Node] = {}
-    for node in sorted(filter(_is_lifted, graph.nodes), key=lambda node: node.line):
+    for node in sorted(filter(_is_lifted, graph.nodes) if chosen is None else chosen, key=lambda node: node.line):
         first = lifted.setdefault((node.form, node.is_elided and node.line), node)
         values[node.result] = builder.argument(node.result) if first is node else values[first.result]
     builder.splice_nodes(graph.nodes, values)

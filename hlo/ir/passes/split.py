@@ -1,88 +1,221 @@
-"""Splits an argument that is only ever sliced into its slices: stacked layers and caches, and fused weights."""
+"""Splits stacked and fused arguments and results into their parts: layers, caches, experts, q/k/v and gate/up."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
-from hlo.ir.builder import Builder, rewrite
-from hlo.ir.dimensions import dot_axes
-from hlo.ir.graph import Graph, Node, Value
-from hlo.ir.passes.arguments import Factored, factor
-from hlo.ir.passes.fold import fold
-from hlo.ir.patterns import Op, Rules, behind
+from hlo.ir.builder import Builder
+from hlo.ir.cuts import ELEMENTWISE, WRITES, Cut, Cutter, is_tile, written_index
+from hlo.ir.graph import PRODUCTS, WHOLE_VIEWS, Graph, Node, Value
+from hlo.ir.passes.fold import fold_indices
+from hlo.ir.slice import constant_array
 
-_WEIGHT_VIEWS = frozenset({"transpose", "convert", "slice", "reshape"})
-
-_rules = Rules()
+AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 
 
-def split(graph: Graph) -> Factored:
-    """Slices are first moved back towards the arguments, which turns a fused product into one for each part."""
-    graph = fold(rewrite(fold(graph), _rules, merge=True, in_regions=False))
-    parts = []
-    for argument in graph.arguments:
-        users = graph.users.get(argument, ())
-        if len(users) > 1 and argument not in graph.results and _are_disjoint_slices(users):
-            parts += [node.result for node in sorted(users, key=lambda node: node.numbers("start_indices"))]
-    return factor(graph, parts)
+class Part(NamedTuple):
+    """Where an argument or a result of the split graph lies in one of the original's."""
+
+    whole: int  # That argument's or result's index.
+    cuts: tuple[Cut, ...] = ()
+    line: int = 0  # Of the slice that takes it.
+
+    def indices(self, shape: tuple[int, ...]) -> list[np.ndarray]:
+        """Along each axis."""
+        indices = [np.arange(size) for size in shape]
+        for cut in self.cuts:
+            indices[cut.axis] = indices[cut.axis][cut.indices(tuple(map(len, indices)))]
+        return indices
+
+    def of(self, array: AnyArray) -> AnyArray:
+        for each in self.cuts:
+            runs = array.reshape(math.prod(array.shape[: each.axis]), each.groups, -1, *array.shape[each.axis + 1 :])
+            array = runs[:, :, each.start : each.start + each.size].reshape(each.shape(array.shape))
+        return array
 
 
-def _are_disjoint_slices(nodes: Sequence[Node]) -> bool:
-    if not all(node.name == "slice" for node in nodes):
-        return False
-    starts, limits = (np.array([node.numbers(key) for node in nodes]) for key in ("start_indices", "limit_indices"))
-    overlaps = ((starts[:, None] < limits) & (starts < limits[:, None])).all(axis=2)
-    return bool(overlaps.sum() == len(nodes))
+class Split(NamedTuple):
+    graph: Graph
+    arguments: list[Part]  # Those of one argument may overlap, if its slices did.
+    results: list[Part]
+
+
+def unsplit(graph: Graph) -> Split:
+    return Split(graph, *([Part(index) for index in range(len(each))] for each in (graph.arguments, graph.results)))
+
+
+def split(graph: Graph) -> Split:
+    """A slice of a stack, or of a fused product, is moved back to the argument, whose pieces then take its place."""
+    graph = fold_indices(graph)
+    fused = {node for nodes in _fused_slices(graph) for node in nodes}
+    builder = Builder(graph.module)
+    cutter, values = Cutter(builder), {each: builder.argument(each) for each in graph.arguments}
+    for node in graph.nodes:
+        builder.origin, operands = node.origin, [values[each] for each in node.operands]
+        if cuts := _cuts(node) if node in fused else [cut for cut in _cuts(node) if _is_layer(node, cut)]:
+            values[node.result] = _cut_first(builder, cutter, node, operands, cuts)
+        else:
+            values.update(zip(node.results, builder.copy(node, operands), strict=True))
+
+    builder.origin = builder.origin._replace(line=graph.line)
+    results = [
+        each for index, result in enumerate(graph.results) for each in _layers(cutter, values[result], Part(index))
+    ]
+    draft = builder.finish([value for value, _ in results], graph.line)
+    arguments = []
+    for argument in draft.arguments:
+        pieces = list(_pieces(draft, cutter, argument, Part(argument.index)))
+        arguments += pieces if len(pieces) > 1 else [(argument, Part(argument.index))]
+    if len(arguments) > len(draft.arguments):
+        builder = Builder(graph.module)
+        values = builder.splice_nodes(_after(draft, arguments), {each: builder.argument(each) for each, _ in arguments})
+        draft = builder.finish([values[each] for each in draft.results], graph.line)
+    return Split(draft, [part for _, part in arguments], [part for _, part in results])
+
+
+def _after(graph: Graph, arguments: Sequence[tuple[Value, Part]]) -> Iterator[Node]:
+    """The nodes that remain once these values are the arguments."""
+    available = {value for value, _ in arguments}
+    for node in graph.nodes:
+        if available.issuperset(node.operands):
+            available.update(node.results)
+            yield node
+
+
+def _cuts(node: Node) -> list[Cut]:
+    """For each axis that a slice shortens from a constant start."""
+    if node.name not in ("slice", "dynamic_slice") or is_tile(node):
+        return []
+    whole, cuts = node.operands[0].shape, []
+    for axis, size in enumerate(node.result.shape):
+        if node.name == "slice":
+            start, stride = node.numbers("start_indices")[axis], node.numbers("strides")[axis]
+        elif (index := node.operands[1 + axis].node) and index.name == "constant":
+            start, stride = min(max(int(constant_array(index)), 0), whole[axis] - size), 1
+        else:
+            continue
+        if 0 < size < whole[axis] and (stride == 1 or size * stride == whole[axis]):
+            cuts.append(Cut(axis, start, size) if stride == 1 else Cut(axis, start, 1, size))
+    return cuts
+
+
+def _cut_first(builder: Builder, cutter: Cutter, node: Node, operands: list[Value], cuts: list[Cut]) -> Value:
+    """A slice as these cuts, and then whatever else it takes."""
+    value, done = operands[0], {cut.axis for cut in cuts}
+    for cut in cuts:
+        value = cutter.take(value, cut)
+    if value.shape == node.result.shape:
+        return value
+    if node.name == "dynamic_slice":  # A start beyond the end is clamped, so those of the cut axes now mean 0.
+        return builder.copy(node, [value, *operands[1:]])[0]
+    starts, limits, strides = (list(node.numbers(key)) for key in ("start_indices", "limit_indices", "strides"))
+    for axis in done:
+        starts[axis], limits[axis], strides[axis] = 0, value.shape[axis], 1
+    return builder.op("slice", [value], node.result, start_indices=starts, limit_indices=limits, strides=strides)
+
+
+def _source(value: Value) -> Value:
+    """The tensor that this is a view or a slice of, perhaps dequantised, or the first of those that were joined."""
+    while (node := value.node) and node.name in WHOLE_VIEWS | ELEMENTWISE | {"slice", "concatenate", "reverse"}:
+        value = max(node.operands, key=lambda each: not each.node or each.node.name != "broadcast_in_dim")
+    return value
+
+
+def _is_stored(value: Value) -> bool:
+    """Whether it is a weight or a cache as it was passed, and not token ids or positions."""
+    return not value.node and (value.type.is_float or (value.type.is_integer and value.type.dtype.itemsize == 1))
+
+
+def _is_layer(node: Node, cut: Cut) -> bool:
+    source = _source(node.operands[0])
+    return cut.size * cut.groups == 1 and (_is_stored(source) or bool(source.node and source.node.name in WRITES))
 
 
 def _is_weight(value: Value) -> bool:
-    return not behind(value, _WEIGHT_VIEWS).node
+    """Experts are looked up first."""
+    node = (value := _source(value)).node
+    return _is_stored(_source(node.operands[0]) if node and node.name in ("gather", "dynamic_slice") else value)
 
 
-def _only_axis(node: Node) -> tuple[int, int, int] | None:
-    """The axis, start and size of a slice that cuts along one axis."""
-    cut = [axis for axis, size in enumerate(node.result.shape) if size != node.operands[0].shape[axis]]
-    if len(cut) != 1 or set(node.numbers("strides")) != {1}:
+def _fused_slices(graph: Graph) -> Iterator[Sequence[Node]]:
+    """The slices that a weight, or its product, is wholly cut into."""
+    for value in (*graph.arguments, *(node.result for node in graph.nodes if node.name in ("dot_general", "dot"))):
+        if not _is_weight(value.node.operands[1] if value.node else value):
+            continue
+        pending = [value]
+        while pending:
+            users = graph.users.get(whole := pending.pop(), ())
+            if len(users) == 1 and users[0].name in WHOLE_VIEWS | ELEMENTWISE | {"reverse"}:
+                others = [_source(each) for each in users[0].operands if each is not whole]  # Biases and scales.
+                pending += users[0].results if all(not x.node or x.node.name == "constant" for x in others) else []
+            elif users and all(len(_cuts(user)) == 1 for user in users) and len(users) > 1:
+                if not _are_recombined(graph, users):
+                    yield users
+            elif not value.node and all(user.name in ("slice", "dynamic_slice") for user in users):
+                pending += [user.result for user in users]  # The layers of a stack, or the devices' tiles.
+
+
+def _are_recombined(graph: Graph, slices: Sequence[Node]) -> bool:
+    """As RoPE does with the halves of a head. The parts of a fused product meet only in a multiplication."""
+    reached = []
+    for first in slices:
+        seen, pending = set[Node](), [first]
+        while pending and len(seen) < 200:
+            users = (user for result in pending.pop().results for user in graph.users.get(result, ()))
+            pending += (fresh := {user for user in users if user.name not in PRODUCTS} - seen)
+            seen |= fresh
+        reached.append(seen)
+    meeting = min(set.intersection(*reached), key=lambda node: node.order, default=None)
+    return meeting is not None and meeting.name != "multiply"
+
+
+def _pieces(graph: Graph, cutter: Cutter, value: Value, part: Part) -> Iterator[tuple[Value, Part]]:
+    """The smallest pieces that the value is used in."""
+    users = set(graph.users.get(value, ()))
+    pieces = sorted((each for each in cutter.pieces[value] if each.reader in users), key=lambda each: each.cut)
+    if not users or value in graph.results or users != {each.reader for each in pieces}:
+        yield value, part
+        return
+    for cut, piece, reader in pieces:
+        yield from _pieces(graph, cutter, piece, Part(part.whole, (*part.cuts, cut), reader.line))
+
+
+def _layers(cutter: Cutter, value: Value, part: Part) -> Iterator[tuple[Value, Part]]:
+    """A result, or the layers that were stacked into it."""
+    axis = _stack_axis(cutter, value) if value.type.is_float and len(value.shape) > 2 else None
+    if axis is None:
+        yield value, part
+        return
+    for cut in (Cut(axis, index) for index in range(value.shape[axis])):
+        yield from _layers(cutter, cutter.take(value, cut), part._replace(cuts=(*part.cuts, cut)))
+
+
+def _stack_axis(cutter: Cutter, value: Value) -> int | None:
+    if not (node := value.node):
         return None
-    return cut[0], node.numbers("start_indices")[cut[0]], node.result.shape[cut[0]]
-
-
-@_rules.on(Op("slice", Op(("dot_general", "dot"), "x", "weight", bind="product")))
-def _part_of_a_product(builder: Builder, node: Node, x: Value, weight: Value, product: Value) -> list[Value] | None:
-    assert product.node
-    if not (cut := _only_axis(node)) or not _is_weight(weight):
+    if node.name in WRITES:
+        writes = [node]
+        while (earlier := writes[-1].operands[0].node) and earlier.name in WRITES:
+            writes.append(earlier)
+        read = set().union(*(cutter.axes[each] for write in writes for each in (write.result, write.operands[0])))
+        starts_empty = bool(earlier) and not _is_stored(_source(writes[-1].operands[0]))
+        for axis in (axis for axis, size in enumerate(value.shape) if size > 1):
+            indices = {written_index(write, axis) for write in writes}
+            if None not in indices and (axis in read or (starts_empty and not read and len(indices) > 1)):
+                return axis
         return None
-    axis, start, size = cut
-    free = dot_axes(product.node)[1].free
-    if (among_free := axis - (len(product.shape) - len(free))) < 0:
+    if node.name == "concatenate":
+        axis, devices = node.number("dimension"), {each.node and each.node.origin.device for each in node.operands}
+        if len(devices) == 1 and len(node.operands) == value.shape[axis] > 1:
+            return axis
+    if node.name not in ("concatenate", "convert", "transpose", "reshape"):
         return None
-    part = builder.slice_axis(weight, free[among_free], start, size)
-    builder.origin = product.node.origin
-    return builder.copy(product.node, [x, part], node.results)
-
-
-@_rules.on(Op("slice", Op("transpose", "weight", bind="transposed")))
-def _part_of_a_transpose(builder: Builder, node: Node, weight: Value, transposed: Value) -> Value | None:
-    assert transposed.node
-    if not (cut := _only_axis(node)) or not _is_weight(weight):
-        return None
-    permutation = transposed.node.numbers("permutation")
-    return builder.transpose(builder.slice_axis(weight, permutation[cut[0]], *cut[1:]), permutation)
-
-
-@_rules.on(Op("slice", Op("convert", "x")))
-def _part_of_a_conversion(builder: Builder, node: Node, x: Value) -> Value | None:
-    cut = _only_axis(node)
-    return builder.convert(builder.slice_axis(x, *cut), node.result.type.dtype) if cut else None
-
-
-@_rules.on(Op("slice", Op("reshape", "x")))
-def _part_of_a_reshape(builder: Builder, node: Node, x: Value) -> Value | None:
-    """Where the axis that is cut goes through the reshape whole."""
-    if not (cut := _only_axis(node)):
-        return None
-    shape = node.operands[0].shape
-    for axis, size in enumerate(x.shape):
-        if size == shape[cut[0]] and np.prod(x.shape[:axis]) == np.prod(shape[: cut[0]]):
-            return builder.reshape(builder.slice_axis(x, axis, *cut[1:]), node.result.shape)
-    return None
+    if (inner := _stack_axis(cutter, node.operands[0])) is None or node.name in ("concatenate", "convert"):
+        return inner
+    if node.name == "transpose":
+        return node.numbers("permutation").index(inner)
+    cut = Cut(inner, 0).reshaped(node.operands[0].shape, value.shape)
+    return cut.axis if cut and cut.size * cut.groups == 1 else None

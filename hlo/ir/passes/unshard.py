@@ -159,7 +159,12 @@ class _Devices:
     def _scatter(self, shares: Shares, tiling: Tiling) -> Shares:
         shape = tuple(size // count for size, count in zip(shares[0].shape, tiling.counts, strict=True))
         starts = [tuple(index * size for index, size in zip(tile, shape, strict=True)) for tile in tiling.tiles]
-        return [self._slice(whole, start, shape) for whole, start in zip(shares, starts, strict=True)]
+        origin, tiles = self.builder.origin, []
+        for device, (whole, start) in enumerate(zip(shares, starts, strict=True)):
+            self.builder.origin = origin._replace(device=device)
+            tiles.append(self._slice(whole, start, shape))
+        self.builder.origin = origin
+        return tiles
 
     def _first(self, copies: tuple[Value, ...]) -> Value:
         """Of several devices that hold one tile, the first one's counts, as in XLA.

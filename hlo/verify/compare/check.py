@@ -1,143 +1,128 @@
-"""The verification itself: bind, cut, group, compare, and then the same for the Flax model's own module."""
+"""The verification itself: measure, group, compare, and then the same for the Flax model's own module."""
 
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hlo.formats.read import parse_module
-from hlo.ir.graph import Graph
 from hlo.verify import flax_model
-from hlo.verify.compare.locate import Numbered, locate
-from hlo.verify.compare.stages import Comparer, Outcome, StageRun, relative
+from hlo.verify.compare.fit import find_misfits
+from hlo.verify.compare.locate import locate
+from hlo.verify.compare.overflow import find_overflow
+from hlo.verify.compare.stages import Comparer, Outcome, StageRun
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.recognise.bind import Binding, bind
-from hlo.verify.recognise.constants import measure_constants
+from hlo.verify.question import Question, known_differences
+from hlo.verify.recognise.bind import Binding, aimed, bind
+from hlo.verify.recognise.blocks import Block
 from hlo.verify.recognise.conventions import candidate_conventions
-from hlo.verify.recognise.flow import trace_flow
-from hlo.verify.recognise.plain import plain_graph
-from hlo.verify.recognise.sizes import infer_sizes
+from hlo.verify.recognise.measure import measure_model
+from hlo.verify.recognise.plain import flatten, make_plain
 from hlo.verify.recognise.stages import Fingerprints, Stage
-from hlo.verify.report.assumptions import list_assumptions
 from hlo.verify.report.record import Comparison, Report
-from hlo.verify.signature import Signature
+from hlo.verify.report.text import a_family
 from model.errors import InputError
 
 
-@dataclass(eq=False)
-class Group:
-    """Stages with the same operations, attributes, constants and wiring. One is run for all."""
-
-    stages: list[Stage]
-    numbered: Numbered
-
-
-def group_stages(binding: Binding) -> list[Group]:
-    fingerprints = Fingerprints()
-    groups: dict[Hashable, Group] = {}
-    for stage in filter(binding.is_runnable, binding.stages):
-        numbers = fingerprints.of(stage.nodes(), StageRun(binding, binding.signature, stage).meanings())
-        results = tuple((numbers[each], relative(binding.result_port(each), stage.layer)) for each in stage.results)
-        key = stage.name, stage.stream and stage.stream.type, numbers[stage.output], results
-        groups.setdefault(key, Group([], Numbered(stage, numbers))).stages.append(stage)
-    return list(groups.values())
-
-
-def check(graph: Graph, report: Report, start: int = 0) -> Binding:
+def check(binding: Binding, question: Question, report: Report, start: int = 0) -> Binding:
     """Fills in the report. Raises MismatchError at a finding, and InputError if the module cannot be checked."""
-    flow = trace_flow(graph)
-    sizes = infer_sizes(flow)
-    report.precision = sizes.precision.name
-    report.signature = Signature(
-        config=sizes.config, batch=sizes.batch, length=sizes.length, slots=sizes.slots, arguments=(), results=()
-    )
-    if flow.finding:
-        raise MismatchError(flow.finding)
+    likeliest = replace(binding, signature=next(candidate_conventions(binding, start)))
+    measured = report.measured = measure_model(likeliest, thorough=not question.is_about_llama)
+    report.family, spec = question.target(likeliest, measured)
+    binding = aimed(binding, spec)
+    misfits = find_misfits(binding, "a Llama" if question.is_about_llama else a_family(report.family))
+    runnable = [stage for stage in binding.stages if not misfits.keys() & set(stage.blocks)]
+    groups, comparer = binding.group(runnable, Fingerprints()), Comparer()
+    binding, outcomes = _choose_conventions(binding, start, groups, comparer)
+    report.binding = binding
 
-    binding, comparer = bind(flow, sizes), Comparer(graph.module.parsed.context)
-    if not binding.signature.find("positions", "start") and start <= sizes.slots - sizes.length:
-        binding.signature = replace(binding.signature, start=start)
-    groups = group_stages(binding)
-    binding.signature = replace(binding.signature, config=measure_constants(binding, [each.stages for each in groups]))
-    binding.signature, outcomes = _choose_conventions(binding, groups, comparer)
-    report.signature, report.is_bound, report.assumed = binding.signature, True, list_assumptions(binding.signature)
-
-    for group in sorted(groups, key=lambda group: group.stages[0].name):  # So that a kind's probes are made once.
-        if group not in outcomes:
-            outcomes[group] = comparer.compare(StageRun(binding, binding.signature, group.stages[0]))
+    for group in sorted(groups, key=lambda group: group[0].name):  # So that a kind's probes are made once.
+        if group[0] not in outcomes:
+            outcomes[group[0]] = comparer.compare(StageRun(binding, group[0]))
     for group in groups:
-        layers = [stage.layer for stage in group.stages if stage.layer is not None]
-        report.comparisons.append(Comparison(group.stages[0].name, layers, *outcomes[group][:2]))
-    if finding := _first_finding(binding, outcomes, comparer):
-        raise MismatchError(finding)
-    if binding.unknown:
-        raise InputError(next(iter(binding.unknown.values())))
+        layers = [stage.layer for stage in group if stage.layer is not None]
+        report.comparisons.append(Comparison(group[0].name, layers, *outcomes[group[0]][:2]))
 
-    report.lowered = flax_model.lower(binding.signature)
-    report.round_trip = _round_trip(report.lowered, binding, comparer)
+    findings = (
+        misfits.get(block) or _compared(binding, block, groups, outcomes, comparer) for block in binding.blocks.all
+    )
+    finding = next((each for each in findings if isinstance(each, Finding)), None)
+    unlike = known_differences(binding, measured) if not question.is_about_llama else []
+    if reasons := [each for each in unlike if finding and each.layer in (None, finding.layer)]:
+        assert finding
+        finding = replace(finding, message=f"{finding.message}; {'; '.join(map(question.explain, reasons[:2]))}")
+    if not finding and (window := next((each for each in unlike if each.field == "window"), None)):
+        line = binding.blocks.of("attention")[window.layer or 0]["scores"].node.line
+        finding = Finding(message=question.explain(window), part="scores", layer=window.layer, line=line)
+    if finding:
+        raise MismatchError(finding)
+    if misfits:
+        raise InputError(str(next(iter(misfits.values()))))
     return binding
 
 
 def _choose_conventions(
-    binding: Binding, groups: list[Group], comparer: Comparer
-) -> tuple[Signature, dict[Group, Outcome]]:
+    binding: Binding, start: int, groups: list[list[Stage]], comparer: Comparer
+) -> tuple[Binding, dict[Stage, Outcome]]:
     """The first under which the usual stage of each kind agrees, or else the one that comes closest."""
-    candidates = list(candidate_conventions(binding))
     by_kind = defaultdict(list)
     for group in groups:
-        by_kind[group.stages[0].name].append(group)
+        by_kind[group[0].name].append(group)
     # Half of the layers may be faulty, so a tie leaves several groups as the usual one.
     usual = [
-        [group for group in alike if len(group.stages) == max(len(each.stages) for each in alike)][:3]
+        [group[0] for group in alike if len(group) == max(map(len, alike))][:3]
         for kind, alike in by_kind.items()
         if "attention" in kind or ("head" in kind and binding.signature.find("logit_position"))
     ]
     tried = []
-    for signature in candidates:
-        outcomes = {
-            group: comparer.compare(StageRun(binding, signature, group.stages[0])) for alike in usual for group in alike
-        }
-        best = [min(outcomes[group].error / outcomes[group].tolerance for group in alike) for alike in usual]
-        if all(excess <= 1 for excess in best):
-            return signature, outcomes
-        # Beyond this an error says only that the results are unrelated, and the likelier conventions are kept.
-        tried.append(
-            (
-                sum(min(excess, 0.1 / outcomes[alike[0]].tolerance) for excess, alike in zip(best, usual, strict=True)),
-                signature,
-                outcomes,
-            )
-        )
+    for signature in candidate_conventions(binding, start):
+        candidate = replace(binding, signature=signature)
+        outcomes = {stage: comparer.compare(StageRun(candidate, stage)) for alike in usual for stage in alike}
+        if all(any(outcomes[stage].agrees for stage in alike) for alike in usual):
+            return candidate, outcomes
+        # Beyond 0.1 an error says only that the results are unrelated, and the likelier conventions are kept.
+        distance = sum(min(0.1, *(outcomes[stage].error for stage in alike)) for alike in usual)
+        tried.append((distance, candidate, outcomes))
     return min(tried, key=lambda each: each[0])[1:]
 
 
-def _first_finding(binding: Binding, outcomes: dict[Group, Outcome], comparer: Comparer) -> Finding | None:
-    failing = {group.stages[0]: group for group, outcome in outcomes.items() if not outcome.agrees}
-    for stage in binding.stages:
-        for block in stage.blocks:
-            if block in binding.findings:
-                return binding.findings[block]
-        if group := failing.get(stage):
-            siblings = [each for each in outcomes if outcomes[each].agrees and each.stages[0].name == stage.name]
-            sibling = max(siblings, key=lambda each: len(each.stages)).numbered if siblings else None
-            return locate(
-                comparer, StageRun(binding, binding.signature, stage), outcomes[group], group.numbered, sibling
-            )
-    return None
+def _compared(
+    binding: Binding, block: Block, groups: list[list[Stage]], outcomes: dict[Stage, Outcome], comparer: Comparer
+) -> Finding | None:
+    """What is wrong with the stage that ends in this block, if that is one that was run."""
+    if not (stage := next((each for each in outcomes if each.blocks[-1] is block), None)):
+        return None
+    if outcomes[stage].agrees:
+        return find_overflow(binding, stage)
+    specs = binding.signature.config.layers
+    alike = [x for x in groups if x[0].name == stage.name and specs[x[0].layer or 0] == specs[stage.layer or 0]]
+    sibling = max((group for group in alike if outcomes[group[0]].agrees), key=len, default=[None])[0]
+    return locate(comparer, StageRun(binding, stage), outcomes[stage], sibling)
 
 
-def _round_trip(text: str, original: Binding, comparer: Comparer) -> float:
-    """The printed module is parsed, cut and compared like any other, with the dump's roles for its arguments."""
-    graph, signature = plain_graph(parse_module(text, original.flow.graph.module.parsed.context)), original.signature
-    flow = trace_flow(graph)
-    binding = bind(flow, replace(infer_sizes(flow), precision=original.sizes.precision))
-    types = [[port.type for port in (*each.arguments, *each.results)] for each in (binding.signature, signature)]
-    if types[0] != types[1] or binding.sizes != original.sizes or binding.findings or binding.unknown:
-        raise InputError("the round trip failed: the lowered Flax model does not have the module's signature")
-    binding.signature = signature
-    runs = [StageRun(binding, signature, group.stages[0]) for group in group_stages(binding)]
-    outcomes = [comparer.compare(run) for run in runs if not comparer.is_identical(run)]
-    if not all(outcome.agrees for outcome in outcomes):
-        raise InputError(
-            "the round trip failed: the lowered Flax model computes something else once printed and parsed"
-        )
-    return max((outcome.error for outcome in outcomes), default=0.0)
+def round_trip(original: Binding) -> float:
+    """The whole Flax model is lowered, printed, parsed, cut and compared like any other module. Gives its error."""
+    signature = original.signature
+    flat, _ = flatten(parse_module(flax_model.lower(signature), original.flow.graph.context))
+    binding = bind(make_plain(flat, [], can_split=False), signature)
+    comparer, errors = Comparer(), [0.0]
+    for stage, *_ in binding.group(binding.stages, Fingerprints()):
+        run = StageRun(binding, stage)
+        if not _is_identical(run):
+            outcome = comparer.compare(run)
+            errors.append(outcome.error)
+            if not outcome.agrees:
+                raise InputError(
+                    "the round trip failed: the Flax model computes something else once printed and parsed"
+                )
+    return max(errors)
+
+
+def _is_identical(run: StageRun) -> bool:
+    """Whether the stage has exactly the operations of its reference, so that running it would show nothing."""
+    graph, fingerprints = run.flax_graph, Fingerprints()
+    flax = fingerprints.of(
+        graph.nodes, dict(zip(graph.arguments, [0, *run.reference.signature.arguments], strict=True))
+    )
+    own = fingerprints.of(
+        run.stage.nodes, dict(zip(run.inputs, [*range(len(run.stage.stream)), *run.ports], strict=True))
+    )
+    return [own[each] for each in run.outputs] == [flax[each] for each in graph.results]

@@ -2,35 +2,40 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from hlo.formats.program import Carried, Weight
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding
-from hlo.verify.recognise.sizes import majority
-from model.families.family import Family
-
-# Hugging Face's names for a layer's weights, however an exporter has spelled their dots.
-_PATTERNS = {
-    role: re.compile(name.removeprefix("model.").replace(".", "[._]").format(layer=r"(\d+)"))
-    for role, (name, *_) in Family.weight_names.items()
-    if "{layer}" in name and "{expert}" not in name
-}
+from model.families import families
+from model.families.nearest import majority
 
 
-def check_labels(weights: Mapping[int, Weight], binding: Binding) -> None:
+def _roles_by_name() -> dict[re.Pattern, set[str]]:
+    """Hugging Face's names for a layer's weights, however an exporter has spelled their dots."""
+    roles = defaultdict(set)
+    for family in families().values():
+        for role, names in family.weight_names.items():
+            for name in (name for name in names if "{layer}" in name):
+                roles[
+                    re.compile(name.removeprefix("model.").replace(".", "[._]").format(layer=r"(\d+)", expert=r"\d+"))
+                ].add(role)
+    return roles
+
+
+def check_labels(binding: Binding) -> None:
     """A model may have been cut or pruned, so a label's layer need only be that of its neighbours."""
-    ports = binding.signature.arguments
+    ports, weights, patterns = binding.signature.arguments, binding.plain.weights, _roles_by_name()
     owners: dict[Weight, Weight] = {}
     layers: dict[int | None, dict[int, str]] = defaultdict(dict)
     for index, weight in weights.items():
         for part in weight.parts:
             if owners.setdefault(part, weight) != weight:
                 _report(binding, index, f"{weight.label} shares its codes or its scales with {owners[part].label}")
-        for role, pattern in _PATTERNS.items():
+        for pattern, roles in patterns.items():
             if ports[index].role and (found := pattern.search(weight.label)):
-                if role != ports[index].role:
+                if ports[index].role not in roles:
                     _report(binding, index, f"{weight.label} is used as {ports[index].name}")
                 layers[ports[index].layer][index] = found[1]
     for labelled in layers.values():
@@ -48,8 +53,7 @@ def check_carried(carried: Sequence[Carried], binding: Binding) -> None:
 
 
 def _report(binding: Binding, index: int, message: str) -> NoReturn:
-    argument, leaves = binding.flow.graph.arguments[index], binding.flow.leaves
-    line = next(
-        (node.line for node in binding.places if any(argument in leaves.get(each, ()) for each in node.operands)), None
+    line = next((use.node.line for use in binding.uses if use.argument.index == index), None)
+    raise MismatchError(
+        Finding(message=message, part="weights", layer=binding.signature.arguments[index].layer, line=line)
     )
-    raise MismatchError(Finding(message=message, part="weights", layer=binding.port(argument).layer, line=line))

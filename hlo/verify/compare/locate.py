@@ -1,66 +1,57 @@
 """Finds the operation at which a failing stage first goes wrong."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from hlo.ir.graph import LAYOUT, Node, Value, ancestors, walk
-from hlo.ir.slice import Slice
+from hlo.ir.builder import Builder, rewrite
+from hlo.ir.graph import LAYOUT, WHOLE_VIEWS, Graph, Node, Value, ancestors, walk
+from hlo.ir.patterns import behind
+from hlo.ir.slice import Array
 from hlo.verify.compare.stages import Comparer, Outcome, StageRun
 from hlo.verify.finding import Finding
-from hlo.verify.recognise.stages import Stage
+from hlo.verify.recognise.stages import Fingerprints, Stage
+from hlo.verify.runner import extract
+from hlo.verify.signature import Port
 
 _EXTREMES = 48
 _MASKED = 6e4  # Masks write a number at least this large, of their own choosing.
-_TELLING = {
-    "tanh": "tanh",
-    "erf": "erf",
-    "erfc": "erf",
-    "custom_call": "erf",
-    "clamp": "a clamp",
-    "reduce_precision": "a rounding",
-}
+_BYPASSES = 12  # Operations to try leaving out,
+_SMALL = 1 << 24  # of a stage with fewer elements than this in all.
+_GELU = frozenset({"tanh", "erf", "erfc", "custom_call"})
 
 
-class Numbered(NamedTuple):
-    stage: Stage
-    numbers: Mapping[Value, int]
-
-
-def locate(comparer: Comparer, run: StageRun, outcome: Outcome, own: Numbered, sibling: Numbered | None) -> Finding:
+def locate(comparer: Comparer, run: StageRun, outcome: Outcome, sibling: Stage | None) -> Finding:
     """A sibling that matches shows what was edited. The intermediate values show which edit matters, or stand in."""
-    changed = _changes(own, sibling) if sibling else []
-    suspects = changed if len(changed) == 1 else _suspects(comparer, run, outcome)
-    culprit = suspects[0]
-    if before := [node for node in changed if node in set(ancestors(culprit.results))]:
-        culprit = before[-1]
+    binding, stage, places = run.binding, run.stage, run.binding.places
+    changed, missing = _changes(run, sibling) if sibling else ([], [])
+    message = ""
+    if len({node.origin[:2] for node in changed}) == 1:
+        culprit = changed[0]
+    else:
+        culprit, message = _by_values(comparer, run, outcome)
+        upstream = set(ancestors(culprit.results, run.inputs))
+        culprit = next((node for node in reversed(changed) if node in upstream and not message), culprit)
 
-    places = run.binding.places
-    nodes = run.stage.nodes()
-    user = next(node for node in nodes if node in places and culprit in ancestors(node.results, run.inputs))
+    user = next(node for node in stage.nodes if node in places and culprit in ancestors(node.results, run.inputs))
     block, part, _ = places[user]
     if culprit.name == "constant":  # Its line says nothing of where it is used.
-        culprit = next(node for node in nodes if culprit.results[0] in node.operands)
-
-    related = [node for node in nodes if node in places and places[node][:2] == (block, part)]
-    message = f"the values leave the Flax model's at this {culprit.name}"
-    if hints := sorted({_TELLING[node.name] for node in related if node.name in _TELLING}):
-        gelu = part == "feed-forward" and {"tanh", "erf"} & set(hints)
-        message += f"; the module uses {' and '.join(hints)}" + (
-            ", as GELU does, where a Llama has SiLU" if gelu else ""
-        )
-    elif part == "embedding" and culprit.name == "multiply":
-        message += "; a Llama uses the rows of its embedding as they are, where Gemma scales them"
-    elif part == "norm" and _adds_to_a_weight(run, culprit):
-        message += "; it adds to the norm's weight, as Gemma does, where a Llama uses the weight as it is"
-    elif part == "norm" and any(
-        node.name == "subtract" and places[node].part == "norm" for node in suspects if node in places
+        culprit = next(node for node in stage.nodes if culprit.result in node.operands)
+    message = message or f"the values leave the Flax model's at this {culprit.name}"
+    names = {node.name for node in stage.nodes if node in places and places[node][:2] == (block, part)}
+    if (
+        part == "feed-forward"
+        and names & _GELU
+        and binding.signature.config.layers[block.layer or 0].activation == "silu"
     ):
-        message += "; it subtracts, as LayerNorm does, where a Llama has RMSNorm"
-    elif part == "scores" and culprit.name in ("add", "select"):
-        message += "; the mask is not the causal one, as with a sliding window"
+        message += "; the module uses tanh or erf, as GELU does, where the model has SiLU"
+    elif part == "norm" and "subtract" in names:
+        message += "; it subtracts, as LayerNorm does, where the model has RMSNorm"
+    elif len(stage.output) > max(1, len(stage.stream)) and stage.output[0].type.size == np.prod(
+        run.flax_graph.results[0].shape
+    ):
+        message += "; the devices end with different streams, so a sum over them is missing"
     return Finding(
         message=message,
         part=part,
@@ -68,71 +59,122 @@ def locate(comparer: Comparer, run: StageRun, outcome: Outcome, own: Numbered, s
         line=culprit.line,
         error=outcome.error,
         tolerance=outcome.tolerance,
-        differing_lines=_with_users(own.stage, changed),
-        sibling_lines=_with_users(sibling.stage, _changes(sibling, own)) if sibling else (),
-        sibling=sibling.stage.layer if sibling else None,
+        differing_lines=_lines(stage, changed),
+        sibling_lines=_lines(sibling, missing) if sibling else (),
+        sibling=sibling.layer if sibling else None,
     )
 
 
-def _adds_to_a_weight(run: StageRun, node: Node) -> bool:
-    leaves = run.binding.flow.leaves
-    sums = [each.results[0] for each in ancestors(node.results, run.inputs) if each.name == "add"]
-    return any(str(run.binding.port(leaf).role).endswith("norm") for each in sums for leaf in leaves.get(each, ()))
+def _changes(run: StageRun, sibling: Stage) -> tuple[list[Node], list[Node]]:
+    """For each of the two stages, the operations that the other lacks although it has all their operands."""
+    fingerprints = Fingerprints()
+    ours, theirs = (fingerprints.of(each.nodes, run.binding.meanings(each)) for each in (run.stage, sibling))
+
+    def lacking(stage: Stage, numbers: Mapping[Value, int], known: set[int]) -> list[Node]:
+        inputs = {*stage.stream, *stage.arguments}
+        new = (node for node in stage.nodes if numbers[node.result] not in known)
+        return [node for node in new if all(numbers[each] in known or each in inputs for each in node.operands)]
+
+    return lacking(run.stage, ours, set(theirs.values())), lacking(sibling, theirs, set(ours.values()))
 
 
-def _changes(own: Numbered, other: Numbered) -> list[Node]:
-    """The operations that the other stage lacks although it has all their operands."""
-    known = set(other.numbers.values())
-    return [
-        node
-        for node in own.stage.nodes()
-        if own.numbers[node.results[0]] not in known
-        and all(own.numbers[each] in known or not each.node or each is own.stage.stream for each in node.operands)
-    ]
-
-
-def _with_users(stage: Stage, nodes: list[Node]) -> tuple[int, ...]:
-    constants = {node.results[0] for node in nodes if node.name == "constant"}
-    users = [node for node in stage.nodes() if constants.intersection(node.operands)]
+def _lines(stage: Stage, nodes: list[Node]) -> tuple[int, ...]:
+    constants = {node.result for node in nodes if node.name == "constant"}
+    users = [node for node in stage.nodes if constants.intersection(node.operands)]
     return tuple(sorted({inner.line for node in nodes + users for inner in walk(node)}))[:8]
 
 
-def _suspects(comparer: Comparer, run: StageRun, outcome: Outcome) -> list[Node]:
-    """The operations whose values, and all that follow from them, appear nowhere in the Flax model's run."""
-    graph = comparer.graph(run.reference)
-    nodes = [node for node in ancestors([run.outputs[outcome.output]], run.inputs) if node in run.binding.places]
-    inputs = comparer.inputs(run.reference)
-    flax = _summaries(graph.arguments, graph.nodes, run.flax_arrays(inputs, outcome.trial))
-    own = _summaries(run.inputs, nodes, run.own_arrays(inputs, outcome.trial))
-    closeness = min(outcome.tolerance / 3, outcome.error / 8)
-    found = [
-        value
-        for value, summary in own.items()
+def _by_values(comparer: Comparer, run: StageRun, outcome: Outcome) -> tuple[Node, str]:
+    """The first operation whose values, and all that follow from them, appear nowhere in the Flax model's run."""
+    places, flax_graph = run.binding.places, run.flax_graph
+    nodes = ancestors([run.outputs[outcome.output]], run.inputs)
+    ports = run.reference.signature.arguments
+    flax = _summaries(
+        run, flax_graph, flax_graph.arguments, flax_graph.nodes, ports, comparer.flax_arrays(run, outcome.trial)
+    )
+    own = _summaries(run, run.binding.flow.graph, run.inputs, nodes, run.ports, comparer.own_arrays(run, outcome.trial))
+    closeness, others = min(outcome.tolerance / 3, outcome.error / 8), np.array(list(flax.values()))
+
+    def first_unlike(*, but_for_scale: bool) -> Node:
+        def is_found(node: Node) -> bool:
+            gaps = own[node] - others
+            return bool((np.abs(gaps - gaps[:, :1] * but_for_scale).max(axis=1) <= closeness).any())
+
         # The stream's largest rows hide what a block adds, so a likeness there clears nothing before it.
-        if value.node
-        and run.binding.places[value.node].part != "residual"
-        and any(np.abs(summary - each).max() <= closeness for each in flax.values())
-    ]
-    cleared = set(ancestors(found, run.inputs))
-    suspects = [node for node in nodes if node not in cleared]
-    return [node for node in suspects if node.results[0] in own] or suspects or nodes[-1:]
+        found = [node.result for node in own if node in places and places[node].part != "residual" and is_found(node)]
+        cleared = set(ancestors(found, run.inputs))
+        suspects = [node for node in nodes if node in places and node not in cleared]
+        return next((node for node in suspects if node in own), (suspects or nodes)[-1])
+
+    first = first_unlike(but_for_scale=False)
+    is_small = sum(node.result.type.size for node in nodes) < _SMALL
+    for node in _bypassable(run, nodes, first)[: _BYPASSES if is_small else 2]:
+        if comparer.compare(run, _without(run.graph, node)).agrees:
+            return node, f"the stage agrees with the Flax model only without this {node.name}"
+    product = run.binding.flow.products.get(reordered := first_unlike(but_for_scale=True))
+    if product and product.kind in ("scores", "mix"):
+        repeats = [x for x in ancestors(reordered.operands, run.inputs) if x in places and places[x].part == "KV heads"]
+        kind = "keys" if product.kind == "scores" else "values"
+        message = (
+            f"the {kind} are right, but the heads meet other ones than they should, as by a wrong grouping of KV heads"
+        )
+        return next((node for node in repeats if places[node].after == ("w" + kind[0], None)), reordered), message
+    return first, ""
 
 
-def _summaries(inputs: Sequence[Value], nodes: Sequence[Node], arrays: list) -> dict[Value, np.ndarray]:
-    computing = [node.results[0] for node in nodes if node.name not in LAYOUT | {"constant", "convert"}]
-    values = [value for value in computing if jnp.issubdtype(value.type.dtype, jnp.inexact)]
-    outputs = Slice(inputs, values)(arrays) if values else []
-    return {value: _summary(output) for value, output in zip(values, outputs, strict=True)}
+def _passed_on(node: Node) -> Value | None:
+    """The value that would stand for a node's result, if the node could be left out."""
+    varying = [each for each in node.operands if not (x := behind(each, WHOLE_VIEWS).node) or x.name != "constant"]
+    operands = varying or node.operands[:1]
+    if len(operands) != 1:
+        return None
+    passed = behind(operands[0], frozenset({"convert"})) if node.name == "convert" else operands[0]
+    return passed if passed.type == node.result.type else None
 
 
-def _summary(array: np.ndarray) -> np.ndarray:
-    """The same for any order of the elements: the typical magnitude, and the values at either end, as logarithms."""
-    flat = np.ravel(array)
+def _bypassable(run: StageRun, nodes: list[Node], first: Node) -> list[Node]:
+    """Operations of a kind that the Flax model lacks come first, then those nearest to the first wrong value."""
+    usual = {node.name for node in run.flax_graph.nodes} - {"multiply", "convert", "negate"}
+    # Widening has removed a 16-bit module's conversions anyway.
+    able = [x for x in nodes if _passed_on(x) and not (x.name == "convert" and run.binding.is_widened)]
+    distinct = {(node.origin[:2], node.form): node for node in able}.values()
+    return sorted(distinct, key=lambda node: (node.name in usual, abs(node.order - first.order)))
+
+
+def _without(graph: Graph, node: Node) -> Graph:
+    def rule(builder: Builder, other: Node) -> Value | None:
+        return _passed_on(other) if (other.origin[:2], other.form) == (node.origin[:2], node.form) else None
+
+    return rewrite(graph, rule, in_regions=False)
+
+
+def _summaries(
+    run: StageRun,
+    graph: Graph,
+    inputs: Sequence[Value],
+    nodes: Sequence[Node],
+    ports: Sequence[Port],
+    arrays: list[Array],
+) -> dict[Node, np.ndarray]:
+    """Of the operations that compute. Those that are one operation on several devices have one together."""
+    kept = [node for node in nodes if node.name not in LAYOUT | {"constant", "convert"} and node.result.type.is_inexact]
+    outputs = run.runner(extract(graph, inputs, [node.result for node in kept]), ports)(arrays) if kept else []
+    keys = {node: node if node.origin.device is None else (node.origin[:2], node.form) for node in kept}
+    shares = defaultdict(list)
+    for node, output in zip(kept, outputs, strict=True):
+        shares[keys[node]].append(output.ravel())
+    summaries = {key: _summary(np.concatenate(each)) for key, each in shares.items()}
+    return {node: summaries[keys[node]] for node in kept}
+
+
+def _summary(flat: np.ndarray) -> np.ndarray:
+    """The same for any order or repetition of the elements. A factor on them adds its logarithm to every number."""
     flat = flat.astype(np.complex64).view(np.float32) if flat.dtype.kind == "c" else flat.astype(np.float32)
     flat = flat[(flat != 0) & (np.abs(flat) < _MASKED)]
     if not len(flat):
-        return np.full(2 * _EXTREMES + 1, np.nan)
-    flat.sort()
-    picks = np.r_[:_EXTREMES, len(flat) - _EXTREMES : len(flat)].clip(0, len(flat) - 1)
-    peak = max(-float(flat[0]), float(flat[-1]))
-    return np.r_[flat[picks] / peak + np.log(peak), np.log(np.abs(flat) + 1e-9 * peak).mean(dtype=np.float64) / 8]
+        return np.full(2 * _EXTREMES + 2, np.nan)
+    distinct = np.unique(flat)
+    picks = np.r_[:_EXTREMES, len(distinct) - _EXTREMES : len(distinct)].clip(0, len(distinct) - 1)
+    peak = max(-float(distinct[0]), float(distinct[-1]))
+    typical = np.log(np.abs(flat) / peak + 1e-9).mean(dtype=np.float64) / 8
+    return np.r_[0, distinct[picks] / peak, typical] + np.log(peak)

@@ -1,37 +1,35 @@
 """Runs a stage of the module and the same blocks of the jit-lowered Flax model, and measures how far apart they are."""
 
-from collections.abc import Hashable, Iterator, Mapping
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxlib.mlir import ir
+from numpy.typing import ArrayLike
 
 from hlo.formats.read import parse_module
 from hlo.ir.error import relative_error
 from hlo.ir.graph import Graph, Value
-from hlo.ir.slice import Slice, check_memory, on_cpu
+from hlo.ir.patterns import behind
+from hlo.ir.slice import Array, check_memory, on_cpu
 from hlo.ir.tensors import TensorType
 from hlo.verify import probes
-from hlo.verify.flax_model import FlaxModel, lower_function, weight_shape
+from hlo.verify.flax_model import FlaxModel, lower_function
 from hlo.verify.probes import Trial
-from hlo.verify.recognise.bind import Binding
-from hlo.verify.recognise.plain import plain_graph
-from hlo.verify.recognise.stages import Fingerprints, Stage
+from hlo.verify.recognise.bind import Binding, relative
+from hlo.verify.recognise.plain import flatten, make_plain
+from hlo.verify.recognise.stages import Stage, Stream
+from hlo.verify.runner import Runner, extract
 from hlo.verify.signature import ROPE_ROLES, SHARED_ROLES, Port, Signature
+from model.rope import frequencies
 
-FLOAT32_TOLERANCE = 5e-5
-_NARROW_ROUNDINGS = 6  # The tolerance of a 16-bit type, in units of its epsilon.
-_TRIAL_BUDGET = 2e10  # Multiplications that a stage may spend on trials beyond those it needs.
+TOLERANCE = 5e-5
+MAX_SLACK = 0.04  # The most that rounded constants may excuse. In a louder trial they may excuse more.
+_TRIAL_BUDGET = 2e7  # Elements of activations that a stage may spend on trials beyond those it needs.
 _MAX_TRIALS = 12
-_KIND_ROLES = {
-    "embedding": {"embedding"},
-    "attention": {"attention_norm", "wq", "wk", "wv", "bq", "bk", "bv", "wo", "keys", "values"},
-    "feed-forward": {"ffn_norm", "w_gate", "w_up", "w_down"},
-    "head": {"final_norm", "head"},
-}
 
 
 class Outcome(NamedTuple):
@@ -40,177 +38,209 @@ class Outcome(NamedTuple):
     error: float
     tolerance: float
     trial: Trial
-    output: int  # 0 for the stream or the logits, then the stage's other results.
+    output: int  # Among the stage's outputs: the stream or the logits, then its other results.
 
     @property
     def agrees(self) -> bool:
         return self.error <= self.tolerance
 
 
-def stage_error(actual: np.ndarray, expected: np.ndarray, precision: np.dtype) -> float:
-    """Row by row, since the probes' rows are of every size. In 16 bits, single values are too noisy to judge."""
-    return (
-        relative_error(actual, expected, by_row=True, average=precision.itemsize < 4)
-        if np.isfinite(expected).all()
-        else np.inf
-    )
-
-
-def relative(port: Port, layer: int | None) -> Port:
-    """The port as a stage that starts at `layer` sees it, so that all layers' stages look alike."""
-    return port if port.layer is None else replace(port, layer=port.layer - (layer or 0))
-
-
 @dataclass(frozen=True)
 class Reference:
-    """Some blocks of the Flax model: the stream and `ports` go in, the stream and `results` come out."""
+    """Some blocks of the Flax model. The stream and the arguments go in; the stream and the results come out."""
 
-    signature: Signature
+    signature: Signature  # With only these blocks' layers, numbered from 0.
     blocks: tuple[tuple[str, int | None], ...]
-    ports: tuple[Port, ...]
-    results: tuple[Port, ...]
-
-    @classmethod
-    def of(cls, signature: Signature, stage: Stage, results: list[Port]) -> "Reference":
-        wanted = {(role, block.layer) for block in stage.blocks for role in _KIND_ROLES[block.kind]}
-        if signature.config.tied_embeddings and ("head", None) in wanted:
-            wanted.add(("embedding", None))
-        ports = [port for port in signature.arguments if (port.role, port.layer) in wanted or port.role in SHARED_ROLES]
-        first = stage.layer or 0
-        return cls(
-            signature,
-            tuple((block.kind, None if block.layer is None else block.layer - first) for block in stage.blocks),
-            tuple(sorted({relative(port, first) for port in ports}, key=repr)),
-            tuple(relative(port, first) for port in results),
-        )
 
     def lower(self) -> str:
         signature = self.signature
 
         def stage(x: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-            model = FlaxModel(signature, dict(zip(self.ports, arrays, strict=True)))
+            model = FlaxModel(signature, dict(zip(signature.arguments, arrays, strict=True)))
             for kind, layer in self.blocks:
                 x = model.run(kind, layer, x)
-            return [x, *map(model.cache_result, self.results)]
+            return [x, *(model.result(port, x) for port in signature.results)]
 
         stream = TensorType((signature.batch, signature.length, signature.config.hidden_size), np.dtype(np.float32))
-        return lower_function(stage, [stream, *(port.type for port in self.ports)])
+        return lower_function(stage, [stream, *(port.type for port in signature.arguments)])
 
     def trials(self) -> list[Trial]:
-        signature, kinds = self.signature, [kind for kind, _ in self.blocks]
-        tokens = signature.batch * signature.length
+        signature, config, kinds = self.signature, self.signature.config, [kind for kind, _ in self.blocks]
+        layer, tokens = config.layers[0], signature.batch * signature.length
+        widths = {
+            "attention": config.heads * signature.slots,
+            "feed-forward": layer.ffn_size,
+            "head": config.vocab_size,
+        }
+        affordable = int(_TRIAL_BUDGET / tokens / sum(widths.get(kind, 0) + config.hidden_size for kind in kinds))
         if kinds == ["embedding"]:
-            return [Trial(index) for index in range(min(64, -(-signature.config.vocab_size // tokens)))]
-        large = [port for port in self.ports if probes.is_fixed(signature, port)]
-        cost = sum(port.type.size * (tokens if weight_shape(signature, port) else signature.length) for port in large)
-        count = max(2 if "attention" in kinds else 1, min(_MAX_TRIALS, int(_TRIAL_BUDGET / cost)))
-        return [Trial(index) for index in range(count)] + [Trial(-2)] * (len(kinds) > 1)
+            return [Trial(index) for index in range(max(1, min(64, affordable, -(-config.vocab_size // tokens))))]
+        count = max(2 if "attention" in kinds else 1, min(_MAX_TRIALS, affordable))
+        # Every other trial is louder. Some are much louder, to reach bounds, or quieter, to reach later norms' epsilon.
+        gains = [1.0 + index % 2 for index in range(count)]
+        gains += [layer.qkv_clip] if layer.qkv_clip and "attention" in kinds else []
+        gains += [config.logit_cap / 4 / config.logit_scale] if config.logit_cap and kinds == ["head"] else []
+        gains += (
+            [0.05, 0.003] if layer.norm_before and (layer.qk_norm or layer.norm_after) and kinds != ["head"] else []
+        )
+        return [Trial(*each) for each in enumerate(gains)] + [Trial(len(gains), is_quiet=True)] * (len(kinds) > 1)
+
+    def tolerance(self, trial: Trial) -> float:
+        signature = self.signature
+        if not any(kind == "attention" for kind, _ in self.blocks):
+            return TOLERANCE
+        # The last bit of a frequency is multiplied by the position.
+        is_computed = not signature.find(*set(ROPE_ROLES) - {"rope_frequencies"})
+        drift = 8 * float(np.finfo(np.float32).eps) * int(probes.positions(signature, trial).max()) * is_computed
+        return (TOLERANCE + drift) * (4 if trial.gain < 1 else trial.gain**2)
 
 
-class Inputs:
-    """A stage's probes, with the large ones made only once."""
+@lru_cache(maxsize=64)
+def _lowered(reference: Reference) -> str:
+    return reference.lower()
 
-    def __init__(self, reference: Reference) -> None:
-        self._signature = reference.signature
-        self._fixed: dict[Hashable, jax.Array] = {}
-        check_memory(3 * sum(port.type.size * 4 for port in reference.ports))
 
-    def get(self, port: Port, trial: Trial) -> np.ndarray | jax.Array:
-        if not probes.is_fixed(self._signature, port):
-            return probes.argument(self._signature, port, trial, port.layer)
-        if (port, trial.is_quiet) not in self._fixed:
-            self._fixed[port, trial.is_quiet] = on_cpu(probes.argument(self._signature, port, trial, port.layer))
-        return self._fixed[port, trial.is_quiet]
+def exact_constants(signature: Signature) -> list[ArrayLike]:
+    """The values that a 16-bit module's constants may be roundings of."""
+    config = signature.config
+    values = [config.norm_eps, config.hidden_size, config.head_dim, config.embedding_scale, config.logit_scale]
+    values += [config.logit_cap or 1, 0.044715, math.sqrt(2 / math.pi), *(rope.scale for rope in config.ropes)]
+    for layer in set(config.layers):
+        values += [layer.score_scale, math.sqrt(layer.score_scale), layer.residual_scale, layer.score_cap or 1]
+    return [*values, *np.reciprocal(values, dtype=float), *(frequencies(x, signature.slots) for x in config.ropes)]
 
 
 class StageRun:
-    """One stage of a module beside its reference, under one set of conventions."""
+    """One stage of a module beside its reference."""
 
-    def __init__(
-        self, binding: Binding, signature: Signature, stage: Stage, extra: Mapping[Value, Port] | None = None
-    ) -> None:
+    def __init__(self, binding: Binding, stage: Stage, extra: Mapping[Value, Port] = {}) -> None:
         """`extra` has further values to compare, and what each of them is."""
-        self.binding, self.signature, self.stage = binding, signature, stage
-        results = {result: binding.result_port(result) for result in stage.results} | dict(extra or {})
-        self.reference = Reference.of(signature, stage, list(results.values()))
-        self.outputs = [stage.output, *results]
-        arguments = stage.arguments()
-        self.inputs: list[Value] = ([stage.stream] if stage.stream else []) + arguments
-        self.ports: list = [relative(signature.arguments[each.index], stage.layer) for each in arguments]
-
-    def meanings(self) -> dict[Value, Hashable]:
-        return dict(zip(self.inputs, ["stream"] * bool(self.stage.stream) + self.ports, strict=True))
-
-    def own_arrays(self, inputs: Inputs, trial: Trial) -> list:
-        arrays = [inputs.get(port, trial) for port in self.ports]
-        if stream := self.stage.stream:
-            arrays.insert(0, self._stream(trial).reshape(stream.type.shape).astype(stream.type.dtype, copy=False))
-        return arrays
-
-    def flax_arrays(self, inputs: Inputs, trial: Trial) -> list:
-        return [self._stream(trial), *(inputs.get(port, trial) for port in self.reference.ports)]
-
-    def _stream(self, trial: Trial) -> np.ndarray:
-        if not self.stage.stream:
-            return np.zeros((self.signature.batch, self.signature.length, self.signature.config.hidden_size), "f4")
-        return probes.stream(self.signature, trial).astype(self.binding.sizes.precision).astype(np.float32)
-
-    def tolerance(self, trial: Trial) -> float:
-        precision, signature = self.binding.sizes.precision, self.signature
-        tolerance = (
-            FLOAT32_TOLERANCE if precision.itemsize >= 4 else _NARROW_ROUNDINGS * float(jnp.finfo(precision).eps)
+        self.binding, self.stage, signature, first = binding, stage, binding.signature, stage.layer or 0
+        results = {each: binding.result_port(each) for each in stage.results if not _is_copy(each, stage.output[0])}
+        results = {value: relative(port, first) for value, port in (results | dict(extra)).items()}
+        self.inputs, self.outputs = [*stage.stream, *stage.arguments], [*stage.output, *results]
+        self.ports = [relative(binding.port(each), first) for each in stage.arguments]
+        shared = [port for port in signature.arguments if port.role in SHARED_ROLES]
+        blocks = tuple((each.kind, None if each.layer is None else each.layer - first) for each in stage.blocks)
+        layers = signature.config.layers[first : first + 1 + max(layer or 0 for _, layer in blocks)]
+        own = replace(
+            signature,
+            config=replace(signature.config, layers=layers),
+            arguments=tuple(sorted({*self.ports, *shared}, key=repr)),
+            results=tuple(results.values()),
         )
-        if not any(block.kind == "attention" for block in self.stage.blocks):
-            return tolerance
-        if not signature.find(*ROPE_ROLES):  # The last bit of a frequency is multiplied by the position.
-            tolerance += 8 * float(np.finfo(np.float32).eps) * probes.positions(signature, trial).max()
-        return float(tolerance * trial.gain**2)
+        self.reference = Reference(own, blocks)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return extract(self.binding.flow.graph, self.inputs, self.outputs)
+
+    @cached_property
+    def flax_graph(self) -> Graph:
+        flat, _ = flatten(parse_module(_lowered(self.reference), self.binding.flow.graph.context))
+        return make_plain(flat, [], can_split=False).graph
+
+    def runner(self, graph: Graph, ports: Sequence[Port], *, is_dense: bool = False) -> Runner:
+        """For a graph whose last arguments are `ports`."""
+        signature, first = self.reference.signature, len(graph.arguments) - len(ports)
+        axes = {first + index: probes.factored_axis(signature, port) for index, port in enumerate(ports)}
+        factored = {index: axis for index, axis in axes.items() if axis is not None and not is_dense}
+        return Runner(graph, np.float32 if self.binding.is_widened else None, exact_constants(signature), factored)
+
+    def tiles(self, whole: np.ndarray, stream: Stream) -> list[np.ndarray]:
+        """What each of these values holds of the stream or the logits. Devices have their tiles in order."""
+        if not stream or stream[0].type.size == whole.size:
+            return [whole] * len(stream)
+        tiles = [whole]
+        for axis, count in enumerate(self.binding.sizes.stream_tiles(stream[0].shape) or ()):
+            tiles = [part for tile in tiles for part in np.split(tile, count, axis)]
+        return [tile for tile in tiles for _ in range(len(stream) // len(tiles))]
+
+    def errors(self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> list[float]:
+        """Row by row, since the probes' rows are of every size."""
+        wanted = [*self.tiles(expected[0], self.stage.output), *expected[1:]]
+        for index, port in enumerate(self.reference.signature.results, len(self.stage.output)):
+            if port.role == "token":  # Rounding may decide between two logits, so the module's own count.
+                wanted[index] = actual[0].reshape(expected[0].shape).argmax(axis=-1)
+        pairs = zip(actual, wanted, strict=True)
+        return [relative_error(x, y, by_row=True) if np.isfinite(y).all() else np.inf for x, y in pairs]
+
+
+def _is_copy(value: Value, of: Value) -> bool:
+    reshapes = frozenset({"reshape"})
+    return behind(value, reshapes) is behind(of, reshapes)
 
 
 class Comparer:
-    """Keeps each reference's results, which serve every group of its kind and the round trip."""
+    """Keeps the latest reference's probes and results, which serve every group of its kind."""
 
-    def __init__(self, context: ir.Context) -> None:
-        self._context = context
-        self._graphs: dict[Reference, Graph] = {}
-        self._expected: dict[Reference, list[list[np.ndarray]]] = {}
-        self._inputs: tuple[Reference, Inputs] | None = None
+    def __init__(self) -> None:
+        self._reference: Reference | None = None
+        self._fixed: dict[Hashable, list[Array]] = {}
+        self._expected: dict[Trial, list[np.ndarray]] = {}
+        self._flax: Runner | None = None
 
-    def inputs(self, reference: Reference) -> Inputs:
-        """Only the latest stage's are kept: all of a large model's would not fit."""
-        if not self._inputs or self._inputs[0] != reference:
-            self._inputs = reference, Inputs(reference)
-        return self._inputs[1]
+    def own_arrays(self, run: StageRun, trial: Trial) -> list[Array]:
+        stream = run.tiles(probes.stream(run.reference.signature, trial), run.stage.stream) if run.stage.stream else []
+        return [*stream, *self._arguments(run, run.ports, trial)]
 
-    def graph(self, reference: Reference) -> Graph:
-        if reference not in self._graphs:
-            self._graphs[reference] = plain_graph(parse_module(reference.lower(), self._context))
-        return self._graphs[reference]
+    def flax_arrays(self, run: StageRun, trial: Trial) -> list[Array]:
+        signature = run.reference.signature
+        return [probes.stream(signature, trial), *self._arguments(run, signature.arguments, trial)]
 
-    def is_identical(self, run: StageRun) -> bool:
-        """Whether the stage has exactly the operations of its reference, so that running it would show nothing."""
-        graph, fingerprints = self.graph(run.reference), Fingerprints()
-        flax = fingerprints.of(graph.nodes, dict(zip(graph.arguments, ["stream", *run.reference.ports], strict=True)))
-        own = fingerprints.of(run.stage.nodes(), run.meanings())
-        return [own[each] for each in run.outputs] == [flax[each] for each in graph.results]
-
-    def compare(self, run: StageRun) -> Outcome:
-        worst = None
-        for outcome in self._outcomes(run):
+    def compare(self, run: StageRun, graph: Graph | None = None) -> Outcome:
+        """`graph` stands in for the stage's own."""
+        outcomes = []
+        for outcome in self._outcomes(run, run.runner(graph or run.graph, run.ports)):
+            outcomes.append(outcome)
             if not outcome.agrees:
                 return outcome
-            if not worst or outcome.error / outcome.tolerance > worst.error / worst.tolerance:
-                worst = outcome
-        assert worst
-        return worst
+        return max(outcomes, key=lambda each: each.error / each.tolerance)
 
-    def _outcomes(self, run: StageRun) -> Iterator[Outcome]:
-        inputs, trials = self.inputs(run.reference), run.reference.trials()
-        own = Slice(run.inputs, run.outputs)
-        if run.reference not in self._expected:
-            graph = self.graph(run.reference)
-            flax = Slice(graph.arguments, graph.results)
-            self._expected[run.reference] = [flax(run.flax_arrays(inputs, trial)) for trial in trials]
-        for trial, expected in zip(trials, self._expected[run.reference], strict=True):
-            for index, pair in enumerate(zip(own(run.own_arrays(inputs, trial)), expected, strict=True)):
-                yield Outcome(stage_error(*pair, run.binding.sizes.precision), run.tolerance(trial), trial, index)
+    def _outcomes(self, run: StageRun, own: Runner) -> Iterator[Outcome]:
+        for trial in run.reference.trials():
+            arrays = self.own_arrays(run, trial)
+            actual, tolerance = own(arrays), run.reference.tolerance(trial)
+            errors = run.errors(actual, self._expect(run, trial))
+            limit = MAX_SLACK * max(1, trial.gain) ** 2
+            is_marginal = tolerance < max(errors) <= tolerance + limit
+            slack = rounding_slack(own, arrays, actual, limit) if is_marginal else [0.0] * len(errors)
+            yield from (Outcome(error, tolerance + slack[index], trial, index) for index, error in enumerate(errors))
+
+    def _expect(self, run: StageRun, trial: Trial) -> list[np.ndarray]:
+        arrays = self.flax_arrays(run, trial) if trial not in self._expected else []
+        if arrays:
+            self._flax = self._flax or run.runner(run.flax_graph, run.reference.signature.arguments)
+            self._expected[trial] = self._flax(arrays)
+        return self._expected[trial]
+
+    def _arguments(self, run: StageRun, ports: Sequence[Port], trial: Trial) -> list[Array]:
+        signature, arrays = run.reference.signature, list[Array]()
+        if run.reference != self._reference:  # All of a large model's would not fit.
+            self._reference, self._fixed, self._expected, self._flax = run.reference, {}, {}, None
+            check_memory(
+                12 * sum(x.type.size for x in signature.arguments if probes.factored_axis(signature, x) is None)
+            )
+        for port in ports:
+            if not probes.is_fixed(signature, port):
+                arrays.append(probes.argument(signature, port, trial))
+                continue
+            if (key := (port, trial.is_quiet)) not in self._fixed:
+                axis = probes.factored_axis(signature, port)
+                drawn = (
+                    [probes.argument(signature, port, trial)]
+                    if axis is None
+                    else probes.factors(signature, port, trial, axis)
+                )
+                self._fixed[key] = list(map(on_cpu, drawn))
+            arrays += self._fixed[key]
+        return arrays
+
+
+def rounding_slack(runner: Runner, arrays: Sequence[Array], results: Sequence[np.ndarray], limit: float) -> list[float]:
+    """For each result, the error that the rounding of the module's own 16-bit constants can explain."""
+    slack = np.zeros(len(results))
+    for jittered in runner.jittered:
+        pairs = zip(jittered(arrays), results, strict=True)
+        slack += [relative_error(x, y, by_row=True) if y.dtype.kind == "f" else 0 for x, y in pairs]
+    return np.minimum(2 * slack, limit).tolist()

@@ -1,5 +1,7 @@
 """Whether two copies of a weight are the same but for how they are stored."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,8 +9,20 @@ import numpy as np
 
 from hlo.formats.program import Weight
 from hlo.ir.error import relative_error
-from hlo.verify.flax_model import to_model_order
+from hlo.verify.layouts import in_model_rows, is_codes, model_weights
+from hlo.verify.recognise.bind import Binding
 from hlo.verify.signature import Port, Signature
+
+Parts = Mapping[Port, Weight]  # The arguments that make one weight: itself, its experts, or its codes and scales.
+
+
+def own_weights(binding: Binding) -> dict[str, Parts]:
+    """By their names in the model, the weights that came with the module."""
+    found: dict[str, dict] = defaultdict(dict)
+    for index, port in enumerate(binding.signature.arguments):
+        if port.is_weight:
+            found[port.weight_name][port] = binding.weights.get(index)
+    return {name: parts for name, parts in found.items() if all(parts.values())}
 
 
 class Stored(NamedTuple):
@@ -17,8 +31,11 @@ class Stored(NamedTuple):
     bits: int  # or quantised to, if this is 8 or less.
 
     @classmethod
-    def of(cls, signature: Signature, port: Port, weight: Weight) -> "Stored":
-        return cls(to_model_order(signature, port, weight.read()).astype(np.float32), weight.type.dtype, weight.bits)
+    def of(cls, signature: Signature, parts: Parts) -> "Stored":
+        ((name, values),) = model_weights(signature, {port: each.read() for port, each in parts.items()}).items()
+        port, weight = next((port, each) for port, each in parts.items() if not port.part)
+        bits = (4 if "4" in port.type.dtype.name else 8) if is_codes(port.type) else weight.bits
+        return cls(in_model_rows(signature, name, values), port.type.dtype, bits)
 
 
 def is_same_weight(first: Stored, second: Stored) -> bool:

@@ -1,34 +1,52 @@
-"""Gives every argument and result its role, and finds the roles that are missing, doubled or foreign to a Llama."""
+"""Gives every argument and result of a module its role."""
 
+import math
 from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import jax.numpy as jnp
 
-from hlo.ir.graph import Node, Value
-from hlo.verify.finding import Finding
-from hlo.verify.flax_model import weight_shape
-from hlo.verify.recognise.flow import Block, Flow
+from hlo.diff.constants import compact_array
+from hlo.formats.program import Dump, Weight
+from hlo.ir.graph import Node, Value, constant_values
+from hlo.verify.finding import MismatchError
+from hlo.verify.layouts import is_codes
+from hlo.verify.recognise.blocks import Blocks, assemble
+from hlo.verify.recognise.flow import PRODUCTS, Flow, trace_flow
+from hlo.verify.recognise.plain import Plain, flatten, make_plain
 from hlo.verify.recognise.roles import EXTRA, RoleFinder, Use
-from hlo.verify.recognise.sizes import Sizes, majority
-from hlo.verify.recognise.stages import Place, Stage, cut_stages, place_nodes
-from hlo.verify.signature import SHARED_ROLES, Port, Signature
+from hlo.verify.recognise.sizes import Sizes, infer_sizes
+from hlo.verify.recognise.stages import Fingerprints, Place, Stage, cut_stages, place_nodes
+from hlo.verify.runner import is_narrow
+from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, SHARED_ROLES, Port, Signature
+from model.families.nearest import majority
+from model.spec import LayerSpec, ModelSpec, Rope
 
-# For constants that are arguments. A layer that has a usual value written into it must not pass by luck.
-ODD_EPSILON, ODD_THETA = 3.7e-5, 7321.0
-_BIASES = ("bq", "bk", "bv")
-_SCALARS = {"epsilon": ODD_EPSILON, "rope_scale": 1.0, "mask_open": 0.0, "true": 1.0, "index_wrap": 3.0}
+_SCALARS = {"mask_open": 0.0, "true": 1.0, "index_wrap": 3.0}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Binding:
-    flow: Flow
+    plain: Plain
+    blocks: Blocks
     sizes: Sizes
     stages: list[Stage]
     places: dict[Node, Place]
+    uses: list[Use]
+    weights: Mapping[int, Weight]  # The values that came with the module, by argument.
     signature: Signature
-    findings: dict[Block, Finding]
-    unknown: dict[Block, str]  # Why a block cannot be run.
+
+    @property
+    def flow(self) -> Flow:
+        return self.blocks.flow
+
+    @cached_property
+    def is_widened(self) -> bool:
+        """Whether it is a 16-bit module. In any other, a rounding to 16 bits is a fault."""
+        ends = (*self.flow.graph.arguments, *self.flow.graph.results)
+        return self.sizes.precision.itemsize < 4 or any(is_narrow(each.type) for each in ends)
 
     def port(self, argument: Value) -> Port:
         return self.signature.arguments[argument.index]
@@ -36,166 +54,151 @@ class Binding:
     def result_port(self, result: Value) -> Port:
         return self.signature.results[self.flow.graph.results.index(result)]
 
-    def is_runnable(self, stage: Stage) -> bool:
-        return not any(block in self.findings or block in self.unknown for block in stage.blocks)
+    def meanings(self, stage: Stage) -> dict[Value, Hashable]:
+        """What each input of a stage stands for, alike for all layers."""
+        meanings: dict[Value, Hashable] = {value: index for index, value in enumerate(stage.stream)}
+        for argument in stage.arguments:
+            port = self.port(argument)
+            meanings[argument] = relative(port, stage.layer), argument.index if port.role in SHARED_ROLES else None
+        return meanings
+
+    def group(self, stages: list[Stage], fingerprints: Fingerprints) -> list[list[Stage]]:
+        """Stages with the same operations, attributes, constants and wiring, for layers that are meant to be alike."""
+        groups = defaultdict(list)
+        for stage in stages:
+            numbers = fingerprints.of(stage.nodes, self.meanings(stage))
+            results = tuple((numbers[each], relative(self.result_port(each), stage.layer)) for each in stage.results)
+            specs = tuple(self.signature.config.layers[each.layer] for each in stage.blocks if each.layer is not None)
+            types = tuple((each.type.size, each.type.dtype) for each in stage.stream)
+            groups[stage.name, specs, types, tuple(numbers[each] for each in stage.output), results].append(stage)
+        return list(groups.values())
 
 
-def bind(flow: Flow, sizes: Sizes) -> Binding:
-    stages = cut_stages(flow, sizes.stream_shapes)
-    places = place_nodes(flow, stages)
-    finder = RoleFinder(flow, sizes, places)
-    uses = finder.uses()
-    arguments = _name_arguments(flow, sizes, uses)
-    has_biases = 2 * sum(port.role in _BIASES for port in arguments) >= 3 * len(sizes.config.layers)
-    signature = Signature(
-        config=sizes.config.with_layers(qkv_bias=has_biases),
+def relative(port: Port, layer: int | None) -> Port:
+    """The port as a stage that starts at `layer` sees it, so that all layers' stages look alike."""
+    return port if port.layer is None else replace(port, layer=port.layer - (layer or 0))
+
+
+def aimed(binding: Binding, spec: ModelSpec) -> Binding:
+    """With this model in its signature, and the model's own values in the scalars and tables."""
+    users: dict[int, list[LayerSpec]] = defaultdict(list)
+    for use in (use for use in binding.uses if use.port.role in SHARED_ROLES):
+        users[use.argument.index].append(spec.layers[use.place.block.layer or 0])
+
+    def aim(port: Port, layers: list[LayerSpec]) -> Port:
+        rope = majority([layer.rope for layer in layers if layer.rope] or spec.ropes or [Rope(dims=spec.head_dim)])
+        if port.role in ROPE_ROLES:
+            return replace(port, rope=rope)
+        if port.role == "mask":  # A layer may narrow the mask that it is given.
+            return replace(port, window=max((layer.window for layer in layers), key=lambda each: each or math.inf))
+        values = {
+            "epsilon": spec.norm_eps,
+            "scale": layers[0].score_scale ** port.power,
+            "rope_scale": rope.scale,
+            "embedding_scale": spec.embedding_scale,
+        }
+        return replace(port, value=values.get(str(port.role), port.value))
+
+    ports = tuple(aim(x, users[index]) if users[index] else x for index, x in enumerate(binding.signature.arguments))
+    return replace(binding, signature=replace(binding.signature, config=spec, arguments=ports))
+
+
+def bind_module(dump: Dump) -> Binding:
+    """If many products are with constants, the weights are sought among those."""
+    flat, passes = flatten(dump.module, dump.shapes)
+
+    def bind_with(constants: Collection[Node]) -> Binding:
+        return bind(replace(make_plain(flat, passes, constants), own_weights=dump.weights))
+
+    constants, products = constant_values(flat), [node for node in flat.nodes if node.name in PRODUCTS]
+    with_constants = [node for node in products if not constants.isdisjoint(node.operands)]
+    if 3 * len(with_constants) <= len(products) and not any(node.is_elided for node in flat.nodes):
+        return bind_with(())
+    tensors = [node for node in flat.nodes if node.name == "constant" and not node.is_elided]
+    tensors = [x for x in tensors if (x.result.type.is_float or is_codes(x.result.type)) and compact_array(x).size > 1]
+    # What serves RoPE or the mask stays a constant.
+    trial, own = bind_with(tensors), len(flat.arguments)
+    indices = {trial.plain.arguments[use.argument.index].whole for use in trial.uses if use.port.is_weight}
+    forms = {trial.plain.inlined[index - own].form for index in indices if index >= own}
+    return bind_with([node for node in tensors if node.form in forms])
+
+
+def bind(plain: Plain, signature: Signature | None = None) -> Binding:
+    """Raises MismatchError if the blocks are not wired as a decoder's. A `signature` gives the roles."""
+    blocks = assemble(trace_flow(plain.graph))
+    sizes = infer_sizes(blocks)
+    if blocks.finding:
+        raise MismatchError(blocks.finding)
+    stages = cut_stages(blocks, sizes)
+    places = place_nodes(blocks, stages)
+    uses = [] if signature else list(RoleFinder(blocks.flow, sizes, places).uses())
+    weights = {index: each for index, each in plain.weights.items() if not each.missing}
+    signature = signature or Signature(
+        config=sizes.config,
         batch=sizes.batch,
         length=sizes.length,
         slots=sizes.slots,
-        arguments=arguments,
-        results=tuple(_name_result(flow, sizes, places, result) for result in flow.graph.results),
+        arguments=_name_arguments(plain.graph.arguments, uses, weights),
+        results=tuple(_name_result(blocks, sizes, places, result) for result in plain.graph.results),
     )
-    binding = Binding(flow, sizes, stages, places, signature, {}, {})
-    _check_uses(binding, uses)
-    _check_blocks(binding)
-    _check_results(binding)
-    return binding
+    for stage in stages:
+        stage.results = [each for each in stage.results if signature.results[plain.graph.results.index(each)].role]
+    return Binding(plain, blocks, sizes, stages, places, uses, weights, signature)
 
 
-def _name_arguments(flow: Flow, sizes: Sizes, uses: list[Use]) -> tuple[Port, ...]:
+def _name_arguments(arguments: list[Value], uses: list[Use], weights: Mapping[int, Weight]) -> tuple[Port, ...]:
     """The role that most of an argument's uses give it, so that one faulty layer does not mislead the others."""
-    votes: dict[Value, list[tuple[str, int | None]]] = defaultdict(list)
+    votes: dict[Value, list[Port]] = defaultdict(list)
     for use in sorted(uses, key=lambda use: use.node.name != "multiply"):  # A norm's weight, before its bias.
-        if use.role and use.role != EXTRA:
-            votes[use.argument].append((use.role, None if use.role in SHARED_ROLES else use.place.block.layer))
-    ports = {argument: Port(argument.type, None) for argument in flow.graph.arguments}
+        if use.port.role not in (None, EXTRA):
+            votes[use.argument].append(use.port)
+    ports = {argument: Port(argument.type, None) for argument in arguments}
     taken = set()
     for argument, ballots in votes.items():
-        role, layer = majority(ballots)
-        if role in SHARED_ROLES or (role, layer) not in taken:
-            ports[argument] = Port(argument.type, role, layer)
-            taken.add((role, layer))
+        port = majority(
+            replace(each, role="embedding") if each.role == "head" and _is_tied(ballots) else each for each in ballots
+        )
+        if port.role in SHARED_ROLES or port.name not in taken:
+            ports[argument] = port
+            taken.add(port.name)
 
     # Tables of cosines and of sines look alike. Which is which is one of the conventions that are tried.
     tables = [argument for argument in votes if ports[argument].role == "rope_cos"]
     for index, argument in enumerate(tables):
         ports[argument] = Port(argument.type, None if len(tables) % 2 else ("rope_cos", "rope_sin")[index % 2])
 
-    scalings = [use for use in uses if ports[use.argument].role == "scale"]
-    factors = majority(sum(use.place.block is each.place.block for use in scalings) for each in scalings or uses)
+    scalings = {(use.place.block, use.node.origin[:2]): use for use in uses if ports[use.argument].role == "scale"}
     for argument, port in ports.items():
-        if port.role == "scale":
-            divides = majority(use.node.name for use in scalings if use.argument is argument) == "divide"
-            ports[argument] = replace(port, value=sizes.config.head_dim ** ((0.5 if divides else -0.5) / factors))
+        if port.role == "scale":  # It may be applied to both q and k, and it may divide.
+            factors = majority(sum(block is each for each, _ in scalings) for block, _ in scalings)
+            divides = majority(use.node.name for use in scalings.values() if use.argument is argument) == "divide"
+            ports[argument] = replace(port, power=(-1 if divides else 1) / factors)
         elif port.role in _SCALARS or port.role == "mask_closed":
-            value = _SCALARS[port.role] if port.role in _SCALARS else float(jnp.finfo(port.type.dtype).min)
-            ports[argument] = replace(port, value=value)
+            ports[argument] = replace(port, value=_SCALARS.get(port.role, _lowest(port)))
+        elif not port.role and port.type.size == 1 and argument.index in weights:
+            ports[argument] = replace(port, role="constant", value=weights[argument.index].read().item())
     return tuple(ports.values())
 
 
-def _name_result(flow: Flow, sizes: Sizes, places: dict[Node, Place], result: Value) -> Port:
-    if result is flow.logits:
-        return Port(result.type, "logits")
+def _is_tied(ballots: list[Port]) -> bool:
+    return any(port.role == "embedding" for port in ballots)
+
+
+def _lowest(port: Port) -> float:
+    return float(jnp.finfo(port.type.dtype).min) if port.type.is_float else 0
+
+
+def _name_result(blocks: Blocks, sizes: Sizes, places: dict[Node, Place], result: Value) -> Port:
     place = places.get(result.node) if result.node else None
-    if place and place.after in ("wk", "wv") and result.type.size == sizes.cache_size:
-        return Port(result.type, "keys" if place.after == "wk" else "values", place.block.layer)
+    if place and place.block.kind == "head" and place.after:
+        rows = blocks.logits.type.size // sizes.config.vocab_size
+        is_logits = result.type.is_float and result.type.size == blocks.logits.type.size
+        return Port(
+            result.type,
+            "logits" if is_logits else "token" if result.type.is_integer and result.type.size == rows else None,
+        )
+    if place and place.after and place.after.name in ("wk", "wv"):
+        slots = sizes.cache_slots(result.type.size) or 0
+        if slots >= sizes.slots - sizes.length or slots == sizes.length:
+            return Port(result.type, CACHE_ROLES[place.after.name == "wv"], place.block.layer)
     return Port(result.type, None)
-
-
-def _check_uses(binding: Binding, uses: list[Use]) -> None:
-    config = binding.signature.config
-    for argument, node, (block, part, _), role in uses:
-        port, name = binding.port(argument), f"argument {argument.index} ({argument.type})"
-        own = (role, block.layer) == (port.role, port.layer) or (role, port.role) == ("head", "embedding")
-        if port.role in SHARED_ROLES or (own and port.role and (config.layers[0].qkv_bias or role not in _BIASES)):
-            continue
-        if port.role and not own:
-            second = "used again" if role in (None, EXTRA) else Port(port.type, role, block.layer).name
-            message = f"{name} is {port.name}, and here it is also {second}"
-        elif role in (None, "rope_cos"):
-            binding.unknown.setdefault(block, f"line {node.line}: what {name} holds cannot be told from its use")
-            continue
-        else:
-            kind = "a bias" if node.name == "add" else "a weight"
-            message = f"{name} is {kind} that a Llama does not have here"
-        binding.findings.setdefault(block, Finding(message=message, part=part, layer=block.layer, line=node.line))
-
-
-def _check_blocks(binding: Binding) -> None:
-    signature = binding.signature
-    bound = {(port.role, port.layer): port for port in signature.arguments}
-    # A module that can start at a later position needs what came before it.
-    continues = signature.find("positions", "start") and signature.slots > signature.length
-    cached = bool(signature.find("keys", "values") or continues)
-    needs = {
-        "embedding": ["embedding"],
-        "attention": ["attention_norm", "wq", "wk", "wv", "wo"]
-        + [*_BIASES] * signature.config.layers[0].qkv_bias
-        + ["keys", "values"] * cached,
-        "feed-forward": ["ffn_norm", "w_gate", "w_up", "w_down"],
-        "head": ["final_norm"] + ["head"] * (not signature.config.tied_embeddings),
-    }
-    for block in binding.flow.blocks:
-        for role in needs[block.kind] if block not in binding.unknown else ():
-            port = bound.get((role, block.layer))
-            shape = port and weight_shape(signature, port)
-            if not port:
-                message = f"no argument reaches the result as its {role}"
-            elif shape and port.type.size != (shape[0] * shape[-1] if len(shape) == 2 else shape[0]):
-                message = f"its {role} is {port.type}, where the other sizes call for {list(shape)}"
-            else:
-                continue
-            part = "norm" if role.endswith("norm") else "cache write" if role in ("keys", "values") else block.kind
-            line = next((node.line for node, place in binding.places.items() if place[:2] == (block, part)), None)
-            finding = Finding(message=message, part=part, layer=block.layer, line=line or block.first.line)
-            binding.findings.setdefault(block, finding)
-
-
-def _check_results(binding: Binding) -> None:
-    flow, signature, head = binding.flow, binding.signature, binding.flow.blocks[-1]
-    rows, remainder = divmod(flow.logits.type.size, signature.config.vocab_size)
-    if remainder or not flow.logits.type.is_float or rows not in (signature.batch, signature.batch * signature.length):
-        binding.unknown[head] = f"the result {flow.logits.type} is not the logits of every token, nor of one a sequence"
-    for index, (result, port) in enumerate(zip(flow.graph.results, signature.results, strict=True)):
-        if port.role:
-            continue
-        made_of = [binding.port(argument) for argument in flow.leaves.get(result, ())]
-        if len(made_of) == 1 and (stale := made_of[0]).role in ("keys", "values") and stale.type == result.type:
-            block = next(block for block in flow.blocks if block.layer == stale.layer)
-            message = f"{stale.name} is returned as it came in, without the new tokens"
-            finding = Finding(message=message, part="cache write", layer=stale.layer, line=flow.graph.line)
-            binding.findings.setdefault(block, finding)
-        else:
-            binding.unknown[head] = (
-                f"result {index} ({port.type}) is neither the logits nor a cache of the slots attended to"
-            )
-    for stage in binding.stages:
-        stage.results = [result for result in stage.results if binding.result_port(result).role]
-
-    _check_returned_caches(binding)
-
-    # Without this, a module that skips a layer would pass as a smaller Llama.
-    weights = {port.type for port in signature.arguments if len(weight_shape(signature, port) or ()) == 2}
-    reaching = {operand for node in flow.graph.nodes for operand in node.operands}
-    for argument in flow.graph.arguments:
-        is_cache = len(argument.type.shape) == 4 and argument.type.size == binding.sizes.cache_size
-        if argument not in reaching and (argument.type in weights or is_cache):
-            kind = "cache" if is_cache else "weight"
-            message = f"argument {argument.index} ({argument.type}) looks like a {kind}, but never reaches a result"
-            binding.findings.setdefault(head, Finding(message=message, part="wiring", line=flow.graph.line))
-
-
-def _check_returned_caches(binding: Binding) -> None:
-    returned = [(port.role, port.layer) for port in binding.signature.results if port.role in ("keys", "values")]
-    for block in binding.flow.blocks:
-        roles = [role for role, layer in returned if layer == block.layer]
-        if block.kind != "attention" or not returned or binding.unknown:
-            continue
-        if sorted(roles) != ["keys", "values"]:
-            message = f"the module returns caches, and of this layer's it returns {', '.join(roles) or 'none'}"
-        elif roles[0] != returned[0][0]:
-            message = f"this layer's {roles[0]} are returned before its {roles[1]}, unlike the first layer's"
-        else:
-            continue
-        finding = Finding(message=message, part="cache write", layer=block.layer, line=binding.flow.graph.line)
-        binding.findings.setdefault(block, finding)

@@ -1,26 +1,165 @@
-"""Brings a module to the form that is recognised."""
+"""Brings a module to the form that is recognised: one device, no loops, and an argument for each weight and cache."""
 
-from hlo.ir.builder import without_effects
+import itertools
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxlib.mlir import ir
+
+from hlo.formats.program import Weight
+from hlo.ir.builder import Builder, without_effects
 from hlo.ir.from_mlir import from_mlir
-from hlo.ir.graph import Graph
+from hlo.ir.graph import Graph, Node
 from hlo.ir.module import Module
 from hlo.ir.passes.fold import merge_repeats
 from hlo.ir.passes.inline import inline
-from hlo.ir.passes.normalise import normalise
+from hlo.ir.passes.lift import lift
+from hlo.ir.passes.normalise import is_annotation, normalise
+from hlo.ir.passes.specialise import specialise
+from hlo.ir.passes.split import Part, split, unsplit
+from hlo.ir.passes.unroll import unroll
+from hlo.ir.passes.unshard import takes_tiles, unshard
+from hlo.ir.slice import constant_array
 from hlo.ir.support import first_unsupported
-from hlo.ir.tensors import OPAQUE
+from hlo.ir.tensors import ANY, OPAQUE
+from hlo.verify import flax_model
+from hlo.verify.signature import Signature
 from model.errors import InputError
 
 MAX_OPERATIONS = 200_000
+_MAX_SIZE_CHOICES = 81
 # XLA's own spellings of operations that StableHLO lacks. No other custom call is ever run.
-_PURE_CALLS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk"})
+_PURE_CALLS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk", "TopK"})
 
 
-def plain_graph(module: Module) -> Graph:
-    graph = merge_repeats(without_effects(normalise(inline(from_mlir(module), MAX_OPERATIONS))))
+@dataclass(frozen=True)
+class Plain:
+    """The plain graph, and where its arguments and results lie in those of the module."""
+
+    graph: Graph
+    arguments: list[Part]
+    results: list[Part]
+    flat: Graph  # Before anything was lifted or split, so with the module's own signature.
+    inlined: list[Node]  # The constants that hold weights. They count as arguments, after the module's own.
+    passes: list[str]  # Those that changed it.
+    own_weights: Mapping[int, Weight] = field(default_factory=dict)  # By the module's arguments.
+
+    def describe(self, index: int) -> str:
+        """One of the plain graph's arguments, as the user knows it."""
+        part, type = self.arguments[index], self.graph.arguments[index].type
+        beyond = part.whole - len(self.flat.arguments)
+        whole = f"argument {part.whole}" if beyond < 0 else f"the constant on line {self.inlined[beyond].line}"
+        return f"{'a part of ' if part.cuts else ''}{whole} ({type})"
+
+    @cached_property
+    def weights(self) -> dict[int, Weight]:
+        """By the plain graph's arguments, those that came with the module, even if their values did not."""
+        wholes = dict(self.own_weights)
+        for index, node in enumerate(self.inlined, len(self.flat.arguments)):
+            missing = "its values were elided" if node.is_elided else None
+            wholes[index] = Weight(node, node.result.type, partial(constant_array, node), missing)
+
+        def piece(part: Part, index: int) -> Weight:
+            whole, type = wholes[part.whole], self.graph.arguments[index].type
+            cut = replace(whole, key=(whole.key, part.cuts), type=type, blocks=None, parts=(), is_file=False)
+            return replace(cut, read=lambda: part.of(whole.read())) if part.cuts else whole
+
+        return {index: piece(part, index) for index, part in enumerate(self.arguments) if part.whole in wholes}
+
+    def lower(self, signature: Signature) -> str:
+        """The Flax model with the module's own arguments and results."""
+
+        def model(*arrays: jax.Array) -> list[jax.Array]:
+            wholes = [*arrays, *(jnp.asarray(np.array(constant_array(node))) for node in self.inlined)]
+            outputs = flax_model.forward(signature, [part.of(wholes[part.whole]) for part in self.arguments])
+            results = [jnp.zeros(*each.type) for each in self.flat.results]
+            for part, output in zip(self.results, outputs, strict=True):
+                starts = [int(each[0]) for each in part.indices(results[part.whole].shape)]
+                results[part.whole] = (
+                    jax.lax.dynamic_update_slice(results[part.whole], output, starts) if part.cuts else output
+                )
+            return results
+
+        if elided := next((node for node in self.inlined if node.is_elided), None):
+            raise InputError(f"line {elided.line}: the values of this constant were elided, so it cannot be emitted")
+        return flax_model.lower_function(model, [each.type for each in self.flat.arguments])
+
+
+def flatten(module: Module, shapes: Sequence[tuple[int, ...]] = ()) -> tuple[Graph, list[str]]:
+    """Straight-line code for one device with fixed sizes, and the passes that it took."""
+    graph, applied = from_mlir(module), []
+
+    def apply(rewrite: Callable[[Graph], Graph], name: str, is_needed: Callable[[Node], object]) -> Graph:
+        if not any(map(is_needed, graph.walk())):
+            return graph
+        applied.append(name)
+        return rewrite(graph)
+
+    calls = ("call", "composite", "fusion", "named_computation", "assuming")
+    graph = apply(partial(inline, limit=MAX_OPERATIONS), "inline", lambda node: node.name in calls)
+    if shapes:
+        is_open = not all(each.type.is_static for each in graph.arguments)
+        graph = apply(partial(_specialise, shapes=shapes), "specialise", lambda node: is_open or _is_dynamic(node))
+    graph = apply(unroll, "unroll", lambda node: node.name in ("while", "case", "if"))
+    if takes_tiles(graph):
+        raise InputError("it is one device's program, and does not say what it holds tiles of; export it before that")
+    applied += ["unshard"] * ((whole := unshard(graph)) is not graph)
+    applied += ["normalise"] * any(map(is_annotation, whole.nodes))
+    return without_effects(normalise(whole)), applied
+
+
+def _specialise(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Graph:
+    """JAX passes symbolic sizes as scalars, and does not say of which axes. Only the right sizes fit the shapes."""
+    attributes = graph.module.entry().attributes
+    described = list(map(str, ir.ArrayAttr(attributes["arg_attrs"]))) if "arg_attrs" in attributes else []
+    symbols = [
+        index for index, each in enumerate(described) if re.search(r'jax.global_constant = "(?!_platform)', each)
+    ]
+    pairs = (
+        pair
+        for argument, shape in zip(graph.arguments, shapes, strict=True)
+        for pair in zip(argument.shape, shape, strict=True)
+    )
+    sizes = sorted({size for own, size in pairs if own == ANY}) or [1]
+
+    def with_sizes(choice: Sequence[int]) -> Graph:
+        builder = Builder(graph.module)
+        values = [builder.argument(each) for each in graph.arguments]
+        for index, size in zip(symbols, choice, strict=True):
+            values[index] = builder.constant(np.array(size, values[index].type.dtype))
+        return specialise(builder.finish(builder.splice(graph, values), graph.line), shapes)
+
+    *choices, last = itertools.islice(itertools.product(sizes, repeat=len(symbols)), _MAX_SIZE_CHOICES)
+    for choice in choices:
+        with suppress(InputError):
+            return with_sizes(choice)
+    return with_sizes(last)
+
+
+def _is_dynamic(node: Node) -> bool:
+    return not all(each.type.is_static for each in node.results) or node.kind.startswith(("shape.", "tensor."))
+
+
+def make_plain(flat: Graph, passes: list[str], weights: Collection[Node] = (), *, can_split: bool = True) -> Plain:
+    """`weights` are the constants to treat as arguments, beside those whose values were elided."""
+    chosen = {*weights, *(node for node in flat.nodes if node.is_elided)}
+    lifted, inlined = lift(flat, chosen) if chosen else (flat, [])
+    _check_supported(lifted)
+    graph, arguments, results = split(lifted) if can_split else unsplit(merge_repeats(lifted))
+    is_split = any(part.cuts for part in (*arguments, *results))
+    return Plain(graph, arguments, results, flat, inlined, passes + ["lift"] * bool(inlined) + ["split"] * is_split)
+
+
+def _check_supported(graph: Graph) -> None:
     for node in graph.walk():
         if node.name == "while":
-            raise InputError(f"line {node.line}: {node.kind} is a loop; export with the layers unrolled")
+            raise InputError(f"line {node.line}: this loop has no constant trip count, so it cannot be unrolled")
         if node.target is not None and node.target not in _PURE_CALLS:
             raise InputError(f"line {node.line}: what the custom call @{node.target} computes is not known")
     if problem := first_unsupported(graph, "cpu"):
@@ -30,5 +169,4 @@ def plain_graph(module: Module) -> Graph:
         if value.type == OPAQUE:
             raise InputError(f"line {line}: values of type {value.ir_type} are not supported")
         if not value.type.is_static:
-            raise InputError(f"line {line}: {value.ir_type} has a dynamic size; export with fixed sizes")
-    return graph
+            raise InputError(f"line {line}: {value.ir_type} has a size that depends on the data")

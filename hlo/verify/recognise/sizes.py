@@ -1,91 +1,89 @@
 """Reads the model's sizes off its blocks. Where layers disagree the majority wins, and the rest are findings."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable
+import math
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from hlo.ir.dimensions import fan_in
-from hlo.ir.tensors import TensorType
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.recognise.flow import Block, Flow
+from hlo.verify.recognise.blocks import Block, Blocks
 from model.errors import InputError
+from model.families.nearest import majority
 from model.spec import ModelSpec, plain_decoder
-
-Item = TypeVar("Item", bound=Hashable)
-
-
-def majority(items: Iterable[Item]) -> Item:
-    return Counter(items).most_common(1)[0][0]
 
 
 @dataclass(frozen=True)
 class Sizes:
-    config: ModelSpec
+    config: ModelSpec  # A plain decoder of these sizes.
     batch: int
     length: int
     slots: int
     precision: np.dtype  # What most projections compute in.
 
-    @property
-    def stream_shapes(self) -> set[tuple[int, ...]]:
-        hidden = self.config.hidden_size
-        shapes = [(self.batch, self.length, hidden), (self.batch * self.length, hidden)]
-        return {tuple(size for size in shape if size != 1) for shape in shapes}
+    def cache_slots(self, size: int) -> int | None:
+        """How many slots a cache of this many elements has."""
+        slots, remainder = divmod(size, self.batch * self.config.kv_heads * self.config.head_dim)
+        return None if remainder else slots
 
-    @property
-    def cache_size(self) -> int:
-        return self.batch * self.slots * self.config.kv_heads * self.config.head_dim
-
-
-def weight_type(block: Block, role: str) -> TensorType:
-    weight = block.products[role].weight
-    assert weight is not None
-    return weight.type
+    def stream_tiles(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Along batch, length and hidden, into how many tiles of this shape the residual stream divides."""
+        whole, rows = (self.batch, self.length, self.config.hidden_size), math.prod(shape[:-1])
+        if sum(size > 1 for size in shape[:-1]) < 2 and (len(shape) != 3 or np.mod(whole, shape).any()):
+            shape = (-(-rows // self.length), min(rows, self.length), math.prod(shape[-1:]))  # Rows, in one axis.
+        is_even = len(shape) == 3 and rows == shape[0] * shape[1] and not np.mod(whole, shape).any()
+        return tuple(np.floor_divide(whole, shape).tolist()) if is_even else None
 
 
-def infer_sizes(flow: Flow) -> Sizes:
-    attention = [block for block in flow.blocks if block.kind == "attention"]
-    feed_forward = [block for block in flow.blocks if block.kind == "feed-forward"]
-    vocabulary, hidden = weight_type(flow.blocks[0], "embedding").shape
-    looked_up = flow.blocks[0].first.results[0].type.size
-    if looked_up != flow.tokens.type.size * hidden and looked_up == flow.tokens.type.size * vocabulary:
-        raise InputError("the embedding is stored as [hidden, vocabulary], which is not supported")
-    head_dim, slots = (majority(fan_in(b.products[role].node) for b in attention) for role in ("scores", "mix"))
-    queries, keys = (majority(weight_type(block, role).size for block in attention) for role in ("wq", "wk"))
-    head = flow.blocks[-1].products.get("head")
+def weight_size(block: Block, role: str) -> int:
+    weight = block[role].weight
+    return weight.type.size if weight else 0
+
+
+def infer_sizes(blocks: Blocks) -> Sizes:
+    attention, feed_forward, (embedding, *_, last) = blocks.of("attention"), blocks.of("feed-forward"), blocks.all
+    hidden = _hidden_size(blocks)
+    head_dim, slots = (majority(fan_in(block[role].node) for block in attention) for role in ("scores", "mix"))
+    queries, keys = (majority(weight_size(block, role) for block in attention) for role in ("wq", "wk"))
     try:
         config = plain_decoder(
-            layers=max(len(attention), len(feed_forward)),
+            layers=max(block.layer or 0 for block in blocks.all) + 1,
             hidden_size=hidden,
             heads=queries // max(1, hidden * head_dim),
             kv_heads=keys // max(1, hidden * head_dim),
             head_dim=head_dim,
-            ffn_size=majority(weight_type(block, "w_gate").size for block in feed_forward) // max(1, hidden),
-            vocab_size=vocabulary,
-            tied_embeddings=bool(head and head.weight is flow.blocks[0].products["embedding"].weight),
+            ffn_size=majority(weight_size(block, "w_gate") for block in feed_forward) // max(1, hidden),
+            vocab_size=weight_size(embedding, "embedding") // hidden,
+            tied_embeddings=last.kind == "head" and last["head"].weight is embedding["embedding"].weight,
         )
     except InputError as error:
-        line = attention[0].products["scores"].node.line
-        raise MismatchError(
-            Finding(message=f"the sizes are not a Llama's: {error}", part="scores", layer=0, line=line)
-        ) from error
+        message, line = f"the sizes are not a decoder's: {error}", attention[0]["scores"].node.line
+        raise MismatchError(Finding(message=message, part="scores", layer=0, line=line)) from error
 
-    shape, count = flow.tokens.type.shape, flow.tokens.type.size
-    if len(shape) == 2:
-        batch = shape[0]
-    else:  # One sequence, unless the caches say that this is one token of each.
-        cache = count * slots * config.kv_heads * head_dim
-        batch = (
-            count
-            if any(each.type.size == cache and each.type.shape[0] == count for each in flow.graph.arguments)
-            else 1
-        )
+    batch, count = _batch_size(blocks, config, slots), blocks.flow.tokens.type.size
     if slots == 1:
         raise InputError("attention over one slot shows nothing of q, k or RoPE; export with a cache, or more tokens")
     if not 0 < count <= batch * slots:
-        raise InputError(f"{flow.tokens.type} tokens attend to only {slots} slots, which is not supported")
-    projections = [product.node for product in flow.products.values() if product.kind == "entry"]
-    return Sizes(config, batch, count // batch, slots, majority(node.operands[0].type.dtype for node in projections))
+        raise InputError(f"{blocks.flow.tokens.type} tokens attend to only {slots} slots, which is not supported")
+    entries = [node for node, product in blocks.flow.products.items() if product.kind == "entry"]
+    precision = majority(blocks.flow.fed_operand(node).type.dtype for node in entries)
+    return Sizes(config, batch, count // batch, slots, precision)
+
+
+def _hidden_size(blocks: Blocks) -> int:
+    """The size of the embedding's table that a projection sums over, on one device or on several together."""
+    table, terms = blocks.all[0]["embedding"].weight, fan_in(blocks.of("attention")[0]["wv"].node)
+    sizes = [size for size in reversed(table.shape if table else ()) if size % terms == 0]
+    return terms if terms in sizes or not sizes else sizes[0]
+
+
+def _batch_size(blocks: Blocks, config: ModelSpec, slots: int) -> int:
+    """A vector of tokens is one sequence, unless each token has values of its own to attend to."""
+    tokens, block = blocks.flow.tokens, blocks.of("attention")[0]
+    if len(tokens.shape) == 2 or tokens.type.size == 1:
+        return tokens.shape[0] if tokens.shape else 1
+    values = sum(blocks.flow.fed_operand(node, block["wv"]).type.size for node in block["mix"].nodes)
+    heads, count = values // (slots * config.head_dim), tokens.type.size
+    could_be_one = heads in (config.kv_heads, config.heads)
+    has_caches = any(len(each.shape) > 3 and each.shape[0] == count for each in blocks.flow.graph.arguments)
+    return count if heads in (count * config.kv_heads, count * config.heads) and (has_caches or not could_be_one) else 1

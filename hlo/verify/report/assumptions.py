@@ -1,28 +1,33 @@
 """What a verdict takes for granted about values that the file does not hold."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
-from hlo.verify.signature import Signature
+from hlo.verify.question import describe_value
+from hlo.verify.recognise.bind import Binding
+from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, Port, Signature
 
 _SENTENCES = {
     "tokens": "token ids are within the vocabulary",
-    "positions": "positions are consecutive and within the {slots} slots",
-    "start": "the first token's position leaves room for the others within the {slots} slots",
+    "positions": "positions are consecutive, and the first is {starts}",
+    "start": "the first token's position is {starts}",
     "logit_position": "the token whose logits are returned is one of those passed, named by its {logits}",
-    "mask": "the mask is causal: row p opens slots 0 to p and closes the rest",
+    "mask": "the mask is causal: row p opens slots {first} to p and closes the rest",
     "padding_mask": "the attention mask is all ones, so no token is padding",
-    "rope_table": "the RoPE table holds exp(i * position * frequency); the frequencies are not in the file",
-    "rope_cos": "this RoPE table holds cos(position * frequency); the frequencies are not in the file",
+    "rope_table": "the RoPE table holds exp(i * position * frequency); {frequencies}",
+    "rope_cos": "this RoPE table holds cos(position * frequency); {frequencies}",
     "rope_sin": "this RoPE table holds sin(position * frequency)",
-    "rope_cos_sin": "the RoPE table holds the cosine and sine of position * frequency",
-    "rope_frequencies": "the RoPE frequencies are the model's; they are not in the file",
-    "epsilon": "the norm's epsilon is the model's; {value:g} was used",
-    "scale": "the attention scale is {value:.6g}, which divides the scores by the root of the head size",
-    "rope_scale": "the factor on the RoPE table is 1",
+    "rope_cos_sin": "the RoPE table holds the cosine and sine of position * frequency; {frequencies}",
+    "rope_frequencies": "the RoPE frequencies are the model's; {frequencies}",
+    "epsilon": "the norm's epsilon is {epsilon}",
+    "scale": "the attention scale is {value:.6g}",
+    "rope_scale": "the factor on the RoPE table is {value:.6g}",
+    "embedding_scale": "the factor on the embedding is {value:.6g}",
     "mask_open": "the mask's value for a visible slot is 0",
     "mask_closed": "the mask's value for a hidden slot is the lowest float",
     "true": "the flag that the mask is built from is true",
     "index_wrap": "the offset for negative indices does not matter, because no index is negative",
+    "constant": "a scalar is {value:g}",
 }
 
 
@@ -34,18 +39,50 @@ class Assumption(NamedTuple):
     def __str__(self) -> str:
         if not self.arguments:
             return self.sentence
-        shown = ", ".join(map(str, self.arguments[:4])) + ", ..." * (len(self.arguments) > 4)
-        return f"{self.sentence} (argument{'s' * (len(self.arguments) > 1)} {shown})"
+        shown = ", ".join(map(str, self.arguments[:4])) + (", ..." if len(self.arguments) > 4 else "")
+        return f"{self.sentence} ({'arguments' if len(self.arguments) > 1 else 'argument'} {shown})"
 
 
-def list_assumptions(signature: Signature) -> list[Assumption]:
-    found = []
-    for role, sentence in _SENTENCES.items():
-        if indices := [index for index, port in enumerate(signature.arguments) if port.role == role]:
-            value = signature.arguments[indices[0]].value
-            found.append(Assumption(role, indices, sentence.format(value=value, **vars(signature))))
+def describe_port(signature: Signature, port: Port, is_known: bool) -> str:
+    """What the argument was taken to hold. `is_known` if real values have settled the model's constants."""
+    starts, ropes = signature.starts, [port.rope] if port.rope else signature.config.ropes
+    return _SENTENCES[str(port.role)].format(
+        value=port.value,
+        logits=signature.logits,
+        starts=f"from {starts[0]} to {starts[-1]}" if len(starts) > 1 else starts[0],
+        first=f"p - {port.window - 1}" if port.window else 0,
+        frequencies=f"RoPE has {describe_value(ropes[0])}" if is_known and ropes else "those are not in the file",
+        epsilon=f"{signature.config.norm_eps:g}" if is_known else "the model's; it is not in the file",
+    )
+
+
+def list_assumptions(binding: Binding, config_source: str) -> tuple[list[Assumption], list[str]]:
+    """What is assumed, and what the module's own values or a config have settled."""
+    signature, found = binding.signature, defaultdict(list)
+    for role in _SENTENCES:
+        for index, port in ((index, port) for index, port in enumerate(signature.arguments) if port.role == role):
+            is_configured = config_source and role in ("epsilon", *ROPE_ROLES)
+            reason = "its own values" if index in binding.weights else config_source if is_configured else ""
+            found[role, describe_port(signature, port, bool(reason)), reason].append(
+                binding.plain.arguments[index].whole
+            )
+    listed = [(Assumption(role, indices, sentence), reason) for (role, sentence, reason), indices in found.items()]
+    assumed = [each for each, reason in listed if not reason]
+    assumed += [Assumption(role, [], sentence) for role, sentence in _in_general(binding, config_source).items()]
+    return assumed, [f"by {reason}, {each}" for each, reason in listed if reason]
+
+
+def _in_general(binding: Binding, config_source: str) -> dict[str, str]:
+    signature, sentences = binding.signature, {}
+    reach = signature.starts[-1] + signature.length
+    if not config_source and not any(layer.window for layer in signature.config.layers):
+        sentences["reach"] = f"nothing changes past {reach} tokens: a wider sliding window would not show"
+    if "specialise" in binding.plain.passes:
+        sentences["sizes"] = f"it behaves at other sizes as at {signature.batch} x {signature.length} tokens"
+    if not signature.find(*CACHE_ROLES) and signature.slots > signature.length:
+        sentences["empty cache"] = "the tokens begin a text, since the module's cache starts as zeros"
+    if any(port.role in CACHE_ROLES for port in signature.results):
+        sentences["results"] = "each returned cache is passed back as the one that it came from"
     order = "[inputs, outputs]" if signature.inputs_first else "[outputs, inputs]"
-    sentence = f"each weight is passed in the role that its use gives it, and square matrices are {order}"
-    if any(port.role == "keys" for port in signature.results):
-        found.append(Assumption("results", [], "each returned cache is passed back as the one that it came from"))
-    return [*found, Assumption("weights", [], sentence)]
+    sentences["weights"] = f"each weight is passed in the role that its use gives it, and square matrices are {order}"
+    return sentences

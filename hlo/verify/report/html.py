@@ -17,9 +17,9 @@ def render_html(report: Report) -> str:
 
 def _plot(report: Report) -> dict[str, Any] | None:
     """Error by layer on a logarithmic axis, with the embedding before the layers and the head after."""
-    if not report.comparisons or not report.signature:
+    if not report.comparisons or not report.binding:
         return None
-    layers = len(report.signature.config.layers)
+    layers = len(report.binding.signature.config.layers)
     everything = report.comparisons + report.end_to_end
     top = math.ceil(max(_exponent(max(each.error, each.tolerance)) for each in everything) + 0.1)
 

@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from hlo.command import json_safe
-from hlo.formats.program import Weight
 from hlo.ir.module import Module
 from hlo.verify.finding import Finding
+from hlo.verify.recognise.bind import Binding
 from hlo.verify.report.assumptions import Assumption
-from hlo.verify.signature import ROPE_ROLES, Signature
-from model.spec import plain_arguments
+from hlo.verify.signature import ROPE_ROLES
+from model.spec import ModelSpec, plain_arguments
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,19 @@ class Comparison:
 class Report:
     file: str
     module: Module | None = None
-    weights: dict[int, Weight] = field(default_factory=dict)  # Those that came with it, by argument.
-    signature: Signature | None = None
-    precision: str | None = None
-    is_bound: bool = False  # Whether the signature's arguments have their roles.
-    has_constants: bool = False  # Whether real values have settled its epsilon and RoPE frequencies.
+    binding: Binding | None = field(default=None, repr=False)  # With the model that the module was compared with.
+    measured: ModelSpec | None = None  # The model that it seems to be.
+    family: str | None = None  # What it was checked as.
+    has_config: bool = False  # Whether the model was given, and not taken from the module.
     comparisons: list[Comparison] = field(default_factory=list)
     round_trip: float | None = None  # The largest error of the Flax model's own module.
-    lowered: str | None = None  # That module.
     end_to_end: list[Comparison] = field(default_factory=list)
     assumed: list[Assumption] = field(default_factory=list)
     settled: list[str] = field(default_factory=list)
     first_mismatch: Finding | None = None
     error: str | None = None  # Why the module cannot be checked.
-    same_as: str | None = None  # For a module that is no Llama: the file that it computes the same as.
+    nearest: "Report | None" = None  # For a module that is no Llama: its check as the family that it is most like.
+    same_as: str | None = None  # For a module that is no decoder: the file that it computes the same as.
     seconds: float = 0.0
 
     @property
@@ -47,37 +46,71 @@ class Report:
         return "match" if (self.round_trip is not None or self.same_as) and not self.error else "error"
 
     @property
+    def unknown(self) -> set[str]:
+        """The fields of the model that the module takes as arguments, and that no real value has settled."""
+        if not self.binding or self.has_config:
+            return set()
+        ports, fields = self.binding.signature.arguments, {"epsilon": "norm_eps"} | dict.fromkeys(ROPE_ROLES, "rope")
+        return {
+            fields[x.role] for index, x in enumerate(ports) if x.role in fields and index not in self.binding.weights
+        }
+
+    @property
+    def rope_layout(self) -> str:
+        return "halves" if self.binding and self.binding.signature.halves else "pairs"
+
+    @property
     def config(self) -> dict[str, Any] | None:
-        """A value that the module takes as an argument is not known, and so is None."""
-        if not (signature := self.signature):
+        """A value that is not known is None."""
+        if not self.binding:
             return None
+        signature = self.binding.signature
         config = plain_arguments(signature.config)
         del config["max_positions"]
-        config["rope_stretch"] = list(config["rope_stretch"]) or None
-        config["rope_layout"] = "halves" if signature.halves else "pairs"
-        if (signature.find(*ROPE_ROLES) and not self.has_constants) or not self.is_bound:
+        config |= {"rope_stretch": list(config["rope_stretch"]) or None, "rope_layout": self.rope_layout}
+        if "rope" in self.unknown or not self.comparisons:
             config.update(rope_theta=None, rope_stretch=None)
-        if (signature.find("epsilon") and not self.has_constants) or not self.is_bound:
+        if "norm_eps" in self.unknown or not self.comparisons:
             config["norm_eps"] = None
-        if not self.is_bound:
-            config.update(rope_layout=None, qkv_bias=None)
         sizes = {"batch": signature.batch, "length": signature.length, "slots": signature.slots}
-        return config | sizes | {"dtype": self.precision}
+        return config | sizes | {"dtype": self.binding.sizes.precision.name}
+
+    @property
+    def arguments(self) -> list[dict[str, str | None]]:
+        """The module's own. One that holds several weights has all their roles, with * for every layer."""
+        if not self.binding:
+            return []
+        plain, roles = self.binding.plain, [dict[str, None]() for _ in self.binding.plain.flat.arguments]
+        for part, port in zip(plain.arguments, self.binding.signature.arguments, strict=True):
+            if port.role and part.whole < len(roles):
+                roles[part.whole][port.name] = None
+
+        def joined(names: dict[str, None]) -> str | None:
+            is_stack = len({name.split(".")[1] for name in names if name.startswith("layers.")}) > 1
+            shown = (".".join(["layers", "*", *name.split(".")[2:]]) if is_stack else name for name in names)
+            return ", ".join(dict.fromkeys(shown)) or None
+
+        return [
+            {"role": joined(names), "type": str(x.type)} for names, x in zip(roles, plain.flat.arguments, strict=True)
+        ]
 
     def to_json(self) -> dict[str, Any]:
-        ports = self.signature.arguments if self.signature else ()
+        nearest = self.nearest and self.nearest.to_json()
         return {
             "verdict": self.verdict,
             "file": self.file,
             "sha256": self.module and self.module.sha256,
+            "family": self.family,
             "config": self.config,
             "first_mismatch": self.first_mismatch and json_safe(asdict(self.first_mismatch)),
             "error": self.error,
+            "nearest": nearest and {key: nearest[key] for key in ("family", "verdict", "first_mismatch", "error")},
             "assumed": [str(assumption) for assumption in self.assumed],
             "settled": self.settled,
+            "passes": self.binding.plain.passes if self.binding else [],
             "stages": [json_safe(asdict(comparison)) for comparison in self.comparisons],
             "round_trip_error": self.round_trip,
             "end_to_end": [json_safe(asdict(comparison)) for comparison in self.end_to_end],
-            "arguments": [{"role": port.role and port.name, "type": str(port.type)} for port in ports],
+            "arguments": self.arguments,
             "seconds": round(self.seconds, 2),
         }

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from hlo.verify.finding import Finding
 from hlo.verify.report.record import Comparison, Report
+from model.families import families
+from model.spec import ModelSpec, usual_score_scale
 
 
 def layer_ranges(layers: list[int]) -> str:
@@ -18,19 +20,67 @@ def place(finding: Finding) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
+def a_family(family: str | None) -> str:
+    name = families()[family].__name__ if family else "Llama"
+    return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
+
+
 def headline(report: Report) -> str:
     if report.first_mismatch:
         return f"MISMATCH in {place(report.first_mismatch)}: {report.first_mismatch.message}."
     if report.verdict == "error":
         return f"CANNOT CHECK: {report.error}"
     if report.same_as:
-        return f"MATCH: the module computes the same as {report.same_as}. It was not verified as a Llama."
-    return "MATCH: the module agrees with the Flax Llama within the stated tolerances. This is a test, not a proof."
+        return f"MATCH: the module computes the same as {report.same_as}. It was not verified as a decoder."
+    model = a_family(report.family).partition(" ")[2]
+    return f"MATCH: the module agrees with the Flax {model} within the stated tolerances. This is a test, not a proof."
+
+
+def other_family(report: Report) -> str | None:
+    """What a module that is no Llama is instead."""
+    if not (other := report.nearest) or not other.measured:
+        return None
+    traits, option = ", ".join(_traits(other.measured)), f"--family {other.family}"
+    if other.verdict == "match":
+        name = a_family(other.family).partition(" ")[2]
+        return f"This is no plain Llama, but a correct {name} ({traits}). Check it with {option}."
+    first = f"{place(finding)}: {finding.message}" if (finding := other.first_mismatch) else other.error
+    nearest = f"is nearest to {a_family(other.family)} ({option})"
+    return f"This is no plain Llama. It has {traits}, and {nearest}. The first thing that does not fit is at {first}."
+
+
+def _traits(spec: ModelSpec) -> list[str]:
+    """What it has beyond a plain Llama, in any layer."""
+    traits: list[object] = [
+        spec.norm_offset and "norm weights plus one",
+        spec.embedding_scale != 1 and f"embedding times {spec.embedding_scale:.4g}",
+        spec.logit_scale != 1 and f"logits times {spec.logit_scale:.4g}",
+        spec.logit_cap and f"logits capped at {spec.logit_cap:g}",
+    ]
+    for layer in dict.fromkeys(spec.layers):
+        rope, routing = layer.rope, layer.routing
+        traits += [
+            layer.qkv_bias and "q/k/v biases",
+            (layer.output_bias or layer.ffn_bias) and "further biases",
+            layer.qk_norm and "q/k norms",
+            layer.norm_after and "norms after the blocks",
+            layer.window and f"a sliding window of {layer.window}",
+            not rope and "layers without RoPE",
+            rope and (rope.stretch or rope.scale != 1) and "scaled RoPE",
+            rope and rope.dims < spec.head_dim and "partial RoPE",
+            layer.score_scale != usual_score_scale(spec.head_dim) and f"scores times {layer.score_scale:.4g}",
+            layer.score_cap and f"scores capped at {layer.score_cap:g}",
+            layer.qkv_clip and f"q/k/v clipped at {layer.qkv_clip:g}",
+            layer.residual_scale != 1 and f"residuals times {layer.residual_scale:.4g}",
+            routing and f"{routing.chosen} of {routing.experts} experts",
+        ]
+    return [str(each) for each in dict.fromkeys(traits) if each]
 
 
 def describe_model(report: Report) -> list[tuple[str, str]]:
-    if not (config := report.config) or not report.signature:
+    if not (config := report.config) or not report.binding:
         return []
+    signature, passes = report.binding.signature, report.binding.plain.passes
     sizes = (
         "{layers} layers, hidden {hidden_size}, {heads} heads ({kv_heads} KV) of {head_dim}, "
         "feed-forward {ffn_size}, vocabulary {vocab_size}"
@@ -38,21 +88,31 @@ def describe_model(report: Report) -> list[tuple[str, str]]:
     traits = [
         config["dtype"],
         config["norm_eps"] and f"epsilon {config['norm_eps']:g}",
-        config["rope_layout"] and f"RoPE on {config['rope_layout']}",
+        f"RoPE on {config['rope_layout']}",
         config["rope_theta"] and f"base {config['rope_theta']:g}",
-        config["rope_stretch"] and "Llama 3 scaling",
         config["tied_embeddings"] and "tied embeddings",
-        config["qkv_bias"] and "q/k/v biases",
+        *_traits(signature.config),
     ]
-    ports = report.signature.arguments
-    cache = f"a cache of {config['slots']} slots" if report.signature.find("keys") else "no cache"
-    rows = [("Model", sizes.format(**config)), ("", ", ".join(filter(None, traits)))]
-    if report.is_bound:
-        unbound = [str(index) for index, port in enumerate(ports) if not port.role]
-        bound = f"{len(ports) - len(unbound)} of {len(ports)} arguments bound"
-        rows.append(("Inputs", f"{config['batch']} x {config['length']} tokens, {cache}"))
-        rows.append(("Binding", bound + (f"; without a role: {', '.join(unbound[:12])}" if unbound else "")))
-    return rows
+    cache = f"a cache of {config['slots']} slots" if signature.find("keys") else "no cache"
+    unbound = [str(index) for index, each in enumerate(report.arguments) if not each["role"]]
+    bound = f"{len(report.arguments) - len(unbound)} of {len(report.arguments)} arguments bound"
+    passes = [*passes, "widen"] if report.binding.is_widened else passes
+    return [
+        ("Model", sizes.format(**config)),
+        ("", ", ".join(filter(None, traits))),
+        ("Inputs", f"{config['batch']} x {config['length']} tokens, {cache}"),
+        ("Binding", bound + (f"; without a role: {', '.join(unbound[:12])}" if unbound else "")),
+        ("Passes", ", ".join(passes) or "none needed"),
+    ]
+
+
+def stage_rows(report: Report) -> list[Comparison]:
+    """With the worst stage of the run end to end last."""
+    if not report.end_to_end:
+        return report.comparisons
+    worst = max(report.end_to_end, key=lambda each: each.error / each.tolerance)
+    layers = sorted({layer for each in report.end_to_end for layer in each.layers})
+    return [*report.comparisons, Comparison("end to end", layers, worst.error, worst.tolerance)]
 
 
 def render(report: Report) -> str:
@@ -60,24 +120,16 @@ def render(report: Report) -> str:
 
 
 def _lines(report: Report) -> Iterator[str]:
+    if sentence := other_family(report):
+        yield from (sentence, "")
     if rows := describe_model(report):
         yield from (f"{label:<12}{text}" for label, text in [("File", report.file), *rows])
         yield ""
     if report.comparisons:
         yield f"{'Stage':<16}{'Layers':<16}{'Error':>9}{'Tolerance':>11}"
-        yield from map(_row, report.comparisons)
+        yield from map(_row, stage_rows(report))
         if report.round_trip is not None:
             yield f"{'round trip':<32}{report.round_trip:>9.1e}{'':>11}  ok"
-        if report.end_to_end:
-            worst = max(report.end_to_end, key=lambda each: each.error / each.tolerance)
-            yield _row(
-                Comparison(
-                    "end to end",
-                    sorted({n for each in report.end_to_end for n in each.layers}),
-                    worst.error,
-                    worst.tolerance,
-                )
-            )
         yield ""
     for title, items in (("Settled", report.settled), ("Assumed", report.assumed)):
         if items and report.verdict == "match":

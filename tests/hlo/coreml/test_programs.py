@@ -186,6 +186,7 @@ def test_a_program_that_is_cut_off_says_so(folder):
         open_program(folder)
 
 
+@pytest.mark.slow
 def test_the_real_program_matches_without_its_weights(shared):
     report = verify_file(shared / "specs/smollm2_1.7b_int4.mil")
     sizes = [report.config[key] for key in ("layers", "hidden_size", "heads", "ffn_size", "vocab_size")]

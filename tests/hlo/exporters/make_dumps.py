@@ -14,6 +14,7 @@ import jax_llama
 import torch
 import torchax.export
 import transformers
+from hf_configs import CONFIGS, SIZES
 from torch_llama import Llama, Shape
 from torch_xla import stablehlo
 
@@ -59,9 +60,7 @@ class Logits(torch.nn.Module):
 
 
 def hugging_face(kind="llama", export=with_torch_xla, dtype=torch.float32, attention="eager", extra=(), **settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 56, "num_hidden_layers": 3, "vocab_size": 90, "head_dim": 8}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **sizes | heads | settings)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype)
     inputs = {
         "input_ids": torch.randint(90, (2, 6)),
@@ -103,10 +102,9 @@ DUMPS = {
     "hf_scalar_arguments": partial(hugging_face, export=scalars_as_arguments, attention="sdpa"),
     "hf_llama3": partial(hugging_face, rope_scaling=LLAMA3, tie_word_embeddings=True, head_dim=16),
     "hf_qwen2": partial(hugging_face, "qwen2", attention="sdpa"),
-    "hf_all_biases": partial(hugging_face, attention_bias=True),
-    "hf_mistral_window": partial(hugging_face, "mistral", sliding_window=4),
-    "hf_gemma": partial(hugging_face, "gemma"),
-    "hf_qwen3": partial(hugging_face, "qwen3"),
+    **{name: partial(hugging_face, kind, **settings) for name, (kind, settings) in CONFIGS.items()},
+    "hf_gemma2_bfloat16": partial(hugging_face, "gemma2", dtype=torch.bfloat16, **CONFIGS["hf_gemma2"][1]),
+    "hf_granite_bfloat16": partial(hugging_face, "granite", dtype=torch.bfloat16, **CONFIGS["hf_granite"][1]),
     "hf_gpt2": partial(hugging_face, "gpt2"),
     "hf_phi3_fused": partial(hugging_face, "phi3"),
     "jax_prefill": lambda: with_jax(jax_llama.forward, *jax_llama.example()),

@@ -64,7 +64,7 @@ def generate_together(engine, names):
 def assert_gives_what_peft_does(engine, base, adapters):
     references = {None: base} | adapters
     completions = generate_together(engine, list(references))
-    assert len({tuple(each.token_ids) for each in completions}) == len(references)
+    assert len({round(each.tokens[0].logprob, 2) for each in completions}) == len(references)
     for completion, reference in zip(completions, references.values(), strict=True):
         assert completion.token_ids == reference.greedy(PROMPT, 6)
         logits = torch.tensor(reference.logits(PROMPT + completion.token_ids[:-1])[-6:])

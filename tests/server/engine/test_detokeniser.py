@@ -21,7 +21,7 @@ def test_however_the_bytes_are_cut_the_text_ends_at_the_first_stop(text, stops, 
         data = data[cut:]
         assert expected.startswith(output)
     assert output == expected
-    assert detokeniser.stopped == any(stop in text for stop in stops)
+    assert bool(detokeniser.stopped) == any(stop in text for stop in stops)
 
 
 def test_text_that_cannot_start_a_stop_is_not_held_back():

@@ -1,0 +1,96 @@
+"""Compiles a part of a module for probing: in a wider type, and with its large matrices as thin factors."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from hlo.diff.constants import compact_array, is_exact
+from hlo.ir.builder import Builder, rewrite
+from hlo.ir.graph import Graph, Node, Value, ancestors
+from hlo.ir.passes.low_rank import low_rank
+from hlo.ir.passes.widen import widen
+from hlo.ir.slice import Array, Slice
+from hlo.ir.tensors import TensorType
+
+_MASKS = 9e3  # From here up a constant only hides scores, and its exact value does not matter.
+
+
+def extract(graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """The part of a graph that computes `outputs` from `inputs`."""
+    builder = Builder(graph.module)
+    values = builder.splice_nodes(ancestors(outputs, inputs), {each: builder.argument(each) for each in inputs})
+    return builder.finish([values[each] for each in outputs], graph.line)
+
+
+def is_narrow(type: TensorType) -> bool:
+    return type.is_float and type.dtype.itemsize == 2
+
+
+class Runner:
+    """Computes in `dtype` where the graph is narrower, or as the graph is written if that is None.
+
+    `exact` has the values that its 16-bit constants may have been rounded from. `factored` is for `low_rank`.
+    """
+
+    def __init__(
+        self, graph: Graph, dtype: DTypeLike | None, exact: Sequence[ArrayLike] = (), factored: Mapping[int, int] = {}
+    ) -> None:
+        self._dtype, self._factored = dtype, factored
+        self._graph = _restored(graph, [np.array(each, np.float32) for each in exact]) if dtype and exact else graph
+        final = low_rank(widen(self._graph, dtype) if dtype else graph, factored)
+        self._types, self._slice = [each.type for each in final.arguments], Slice(final.arguments, final.results)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        pairs = zip(arrays, self._types, strict=True)
+        return self._slice(
+            [x if (x.shape, x.dtype) == type else x.reshape(type.shape).astype(type.dtype) for x, type in pairs]
+        )
+
+    @cached_property
+    def jittered(self) -> list["Runner"]:
+        """For each 16-bit constant that is still rounded, a copy that has it moved by as much as rounding can."""
+        constants = [node for node in self._graph.nodes if node.name == "constant" and is_narrow(node.result.type)]
+        rounded = [node for node in constants if _may_be_rounded(node).any()]
+        return [Runner(_moved(self._graph, node), self._dtype, (), self._factored) for node in rounded if self._dtype]
+
+
+def _restored(graph: Graph, exact: Sequence[np.ndarray]) -> Graph:
+    """Gives a constant the exact value that it was rounded from, also if it has been stored in float32 since."""
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        if node.name != "constant" or not node.result.type.is_float:
+            return None
+        array, (shape, dtype) = compact_array(node), node.result.type
+        if not is_narrow(node.result.type) and is_exact(array.astype(np.float32), np.dtype(np.float16)).all():
+            return None
+        candidates = [each.reshape(array.shape) for each in exact if each.size == array.size]
+        if dtype == np.float32 and any((each == array).all() for each in candidates):
+            return None
+        for wide in candidates:
+            narrow = [dtype] if is_narrow(node.result.type) else [np.float16, jnp.bfloat16]
+            with np.errstate(over="ignore"):
+                if (wide != array).any() and any((wide.astype(each).astype(dtype) == array).all() for each in narrow):
+                    return builder.convert(builder.constant(wide, shape), dtype)  # Widening drops the conversion.
+        return None
+
+    return rewrite(graph, rule, in_regions=False)
+
+
+def _may_be_rounded(constant: Node) -> np.ndarray:
+    array = compact_array(constant).astype(np.float32)
+    return ~is_exact(array, constant.result.type.dtype) & (np.abs(array) < _MASKS)
+
+
+def _moved(graph: Graph, constant: Node) -> Graph:
+    array, (shape, dtype) = compact_array(constant).astype(np.float32), constant.result.type
+    signs = np.random.default_rng(0).choice([-1, 1], array.shape) * _may_be_rounded(constant)
+    moved = (array * (1 + signs * float(jnp.finfo(dtype).eps) / 2)).astype(np.float32)
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        # Widening drops the conversion.
+        return builder.convert(builder.constant(moved, shape), dtype) if node.form == constant.form else None
+
+    return rewrite(graph, rule, in_regions=False)

@@ -64,7 +64,7 @@ def _restored(graph: Graph, exact: Sequence[np.ndarray]) -> Graph:
         if node.name != "constant" or not node.result.type.is_float:
             return None
         array, (shape, dtype) = compact_array(node), node.result.type
-        if not is_narrow(node.result.type) and is_exact(array.astype(np.float32), np.dtype(np.float16)).all():
+        if not is_narrow(node.result.type) and not np.modf(4 * array.astype(float))[0].any():  # Such as 1 or 0.5.
             return None
         candidates = [each.reshape(array.shape) for each in exact if each.size == array.size]
         if dtype == np.float32 and any((each == array).all() for each in candidates):

@@ -142,8 +142,8 @@ class Cutter:
             return self._copy(node, cut, [self.take(x, cut._replace(axis=node.numbers("permutation")[cut.axis]))])
         if node.name == "reverse":
             end = x.shape[cut.axis] // cut.groups - cut.start
-            inner = cut._replace(start=end - cut.size) if cut.axis in node.numbers("dimensions") else cut
-            return self._copy(node, cut, [self.take(x, inner)])
+            mirrored = cut._replace(start=end - cut.size) if cut.axis in node.numbers("dimensions") else cut
+            return self._copy(node, cut, [self.take(x, mirrored)])
         if node.name == "reshape":
             inner = cut.reshaped(node.result.shape, x.shape)
             return inner and self._copy(node, cut, [self.take(x, inner)])

@@ -69,7 +69,7 @@ class Executable:
             self.check()
 
     def index_ranges(self) -> dict[str, range]:
-        with self._store.lock:
+        with self.store.lock:
             return index_ranges(self.function)
 
     def narrowest(self) -> np.dtype:

@@ -118,9 +118,8 @@ class FlaxModel:
         if positions.ndim == 1:
             x, self._caches[layer] = run_rows(x, cache, padding, positions)
         else:
-            alone = jax.vmap(run_rows)(
-                *jax.tree.map(lambda batch: jnp.expand_dims(batch, 1), (x, cache, padding)), positions
-            )
+            x, cache, padding = jax.tree.map(lambda batch: jnp.expand_dims(batch, 1), (x, cache, padding))
+            alone = jax.vmap(run_rows)(x, cache, padding, positions)
             x, self._caches[layer] = jax.tree.map(lambda batch: batch.squeeze(1), alone)
         return x
 

@@ -350,3 +350,13 @@ def test_the_real_bundles_generate_by_themselves(start, shared):
         with start(shared / "exports/llama2_tiny", execute_module=execute_module) as http:
             texts.append(generated(http, [5, 6], 10))
     assert texts[0] == texts[1]
+
+
+def test_a_token_outside_the_table_is_refused(start, tmp_path):
+    with start(save(tmp_path / "lookup.bin", lambda ids: jnp.asarray(WEIGHT)[ids], np.zeros(2, np.int32))) as http:
+        np.testing.assert_array_equal(
+            infer(http, "lookup", {"input_0": np.int32([3, 0])}).as_numpy("output_0"), WEIGHT[[3, 0]]
+        )
+        for token in (4, -1):
+            with pytest.raises(triton.InferenceServerException, match=f"holds {token}, but the table"):
+                infer(http, "lookup", {"input_0": np.int32([0, token])})

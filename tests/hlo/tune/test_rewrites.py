@@ -46,6 +46,7 @@ def test_tuned_spellings_give_what_jax_gives(tmp_path, group):
     assert max(errors) < 2e-5, errors
 
 
+@pytest.mark.slow
 def test_between_convolutions_the_channels_stay_last(tmp_path):
     for index, function in enumerate((spellings.residual_block, spellings.joined_branches)):
         case = Case(tmp_path / str(index), function)

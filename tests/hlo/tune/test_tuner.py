@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,9 @@ from tests.hlo.tune import spellings
 from tests.hlo.tune.bundles import Case, outputs, tuned
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
+
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def two_layers(w, x):
@@ -56,7 +60,9 @@ def drop_biases(graph, scope):
     return editor.finish()
 
 
-@pytest.mark.parametrize(("fault", "reason"), [(drop_biases, "changes its results"), (lambda *_: 1 / 0, "fails on it")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [(drop_biases, "changes its results"), slow(lambda *_: 1 / 0, "fails on it")]
+)
 def test_a_faulty_rewrite_is_named_and_the_original_runs(case, store, monkeypatch, caplog, fault, reason):
     monkeypatch.setattr(draft, "REWRITES", [*draft.REWRITES[:-2], Rewrite("faulty", fault), *draft.REWRITES[-2:]])
     monkeypatch.setattr(logging.getLogger("hloserve"), "propagate", True)
@@ -145,7 +151,7 @@ def compressed_weights():
     }
 
 
-@pytest.mark.parametrize("form", compressed_weights())
+@pytest.mark.parametrize("form", ["palette", "nibbles", slow("palettes"), slow("bytes"), slow("bfloat16")])
 def test_compressed_weights_stay_small_and_exact(tmp_path, store, form):
     weights, expand, bits = compressed_weights()[form]
     x = np.random.default_rng(1).standard_normal((3, 256), np.float32)
@@ -157,7 +163,9 @@ def test_compressed_weights_stay_small_and_exact(tmp_path, store, form):
 
 
 @pytest.mark.parametrize("on_kernels", [True, False])
-@pytest.mark.parametrize(("quant", "bits", "least", "most"), [("q8_0", 9.5, 2e-3, 2e-2), ("bf16", 16.5, 5e-4, 5e-3)])
+@pytest.mark.parametrize(
+    ("quant", "bits", "least", "most"), [("q8_0", 9.5, 2e-3, 2e-2), slow("bf16", 16.5, 5e-4, 5e-3)]
+)
 def test_quantising_shrinks_the_weights_and_tells_its_error(
     tmp_path, store, monkeypatch, on_kernels, quant, bits, least, most
 ):
@@ -179,6 +187,7 @@ def test_without_the_kernels_batch_norm_is_still_folded(tmp_path, monkeypatch):
     assert not any(word in run.compiled_text(case.inputs) for word in ("rsqrt", "hloserve"))
 
 
+@pytest.mark.slow
 def test_a_module_in_16_bits_comes_closer_to_the_exact_result(tmp_path):
     def layer(w, x, dtype=jnp.bfloat16):
         y, weight = (each.astype(jnp.bfloat16).astype(dtype) for each in (x(6, 96), w(96, 64)))
@@ -206,6 +215,7 @@ def test_every_size_shares_one_packed_weight_and_a_request_may_replace_it(tmp_pa
     assert relative_error(outputs(run({"input_0": x[:13], "input_1": x}))[0], x[:13] @ x) < 1e-5
 
 
+@pytest.mark.slow
 def test_run_quantises_the_inputs_that_are_weights(tmp_path):
     x, weight = np.ones((64, 64), np.float32), np.ones((64, 64), np.float32)
     (file := tmp_path / "product.mlir").write_text(jax.jit(jnp.matmul).lower(x, weight).as_text())

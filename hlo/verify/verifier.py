@@ -182,6 +182,7 @@ def _as_nearest_family(dump: Dump, binding: Binding, report: Report) -> Report |
         measured = measure_model(report.binding, thorough=True)
         if not differences(question.target(report.binding, measured).spec, report.binding.signature.config):
             return None
+        other.measured = measured
         _check(dump, binding, question, other)
     return other if other.measured else None
 

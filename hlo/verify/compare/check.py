@@ -25,7 +25,7 @@ from model.errors import InputError
 def check(binding: Binding, question: Question, report: Report, start: int = 0) -> Binding:
     """Fills in the report. Raises MismatchError at a finding, and InputError if the module cannot be checked."""
     likeliest = replace(binding, signature=next(candidate_conventions(binding, start)))
-    measured = report.measured = measure_model(likeliest, thorough=not question.is_about_llama)
+    measured = report.measured = report.measured or measure_model(likeliest, thorough=not question.is_about_llama)
     report.family, spec = question.target(likeliest, measured)
     binding = aimed(binding, spec)
     misfits = find_misfits(binding, "a Llama" if question.is_about_llama else a_family(report.family))

@@ -12,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from hlo.diff.probes import uniform
+from hlo.ir.graph import Value
+from hlo.ir.passes.widen import wider
 from hlo.verify.recognise.bench import Bench, results_of, shortest, softmax_input
 from hlo.verify.recognise.bind import Binding, aimed
 from hlo.verify.recognise.blocks import Block
@@ -22,6 +25,7 @@ from model.spec import LayerSpec, ModelSpec, Routing, usual_score_scale
 
 # For an epsilon that is an argument. A layer that has a usual value written into it must not pass by luck.
 ODD_EPSILON = 3.7e-5
+_SAMPLE = 1 << 18  # Elements that are enough to tell whether a mixture has changed.
 _GELU_OF_ONE = 0.8412
 _SMALL, _LARGE = 2.0**-16, 2.0**20
 
@@ -135,12 +139,12 @@ def _measure_block(bench: Bench, block: Block, layer: LayerSpec, thorough: bool)
     return found
 
 
-def _scale_and_cap(bench: Bench, block: Block, role: str, output: Any) -> tuple[float, float | None]:
+def _scale_and_cap(bench: Bench, block: Block, role: str, output: Value) -> tuple[float, float | None]:
     small, large = (bench.peak(output, results_of(block[role], each)) for each in (_SMALL, _LARGE))
     return small / _SMALL, large if large / _LARGE < small / _SMALL / 2 else None
 
 
-def _normed(bench: Bench) -> Any:
+def _normed(bench: Bench) -> Value:
     """What the stage's first projection takes."""
     return bench.binding.flow.fed_operand(bench.stage.blocks[0].first)
 
@@ -164,17 +168,16 @@ def _epsilon(bench: Bench) -> float | None:
 
 def _routing(bench: Bench, block: Block, routing: Routing) -> Routing:
     """Lowers the scores of the worst experts. While none of them is a chosen one, the mixture keeps its direction."""
-    random, downs = np.random.default_rng(0), [x for role, x in block.products.items() if role.name == "expert_down"]
+    downs = [x for role, x in block.products.items() if role.name == "expert_down"]
     nodes = [node for role, product in block.products.items() if role.name != "router" for node in product.nodes]
-    injected = {node.result: random.standard_normal(node.result.shape) for node in nodes}
+    injected = {node.result: uniform(index, wider(node.result.type, np.float64), 1) for index, node in enumerate(nodes)}
     outputs = [bench.stage.output[0], bench.input_of(downs[0])]
 
     @cache
     def mixtures(kept: int) -> list[np.ndarray]:
         ranks = np.arange(routing.experts)
-        return bench.run(
-            outputs, injected | results_of(block["router"], -ranks / routing.experts - 5 * (ranks >= kept))
-        )
+        scores = results_of(block["router"], -ranks / routing.experts - 5 * (ranks >= kept))
+        return [each.ravel()[:: 1 + each.size // _SAMPLE] for each in bench.run(outputs, injected | scores)]
 
     def is_unchanged(kept: int, *, but_for_size: bool = True) -> bool:
         pairs = zip(mixtures(kept), mixtures(routing.experts), strict=True)
@@ -182,5 +185,8 @@ def _routing(bench: Bench, block: Block, routing: Routing) -> Routing:
             np.allclose(x * (np.abs(y).sum() / np.abs(x).sum() if but_for_size and x.any() else 1), y) for x, y in pairs
         )
 
-    chosen = 1 + bisect_left(range(1, routing.experts), True, key=is_unchanged)
+    enough = 1  # Few are chosen, so the search starts from below.
+    while enough < routing.experts and not is_unchanged(enough):
+        enough *= 2
+    chosen = bisect_left(range(routing.experts), True, enough // 2 + 1, min(enough, routing.experts), key=is_unchanged)
     return replace(routing, chosen=chosen, renormalise=is_unchanged(chosen, but_for_size=False))

@@ -125,12 +125,9 @@ def test_a_layer_that_is_skipped_is_not_a_smaller_llama():
 
 
 def test_a_wrong_operand_is_placed_by_the_value_that_nothing_uses():
-    text = dump_text("xla_prefill")
-    earlier, _, _, mixed = re.findall(
-        r"(%\d+) = stablehlo.reshape %\d+ : \(tensor<2x6x32xf32>\) -> tensor<12x32xf32>", text
-    )[:4]
-    text, line = edit(text, rf"dot_general {mixed},", f"dot_general {earlier},", 0)
-    assert verify_text(text).first_mismatch.line == line
+    text, line = edit(dump_text("xla_real_tables"), r"%97 = stablehlo.reshape %96", "%97 = stablehlo.reshape %46", 0)
+    finding = verify_text(text).first_mismatch
+    assert (finding.line, "nothing uses the result" in finding.message) == (line, True)
 
 
 def test_a_new_epsilon_everywhere_is_another_llama():

@@ -204,7 +204,7 @@ def test_the_verifier_does_not_take_another_familys_weights_for_a_llamas(tiny, t
     """Granite's tensors have a Llama's names and shapes."""
     hloserve("export", tiny.folder, tmp_path / "out", "--length", 4, "--max-context", 8)
     models.save_tiny(tmp_path / "granite", "granite", attention_multiplier=0.25, residual_multiplier=0.5)
-    with pytest.raises(InputError, match="differs from one in residual_scale"):
+    with pytest.raises(InputError, match="residual_scale is 1 in the module, but"):
         Engine(tmp_path / "out", weights=tmp_path / "granite")
 
 

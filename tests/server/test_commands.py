@@ -36,10 +36,10 @@ def run(*command):
 
 @pytest.mark.parametrize(
     ("dump", "status", "verdict"),
-    [("xla_prefill", 0, "match"), ("hf_gpt2", 1, "mismatch"), ("hf_phi3_fused", 2, "error")],
+    [("xla_prefill", 0, "match"), ("hf_gpt2", 1, "mismatch"), (None, 2, "error")],
 )
 def test_verify(dump, status, verdict):
-    Path("dump.mlir").write_text(dump_text(dump))
+    Path("dump.mlir").write_text(dump_text(dump) if dump else "func.func @main() { return }")
     result = run(sys.executable, "-m", "hlo.verify", "dump.mlir", "--json", "--emit", "out.mlir")
     assert (result.returncode, json.loads(result.stdout)["verdict"]) == (status, verdict)
     assert Path("out.mlir").exists() == (status == 0)

@@ -107,6 +107,7 @@ def test_many_rows(run_tiles):
         np.testing.assert_allclose(mixed, weights / weights.sum(axis=1, keepdims=True) @ out, atol=5e-6)
 
 
+@pytest.mark.slow
 def test_the_handlers_under_address_sanitizer(build):
     require("cmake", "g++")
     as_calls = "--param=asan-instrumentation-with-call-threshold=0"  # Inline checks take four times as long to compile.

@@ -213,7 +213,7 @@ def test_options_that_would_do_nothing_are_refused(start, tmp_path, settings, me
 def test_generate_answers_with_the_reason(http):
     reply = http.post("/generate", json={"inputs": [1]})
     assert reply.status_code == 422
-    assert "dense.bin did not verify. CANNOT CHECK: no argument is looked up" in reply.json()["error"]
+    assert "dense.bin did not verify. CANNOT CHECK: no matrix is looked up" in reply.json()["error"]
 
 
 def test_the_key_guards_models_and_not_health(start, tmp_path):
@@ -339,7 +339,7 @@ def test_a_function_does_not_take_another_modules_name(start, tmp_path):
 def test_the_real_bundles_generate_by_themselves(start, shared):
     case = np.load(shared / "exports/hf_gpt2_tiny.io.npz")
     with start(shared / "exports/hf_gpt2_tiny") as http:
-        assert "MISMATCH" in http.post("/generate", json={"inputs": [1]}).json()["error"]
+        assert "of no known family" in http.post("/generate", json={"inputs": [1]}).json()["error"]
     with start(shared / "exports/hf_gpt2_tiny", execute_module=True) as http:
         assert [generated(http, case["input_0"][0, :n], 1)[0] for n in range(1, 12)] == case["output_0"][0, :11].argmax(
             1

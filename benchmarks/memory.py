@@ -47,7 +47,7 @@ def random_checkpoint(name: str, cache: Path) -> Path:
 def measure(label: str, bare: int, source: object, context: int, output: int, *options: object) -> None:
     """Eight clients fill the whole cache."""
     arguments = [source, "--max-batch", 8, "--max-context", context, *options]
-    command = [sys.executable, "-c", "from server.cli import main; main()", "plan", "--json", *map(str, arguments)]
+    command = [sys.executable, "-c", "from server.cli.app import main; main()", "plan", "--json", *map(str, arguments)]
     plan = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     with servers.hloserve(*arguments) as server:
         seconds = server.time_batch(servers.random_prompts(random.Random(0), 8, context - output), output)

@@ -1,5 +1,5 @@
 from hlo import command
-from server.cli import serve
+from server.cli.serve import serve
 
 app = command.new_app()
 app.command()(serve)

@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 from typer.testing import CliRunner
 
-from server.cli import create_cli
+from server.cli.app import create_cli
 
 
 def hloserve(*arguments):

@@ -13,8 +13,8 @@ import transformers
 from server.api.service import Service
 from server.engine.options import Options
 from server.engine.peers import find_peers
-from server.load import load
-from server.settings import Settings
+from server.launch.load import load
+from server.launch.settings import Settings
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 SCRIPTS = [

@@ -14,8 +14,8 @@ from server.encoders.loop import EncoderLoop
 from server.encoders.served import ServedEncoder
 from server.engine.engine import Engine
 from server.engine.loop import Loop
+from server.engine.options import INFER_TIMEOUT
 from server.modules.served import ModuleMetrics, ServedModel
-from server.settings import Settings
 
 STOPPING = "the server is stopping"
 
@@ -53,7 +53,7 @@ class Service:
     is_loaded: bool = False
     is_draining: bool = False
     requests_in_flight: int = 0
-    infer_timeout: float = Settings.infer_timeout
+    infer_timeout: float = INFER_TIMEOUT
     is_one_of_many: bool = False  # Replicas.
     device: str = ""
     engine: Engine | None = None

@@ -12,6 +12,7 @@ Quant = Literal["q8_0", "q4_0"]
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BATCH = 16
+INFER_TIMEOUT = 120  # Seconds that one run of a module may take.
 _LIMITS = {
     "max_batch": (1, 1024),
     "max_context": (2, 2**24),

@@ -14,7 +14,7 @@ from model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 
-CONVERT = "import sys; from server.cli import main; {}; sys.argv[1:1] = ['convert']; main()"
+CONVERT = "import sys; from server.cli.app import main; {}; sys.argv[1:1] = ['convert']; main()"
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_ctrl_c_ends_a_command_inside_xla():
 
 def test_ctrl_c_while_writing_leaves_nothing(tiny):
     interrupt = "import os, checkpoints.formats.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 2)"
-    script = f"from server.cli import main; {interrupt}; main()"
+    script = f"from server.cli.app import main; {interrupt}; main()"
     command = [sys.executable, "-P", "-c", script, "convert", tiny.folder, "new/out"]
     assert subprocess.run([*HEEDING_CTRL_C, *command], timeout=200).returncode == 130
     assert list(Path("new").iterdir()) == []

@@ -100,5 +100,5 @@ def test_a_server_batches_quantises_and_starts_from_the_cache(tmp_path):
 
 
 def test_a_server_of_modules_does_not_wait_for_flax():
-    script = "import sys, server.cli, server.serve; sys.exit('flax' in sys.modules)"
+    script = "import sys, server.cli.app, server.launch.http; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

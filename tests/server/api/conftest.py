@@ -6,8 +6,8 @@ import pytest
 
 from server import Engine
 from server.api.service import Service
-from server.serve import http_server, listen
-from server.settings import Settings
+from server.launch.http import http_server, listen
+from server.launch.settings import Settings
 from tests import models
 from tests.server.scripted import Scripted, build_tokenizer
 

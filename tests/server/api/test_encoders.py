@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from model.errors import InputError
 from model.kernels.cpu import instruction_sets
 from server.encoders import loop
-from server.serve import finish_requests
+from server.launch.http import finish_requests
 from tests import encoders, models
 from tests.commands import hloserve
 from tests.encoders import SCRIPTS, loaded

@@ -29,9 +29,9 @@ from server.api import connections, preparing, tensor_json, uploads
 from server.api.service import Service
 from server.engine.grammar import GrammarCompiler
 from server.engine.peers import find_peers
-from server.load import load
-from server.serve import finish_requests
-from server.settings import Settings
+from server.launch.http import finish_requests
+from server.launch.load import load
+from server.launch.settings import Settings
 from tests.commands import server_process
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -16,8 +16,8 @@ from model.errors import InputError
 from server.api.service import Service
 from server.engine.options import Options
 from server.engine.peers import find_peers
-from server.load import load
-from server.settings import Settings
+from server.launch.load import load
+from server.launch.settings import Settings
 from tests import models
 from tests.hlo import encoders
 from tests.hlo.coreml import programs

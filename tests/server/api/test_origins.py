@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from model.errors import InputError
-from server.settings import read_origin
+from server.launch.settings import read_origin
 
 BODY = '{"inputs": "a", "parameters": {"max_new_tokens": 1}}'
 

@@ -22,11 +22,11 @@ from server.engine.module_runner import ModuleRunner
 from server.engine.peers import Peers
 from server.engine.startup import free_memory, start_runner
 from server.engine.timeshare import Timeshare
+from server.launch.planning import AnyCheckpoint, open_checkpoints, plan_server
+from server.launch.settings import Settings
+from server.launch.sources import open_sources
 from server.modules.register import make_models
 from server.modules.verdicts import Verdict, recall_verdict, remember_verdict
-from server.planning import AnyCheckpoint, open_checkpoints, plan_server
-from server.settings import Settings
-from server.sources import open_sources
 
 if TYPE_CHECKING:
     from hlo.verify.source import VerifiedModule

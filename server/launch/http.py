@@ -23,8 +23,8 @@ from server.api.service import STOPPING, Service
 from server.engine.peers import ClusterPeers, find_peers
 from server.engine.request import UnavailableError
 from server.engine.startup import start_runner
-from server.load import load
-from server.settings import Settings
+from server.launch.load import load
+from server.launch.settings import Settings
 
 logger = logging.getLogger("hloserve")
 

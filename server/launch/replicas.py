@@ -21,10 +21,10 @@ from server.api.app import create_app
 from server.api.service import Service
 from server.engine.options import DEFAULT_BATCH
 from server.engine.peers import find_peers
-from server.load import load, open_served_checkpoints
-from server.serve import announce, announce_address, finish_requests, listen
-from server.settings import Settings
-from server.sources import open_sources
+from server.launch.http import announce, announce_address, finish_requests, listen
+from server.launch.load import load, open_served_checkpoints
+from server.launch.settings import Settings
+from server.launch.sources import open_sources
 
 logger = logging.getLogger("hloserve")
 

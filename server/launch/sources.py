@@ -10,7 +10,7 @@ from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
 from hlo.run.model import with_fixed_inputs
 from model.errors import InputError, about
-from server.settings import Settings
+from server.launch.settings import Settings
 
 
 class Sources(NamedTuple):

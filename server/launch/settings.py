@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hlo.run.tune.options import Tuning
 from model.errors import InputError
 from server import logs
-from server.engine.options import Cluster, Options
+from server.engine.options import INFER_TIMEOUT, Cluster, Options
 
 _LONGEST_TIMEOUT = 1_000_000  # Seconds.
 
@@ -26,7 +26,7 @@ class Settings:
     port: int = 8000
     api_key: str | None = None
     allowed_origins: tuple[str, ...] = ()
-    infer_timeout: float = 120
+    infer_timeout: float = INFER_TIMEOUT
     drain_timeout: float = 25  # Inside the 30 seconds that Kubernetes allows by default.
     log_level: logs.Level = "info"
     log_format: logs.Format = "text"

@@ -1,0 +1,61 @@
+"""`hloserve plan`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from hlo.command import DeviceOption, WeightsOption
+from server.cli.options import (
+    DtypeOption,
+    MaxBatch,
+    MaxContext,
+    QuantOption,
+    RevisionOption,
+    TensorParallel,
+    sources_or_default,
+)
+from server.engine.options import DEFAULT_SOURCE, Options
+
+
+def plan(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SOURCE]...", help="The models of one server.", show_default=DEFAULT_SOURCE),
+    ] = None,
+    weights: WeightsOption = None,
+    revision: RevisionOption = None,
+    quant: QuantOption = None,
+    dtype: DtypeOption = None,
+    max_batch: MaxBatch = None,
+    max_context: MaxContext = None,
+    device: DeviceOption = None,
+    tensor_parallel: TensorParallel = 1,
+    device_memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", min=0, max=1e6, help="Plan for devices of this size, which need not be here."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as one JSON object, in bytes.")] = False,
+) -> None:
+    """Show the memory that serving would take, without loading the weights."""
+    from checkpoints.files import local_path
+    from hlo.formats.sources import is_program
+    from hlo.verify.source import open_source
+    from server.launch.planning import open_checkpoints, plan_ahead
+
+    options = Options(
+        quant=quant,
+        dtype=dtype,
+        device=device,
+        tensor_parallel=tensor_parallel,
+        max_batch=max_batch,
+        max_context=max_context,
+    )
+    named = sources_or_default(sources)
+    modules = [each for each in named if is_program(local_path(each))] or named[: bool(weights)]
+    checkpoints = open_checkpoints([each for each in named if each not in modules], revision, needs_weights=False)
+    checkpoints += [open_source(each, weights, revision=revision) for each in modules]
+    made = plan_ahead(checkpoints, options, None if device_memory is None else int(device_memory * 1e9))
+    typer.echo(json.dumps(made.summary()) if as_json else made.describe())
+    if made.shortfall and not as_json:
+        typer.echo(f"\nServing would be refused: {made.shortfall}")

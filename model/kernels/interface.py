@@ -1,9 +1,10 @@
 """What the model and the server ask of a set of kernels. Activations are float32 throughout."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from model.weights.adapters import LowRank, Selection
 from model.weights.packed import Matrix
 
 Cache = TypeVar("Cache")
+KernelName = Literal["attention", "products"]  # The parts of a set that are checked, and may fail, one by one.
 
 
 class Norm(NamedTuple):
@@ -91,10 +93,14 @@ class Attend(Protocol[Cache]):
 
 
 class Kernels(ABC):
+    """The attention and the linear layers for one kind of device, with the layouts that they read."""
+
     name: str
     # If so, the defaults are bfloat16 and long steps, and tokens are chosen without waiting for the host.
     is_accelerated = False
     packs_floats = False  # Quantised matrices are always packed.
+    tiles_weights = False  # Whether quantised matrices and experts are a `TiledMatrix`, in place of a `PackedMatrix`.
+    quantises_cache = False  # Whether `empty_cache` and `attention` take a q8_0 cache.
     compiler_options: Mapping[str, Any] = MappingProxyType({})  # For a step that uses these kernels.
 
     @abstractmethod
@@ -116,6 +122,17 @@ class Kernels(ABC):
     def empty_cache(self, spec: ModelSpec, pages: int, dtype: np.dtype) -> jax.Array:
         return jnp.zeros(self.cache_shape(spec, pages), dtype)
 
+    def page_bytes(self, spec: ModelSpec, dtype: np.dtype) -> int:
+        """The size of one page of one layer's KV cache."""
+        return math.prod(self.cache_shape(spec, 1)) * dtype.itemsize
+
     def attention_bytes(self, spec: ModelSpec, limits: Limits) -> int:
-        """Of temporaries that grow with the context."""
+        """The size of the temporaries of one layer's attention."""
         return 0
+
+    def fallback(self, failed: Collection[KernelName]) -> "Kernels | None":
+        """The kernels to try next, given those that failed the self-check. None if only plain XLA is left.
+
+        They read the same weights. Their KV cache may have another layout, and is no larger.
+        """
+        return None

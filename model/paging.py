@@ -5,8 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PAGE = 16  # Slots in a page; kPage in kernels/native/isa.h.
+Q8_0_CACHE = np.dtype(np.int8)  # As the type of a cache, it means blocks of 32 codes with a float16 scale.
+
+
+def cache_name(dtype: np.dtype) -> str:
+    return "q8_0" if dtype == Q8_0_CACHE else dtype.name
 
 
 def pages_for(tokens: int) -> int:

@@ -2,7 +2,8 @@
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import resources
@@ -14,10 +15,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from model.kernels.calls import Call
-from model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
-from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
+from model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear, Norm, Projection, Residual
+from model.paging import PAGE, Q8_0_CACHE, Limits, Step, StepShape, whole_table_shapes
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
 from model.weights.adapters import Selection
+from model.weights.formats import BLOCK
 from model.weights.packed import Matrix, PackedMatrix
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
@@ -53,12 +55,17 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 class CpuKernels(Kernels):
     packs_floats = True
+    quantises_cache = True
     # Little is left for XLA to compute, and its threads would only take cores from ours.
     compiler_options = MappingProxyType({"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.instruction_set, self.threads = instruction_set, threads
         self.name = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
+
+    def fallback(self, failed: Collection[KernelName]) -> Kernels | None:
+        slower = instruction_sets()[instruction_sets().index(self.instruction_set) + 1 :]
+        return CpuKernels(slower[0], self.threads) if slower else None
 
     def step_shapes(self, limits: Limits) -> list[StepShape]:
         return whole_table_shapes(limits, ())  # Rows past the live count cost nothing.
@@ -101,9 +108,18 @@ class CpuKernels(Kernels):
     def cache_shape(self, spec: ModelSpec, pages: int) -> tuple[int, ...]:
         return pages, spec.kv_heads, 2, PAGE * (spec.head_dim + -spec.head_dim % _VECTOR)
 
+    def page_bytes(self, spec: ModelSpec, dtype: np.dtype) -> int:
+        return math.prod(self._cache_type(spec, 1, dtype).shape) * dtype.itemsize
+
     def empty_cache(self, spec: ModelSpec, pages: int, dtype: np.dtype) -> jax.Array:
-        shape = jax.ShapeDtypeStruct(self.cache_shape(spec, pages), dtype)
-        return cast(jax.Array, jax.ffi.ffi_call("hloserve_reserve", shape)())
+        return cast(jax.Array, jax.ffi.ffi_call("hloserve_reserve", self._cache_type(spec, pages, dtype))())
+
+    def _cache_type(self, spec: ModelSpec, pages: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        """The layouts are described at HeadPages in native/isa.h."""
+        if dtype != Q8_0_CACHE:
+            return jax.ShapeDtypeStruct(self.cache_shape(spec, pages), dtype)
+        blocks, block_bytes = math.ceil(spec.head_dim / BLOCK), BLOCK + np.dtype(np.float16).itemsize
+        return jax.ShapeDtypeStruct((pages, spec.kv_heads, 2, PAGE * blocks * block_bytes), dtype)
 
 
 @dataclass(frozen=True)

@@ -31,3 +31,11 @@ def random_tensor(rng, name, rows, columns):
 def random_matrix(rng, name, rows, columns):
     tensor, values = random_tensor(rng, name, rows, columns)
     return PackedMatrix(jnp.asarray(pack_tiles(tensor)), tensor.format, rows, columns), values
+
+
+def through_q8_0(x, scale_type=np.float16):
+    """What is left of x in blocks of 32 codes with a scale of this type, as float64."""
+    blocks = x.astype(np.float32).reshape(-1, 32)
+    raw = gguf.quantize(blocks, gguf.GGMLQuantizationType.Q8_0)
+    scales = (np.abs(blocks).max(axis=1, keepdims=True) / 127).astype(scale_type)
+    return (raw[:, 2:].view(np.int8) * scales.astype(float)).reshape(x.shape)

@@ -1,6 +1,9 @@
 // Paged attention as an XLA custom call: RoPE, the cache write and the read, in place.
 #include <sys/mman.h>
 
+#include <atomic>
+#include <cmath>
+
 #include "handler.h"
 
 namespace hloserve {
@@ -10,23 +13,11 @@ using Indices = ffi::Buffer<ffi::S32, 1>;
 using PageTable = ffi::Buffer<ffi::S32, 2>;
 using Rotations = ffi::Buffer<ffi::C64, 2>;  // [tokens][pairs that turn]
 
-// Consecutive (token, query head) pairs that belong to one sequence and one KV head.
-struct Span {
-  int64_t first;
-  int rows;
-};
-
-std::vector<Span> cut_into_spans(const int32_t* sequences, const int32_t* positions, int64_t tokens, int64_t sharing,
-                                 int64_t longest) {
-  std::vector<Span> spans;
-  for (int64_t begin = 0, end = 1; begin < tokens; begin = end++) {
-    while (end < tokens && sequences[end] == sequences[begin] && positions[end] == positions[end - 1] + 1) ++end;
-    for (int64_t row = begin * sharing; row < end * sharing; row += longest) {
-      spans.push_back({row, static_cast<int>(std::min(longest, end * sharing - row))});
-    }
-  }
-  return spans;
-}
+// A context is cut into segments of this many slots, which threads can share. Every query's is cut at the same places,
+// whether or not they do. A sliding window is one segment: its positions count from a page that depends on the step.
+constexpr int kSegment = 256;
+constexpr int64_t kTasksForEachThread = 4;  // With fewer, the last task to finish leaves the other threads idle for long.
+constexpr int64_t kStoresInTask = 32;       // Of one head of one token.
 
 // Multiplies a head by `scale`, and the adjacent pairs of its first `turned` elements by complex numbers too.
 void rotate(const float* x, const float* rotation, int turned, int head_dim, float scale, float* out) {
@@ -37,12 +28,176 @@ void rotate(const float* x, const float* rotation, int turned, int head_dim, flo
   }
 }
 
+// Turns each block by the same orthogonal matrix, a Hadamard one. That changes no product of a query and a key, and it
+// spreads the few large elements that keys have, which would leave the rest of their block with few levels in q8_0.
+void spread_outliers(float* x, int width) {
+  for (float* block = x; block < x + width; block += kBlock) {
+    float halves[kBlock];
+    _Pragma("GCC unroll 5") for (int size = 1; size < kBlock; size *= 2) {
+      for (int i = 0; i < kBlock / 2; ++i) {
+        halves[2 * i] = block[i] + block[i + kBlock / 2];
+        halves[2 * i + 1] = block[i] - block[i + kBlock / 2];
+      }
+      std::copy_n(halves, kBlock, block);
+    }
+    for (int i = 0; i < kBlock; ++i) block[i] *= 1 / std::sqrt(float{kBlock});
+  }
+}
+
+// Consecutive (token, query head) pairs that belong to one sequence and one KV head.
+struct Span {
+  int64_t first;
+  int rows;
+  int segments;           // Of its last row, which has the most.
+  int64_t first_segment;  // Counted over all the spans.
+};
+
+// One layer's attention in one step.
+struct Attention {
+  const Isa& isa;
+  int threads, window;
+  float scale, cap;
+  int64_t tokens, kv_heads, sharing;  // The last counts the query heads of a KV head.
+  int turned;                         // Elements of a head that RoPE turns.
+  const float *q, *k, *v, *rotations;
+  const int32_t *positions, *sequences;
+  HeadPages cache;  // The first head, with the first row of the page table.
+  int64_t table_columns;
+  float* out;
+
+  void write_cache() const {
+    const int64_t stores = kv_heads * tokens;
+    parallel_for(threads, ceil_div(stores, kStoresInTask), [&](int64_t task) {
+      thread_local Scratch scratch;
+      float *key = scratch.get<float>(2 * cache.width), *value = key + cache.width;
+      for (int64_t i = task * kStoresInTask; i < std::min(stores, (task + 1) * kStoresInTask); ++i) {
+        const int64_t head = i / tokens, token = i % tokens, start = (token * kv_heads + head) * cache.head_dim;
+        turn(k + start, token, 1.0f, key);
+        std::fill(std::copy_n(v + start, cache.head_dim, value), value + cache.width, 0.0f);
+        isa.store(pages_of(token, head), positions[token], key, value);
+      }
+    });
+  }
+
+  void read_cache() const {
+    const std::vector<Span> spans = cut_into_spans();
+    if (spans.empty()) return;
+    const int64_t count = spans.size(), segments = spans.back().first_segment + spans.back().segments;
+    int longest = 0;
+    for (const Span& span : spans) longest = std::max(longest, span.segments);
+    const int64_t segment_size = isa.query_group * partial_stride(cache.width);
+    if (threads == 1 || longest == 1 || kv_heads * segments >= kTasksForEachThread * threads * longest) {
+      return parallel_for(threads, kv_heads * count, [&](int64_t task) {
+        thread_local Scratch scratch;
+        const Span& span = spans[task % count];
+        Partial* partials = scratch.get<Partial>(span.segments * segment_size);
+        attend(task / count, span, 0, span.segments, partials);
+        merge(task / count, span, partials);
+      });
+    }
+    // A whole span would be too large a share of the work, so a task is one segment. The last of a span to finish merges them.
+    thread_local Scratch scratch;
+    Partial* all_partials = scratch.get<Partial>(kv_heads * segments * segment_size);
+    std::vector<std::atomic<int>> finished(kv_heads * count);
+    parallel_for(threads, kv_heads * segments, [&](int64_t task) {
+      const int64_t head = task / segments, index = task % segments;
+      const auto span = std::partition_point(spans.begin(), spans.end(), [index](const Span& each) { return each.first_segment <= index; }) - 1;
+      const int segment = static_cast<int>(index - span->first_segment);
+      Partial* partials = all_partials + (task - segment) * segment_size;
+      attend(head, *span, segment, segment + 1, partials);
+      if (++finished[head * count + (span - spans.begin())] == span->segments) merge(head, *span, partials);
+    });
+  }
+
+  std::vector<Span> cut_into_spans() const {
+    std::vector<Span> spans;
+    int64_t segments = 0;
+    for (int64_t begin = 0, end = 1; begin < tokens; begin = end++) {
+      while (end < tokens && sequences[end] == sequences[begin] && positions[end] == positions[end - 1] + 1) ++end;
+      for (int64_t row = begin * sharing; row < end * sharing; row += isa.query_group) {
+        const int rows = static_cast<int>(std::min<int64_t>(isa.query_group, end * sharing - row));
+        spans.push_back({row, rows, segments_of((row + rows - 1) / sharing), segments});
+        segments += spans.back().segments;
+      }
+    }
+    return spans;
+  }
+
+  // Fills in the segments from `begin` to `end` of a span's partials, which are [rows][segments].
+  void attend(int64_t head, const Span& span, int begin, int end, Partial* partials) const {
+    const int64_t first_token = span.first / sharing;
+    int lengths[kMaxGroup];
+    for (int r = 0; r < span.rows; ++r) lengths[r] = positions[(span.first + r) / sharing] + 1;
+    // Whole pages before the window are left out, so that every slot keeps its lane and the sums their order.
+    const int skipped = window ? std::max(0, lengths[0] - window) / kPage * kPage : 0;
+    const int slots = lengths[span.rows - 1] - skipped, longest = window ? slots : kSegment;
+    // Whole pairs of pages, plus one so that rows do not compete for the same cache sets.
+    const int64_t stride = (2 * ceil_div(longest, 2 * kPage) + 1) * kPage;
+    thread_local Scratch scratch;
+    QueryGroup group{span.rows, {}, 0, queries_of(head, span), scratch.get<float>(span.rows * stride), stride,
+                     nullptr, span.segments * partial_stride(cache.width), window, cap};
+    for (int segment = begin; segment < end; ++segment) {
+      const int first = skipped + segment * kSegment;
+      HeadPages pages = pages_of(first_token, head);
+      pages.table += first / kPage;
+      for (int r = 0; r < span.rows; ++r) group.lengths[r] = std::clamp(lengths[r] - first, 0, longest);
+      group.slots = lengths[span.rows - 1] - first;
+      group.out = partials + segment * partial_stride(cache.width);
+      isa.attend(pages, group);
+    }
+  }
+
+  void merge(int64_t head, const Span& span, const Partial* partials) const {
+    thread_local Scratch scratch;
+    float* mixed = scratch.get<float>(cache.width);
+    for (int r = 0; r < span.rows; ++r, partials += span.segments * partial_stride(cache.width)) {
+      isa.merge(partials, segments_of((span.first + r) / sharing), cache.width, mixed);
+      std::copy_n(mixed, cache.head_dim, out + start_of(head, span.first + r));
+    }
+  }
+
+  const void* queries_of(int64_t head, const Span& span) const {
+    thread_local Scratch float_scratch, quantised_scratch;
+    float* queries = float_scratch.get<float>(span.rows * cache.width);
+    for (int r = 0; r < span.rows; ++r) {
+      turn(q + start_of(head, span.first + r), (span.first + r) / sharing, scale, queries + r * cache.width);
+    }
+    if (cache.type != CacheType::kQ8_0) return queries;
+    const int blocks = cache.width / kBlock;
+    QuantisedBlock* quantised = quantised_scratch.get<QuantisedBlock>(blocks * span.rows);
+    for (int r = 0; r < span.rows; ++r) isa.quantise(Format::kQ8_0, queries + r * cache.width, blocks, quantised + r, span.rows);
+    return quantised;
+  }
+
+  // A query or a key, as it goes into the scores.
+  void turn(const float* x, int64_t token, float factor, float* turned_x) const {
+    rotate(x, rotations + token * turned, turned, cache.head_dim, factor, turned_x);
+    std::fill(turned_x + cache.head_dim, turned_x + cache.width, 0.0f);
+    if (cache.type == CacheType::kQ8_0) spread_outliers(turned_x, cache.width);
+  }
+
+  int segments_of(int64_t token) const { return window ? 1 : positions[token] / kSegment + 1; }
+
+  // Of a (token, query head) pair, in the queries and in the output.
+  int64_t start_of(int64_t head, int64_t row) const {
+    return ((row / sharing * kv_heads + head) * sharing + row % sharing) * cache.head_dim;
+  }
+
+  HeadPages pages_of(int64_t token, int64_t head) const {
+    HeadPages pages = cache;
+    pages.base += head * (cache.page_stride / kv_heads);
+    pages.table += sequences[token] * table_columns;
+    return pages;
+  }
+};
+
 bool pages_exist(const int32_t* sequences, const int32_t* positions, int64_t tokens, const PageTable& table,
                  int64_t pages) {
   const int64_t columns = table.dimensions()[1];
   for (int64_t t = 0; t < tokens; ++t) {
     if (sequences[t] < 0 || sequences[t] >= table.dimensions()[0]) return false;
     if (positions[t] < 0 || positions[t] >= columns * kPage) return false;
+    if (t + 1 < tokens && sequences[t + 1] == sequences[t] && positions[t + 1] > positions[t]) continue;  // It checks more.
     const int32_t* row = table.typed_data() + sequences[t] * columns;
     const auto exists = [pages](int32_t page) { return page >= 0 && page < pages; };
     if (!std::all_of(row, row + positions[t] / kPage + 1, exists)) return false;
@@ -50,74 +205,34 @@ bool pages_exist(const int32_t* sequences, const int32_t* positions, int64_t tok
   return true;
 }
 
-// The cache is [pages][KV heads][2][kPage * width], and `updated` is the same memory.
+// The cache is [pages][KV heads][2][kPage * width], with the scales' bytes too for q8_0. `updated` is the same memory.
 ffi::Error attend(int32_t isa_index, int32_t threads, int32_t window, float scale, float cap, Count live, Rows q, Rows k,
-                  Rows v, ffi::AnyBuffer cache, Rotations rotations, Indices position_buffer,
-                  Indices sequence_buffer, PageTable table, ffi::Result<Rows> out, ffi::Result<ffi::AnyBuffer> updated) {
+                  Rows v, ffi::AnyBuffer cache, Rotations rotations, Indices positions, Indices sequences,
+                  PageTable table, ffi::Result<Rows> out, ffi::Result<ffi::AnyBuffer> updated) {
   const int64_t tokens = *live.typed_data();
-  const int32_t *positions = position_buffer.typed_data(), *sequences = sequence_buffer.typed_data();
   if (!supported_isa(isa_index) || tokens > q.dimensions()[0] || cache.untyped_data() != updated->untyped_data() ||
-      !pages_exist(sequences, positions, tokens, table, cache.dimensions()[0])) {
+      !pages_exist(sequences.typed_data(), positions.typed_data(), tokens, table, cache.dimensions()[0])) {
     return ffi::Error::InvalidArgument("attention: a token's sequence, position or page is out of range");
   }
-  const Isa& isa = *supported_isa(isa_index);
-  const int width = static_cast<int>(cache.dimensions()[3] / kPage);
-  const int64_t kv_heads = cache.dimensions()[1], sharing = q.dimensions()[1] / k.dimensions()[1];
+  const ffi::DataType element = cache.element_type();
+  if (element != ffi::F32 && element != ffi::F16 && element != ffi::S8) {
+    return ffi::Error::InvalidArgument("attention: the cache must hold float32, float16 or q8_0");
+  }
+  const CacheType type = element == ffi::S8 ? CacheType::kQ8_0 : element == ffi::F16 ? CacheType::kFloat16 : CacheType::kFloat32;
+  const int64_t elements = cache.dimensions()[3] / kPage, kv_heads = cache.dimensions()[1];
+  const int width = static_cast<int>(type == CacheType::kQ8_0 ? elements / (kBlock + 2) * kBlock : elements);
   const int head_dim = static_cast<int>(k.dimensions()[1] / kv_heads), turned = static_cast<int>(2 * rotations.dimensions()[1]);
   if (turned > head_dim || head_dim > width || (turned && rotations.dimensions()[0] < tokens)) {
     return ffi::Error::InvalidArgument("attention: the heads, the cache and the rotations do not fit together");
   }
-  const bool is_half = cache.element_type() == ffi::F16;
-  const int64_t head_bytes = 2 * kPage * width * (is_half ? 2 : 4);
-
-  const auto pages_of = [&](int64_t token, int64_t head) {
-    return HeadPages{static_cast<uint8_t*>(updated->untyped_data()) + head * head_bytes,
-                     table.typed_data() + sequences[token] * table.dimensions()[1],
-                     kv_heads * head_bytes, head_dim, width, is_half};
-  };
-  const auto rotation_of = [&](int64_t token) {
-    return reinterpret_cast<const float*>(rotations.typed_data()) + token * turned;
-  };
-
-  parallel_for(threads, kv_heads, [&](int64_t head) {
-    thread_local Scratch scratch;
-    float* key = scratch.get<float>(2 * width);
-    float* value = key + width;
-    std::fill_n(key, 2 * width, 0.0f);
-    for (int64_t token = 0; token < tokens; ++token) {
-      const int64_t start = (token * kv_heads + head) * head_dim;
-      rotate(k.typed_data() + start, rotation_of(token), turned, head_dim, 1.0f, key);
-      std::copy_n(v.typed_data() + start, head_dim, value);
-      isa.store(pages_of(token, head), positions[token], key, value);
-    }
-  });
-
-  const std::vector<Span> spans = cut_into_spans(sequences, positions, tokens, sharing, isa.query_group);
-  const int64_t span_count = static_cast<int64_t>(spans.size());
-  parallel_for(threads, kv_heads * span_count, [&](int64_t task) {
-    const int64_t head = task / span_count;
-    const Span span = spans[task % span_count];
-    const auto token_of = [&](int r) { return (span.first + r) / sharing; };
-    const auto start_of = [&](int r) {
-      return ((token_of(r) * kv_heads + head) * sharing + (span.first + r) % sharing) * head_dim;
-    };
-    // Whole pages before the window are left out, so that every slot keeps its lane and the sums their order.
-    const int skipped = window ? std::max(0, positions[token_of(0)] + 1 - window) / kPage * kPage : 0;
-    HeadPages pages = pages_of(token_of(0), head);
-    pages.table += skipped / kPage;
-    // Whole pairs of pages, plus one so that rows do not compete for the same cache sets.
-    const int64_t stride = (2 * ceil_div(positions[token_of(span.rows - 1)] + 1 - skipped, 2 * kPage) + 1) * kPage;
-    thread_local Scratch scratch;
-    float* queries = scratch.get<float>(span.rows * (2 * width + stride));
-    float* mixed = queries + span.rows * width;
-    QueryGroup group{span.rows, {}, queries, mixed + span.rows * width, stride, mixed, window, cap};
-    for (int r = 0; r < span.rows; ++r) {
-      group.lengths[r] = positions[token_of(r)] + 1 - skipped;
-      rotate(q.typed_data() + start_of(r), rotation_of(token_of(r)), turned, head_dim, scale, queries + r * width);
-    }
-    isa.attend(pages, group);
-    for (int r = 0; r < span.rows; ++r) std::copy_n(mixed + r * width, head_dim, out->typed_data() + start_of(r));
-  });
+  const int64_t page_bytes = kv_heads * 2 * cache.dimensions()[3] * ffi::ByteWidth(element);
+  const HeadPages pages{static_cast<uint8_t*>(updated->untyped_data()), table.typed_data(), page_bytes, head_dim, width, type};
+  const Attention attention{*supported_isa(isa_index), threads, window, scale, cap,
+                            tokens, kv_heads, q.dimensions()[1] / k.dimensions()[1], turned,
+                            q.typed_data(), k.typed_data(), v.typed_data(), reinterpret_cast<const float*>(rotations.typed_data()),
+                            positions.typed_data(), sequences.typed_data(), pages, table.dimensions()[1], out->typed_data()};
+  attention.write_cache();
+  attention.read_cache();
   return ffi::Error::Success();
 }
 

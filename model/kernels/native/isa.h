@@ -19,7 +19,7 @@ struct QuantisedBlock {
   int8_t codes[kBlock];
   float scale;
   float total;         // Of the rounded activations, for formats that subtract a minimum.
-  int32_t offsets[2];  // One for each weight scale. Starting a sum from it takes the weights' zero point out.
+  int32_t starts[2];   // Of the integer sums, one for each weight scale. See scale_dots.
 };
 
 // One panel times a group of tokens.
@@ -34,26 +34,41 @@ struct Product {
   float* out;  // [tokens][kPanel]
 };
 
-// One KV head's pages for one sequence. A page holds keys [width][kPage], then values [kPage][width].
+enum class CacheType : int32_t { kFloat32, kFloat16, kQ8_0 };
+
+// One KV head's pages for one sequence. A page of floats holds keys [width][kPage], then values [kPage][width].
+// One of q8_0 holds the keys' codes [width / 4][kPage][4], the values' codes [kPage][width], and then the float16
+// scales of each, [width / kBlock][kPage].
 struct HeadPages {
   uint8_t* base;
   const int32_t* table;
   int64_t page_stride;  // In bytes.
   int head_dim;
-  int width;  // head_dim, rounded up to whole vectors.
-  bool is_half;
+  int width;  // head_dim, rounded up to whole vectors, or for q8_0 to whole blocks.
+  CacheType type;
 };
 
-// Queries that read the same KV head of the same sequence.
+// What a query makes of one segment of its context. The weighted sum of the values, float[width], follows it in memory.
+struct alignas(kLine) Partial {
+  float peak;   // The largest score,
+  float total;  // and the sum of the weights, each exp(score - peak).
+};
+
+// The Partials' worth of memory that one takes with its values.
+static constexpr int partial_stride(int width) { return 1 + width * sizeof(float) / sizeof(Partial); }
+
+// Queries that read the same KV head of the same sequence, and the segment of it that starts at the table's first page.
 struct QueryGroup {
   int rows;
   int lengths[kMaxGroup];  // Where the slots that each row sees end, in rising order.
-  const float* queries;    // [rows][width], rotated and scaled
+  int slots;               // That the table has, in this segment and after it. They may be prefetched.
+  const void* queries;     // Rotated and scaled: float [rows][width], or for q8_0 QuantisedBlock [blocks][rows].
   float* scores;           // [rows][score_stride], scratch
   int64_t score_stride;
-  float* out;      // [rows][width]
-  int window = 0;  // If not 0, a row sees only this many slots before its end.
-  float cap = 0;   // If not 0, the soft cap on the scores.
+  Partial* out;        // The first row's,
+  int64_t out_stride;  // and the Partials from there to the next row's.
+  int window = 0;      // If not 0, a row sees only this many slots before its end.
+  float cap = 0;       // If not 0, the soft cap on the scores.
 };
 
 // Rows of one of an adapter's two matrices, in bfloat16 if narrow and otherwise in float32.
@@ -73,6 +88,7 @@ struct Isa {
   void (*soft_cap)(float* x, int count, float cap);
   void (*store)(const HeadPages&, int position, const float* key, const float* value);
   void (*attend)(const HeadPages&, const QueryGroup&);
+  void (*merge)(const Partial* segments, int count, int width, float* out);          // A query's result.
   void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
   void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
   DenseIsa dense;

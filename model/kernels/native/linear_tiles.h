@@ -46,9 +46,20 @@ void quantise(Format format, const float* x, int64_t blocks, QuantisedBlock* out
     const uint32_t second = layout.subscales == 2 ? sum_lanes<uint32_t>(halves[1]) : 0;
     out->scale = largest * (1.0f / 127);
     out->total = out->scale * static_cast<int32_t>(sum);
-    out->offsets[0] = static_cast<int32_t>((second - sum) * zero_point);
-    out->offsets[1] = static_cast<int32_t>(-second * zero_point);
+    out->starts[0] = static_cast<int32_t>(load<uint32_t>(&kRounder) - (sum - second) * zero_point);
+    out->starts[1] = static_cast<int32_t>(load<uint32_t>(&kRounder) - second * zero_point);
   }
+}
+
+// Integer dot products times their weights' scales. A sum starts from the bits of kRounder, less what the weights' zero
+// point adds, and so it ends as the float kRounder + dot. A scale times kRounder is exact, so one fused multiply-add
+// both converts the sum and scales it.
+INLINE Floats scale_dots(Ints dots, Floats scales) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_DOTPROD)
+  return multiply_add((Floats)dots, scales, scales * -kRounder);
+#else
+  return ((Floats)dots - kRounder) * scales;
+#endif
 }
 
 // Both activations are x * sigmoid(y), since 1 + tanh(y / 2) is 2 * sigmoid(y).
@@ -106,7 +117,7 @@ INLINE void dot_quads(const uint8_t* codes, const QuantisedBlock* x, int part, I
   Ints partial[Tokens][Vectors] = {};
 #endif
   UNROLL for (int t = 0; t < Tokens; ++t) {
-    UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = splat(x[t].offsets[part]);
+    UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = splat(x[t].starts[part]);
   }
   UNROLL for (int i = 0; i < Quads; ++i) {
     const int quad = part * Quads + i;
@@ -146,7 +157,7 @@ INLINE void add_quantised_block(const uint8_t* tile, int block, int row, const Q
     UNROLL for (int v = 0; v < Vectors; ++v) {
       const Floats scales = factor(tile, part, v);
       UNROLL for (int t = 0; t < Tokens; ++t) {
-        sums[t][v] = multiply_add(__builtin_convertvector(dots[t][v], Floats), scales * x[t].scale, sums[t][v]);
+        sums[t][v] = multiply_add(scale_dots(dots[t][v], scales), splat(x[t].scale), sums[t][v]);
       }
       if constexpr (kLayout.has_minimums) {
         const Floats minimums = -factor(tile + header_bytes(F) / 2, part, v);

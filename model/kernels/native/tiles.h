@@ -12,7 +12,7 @@ namespace {
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQuantisedGroup <= kMaxGroup && kQueryGroup <= kMaxGroup);
   return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, gate, soft_cap,
-          store, attend, shrink, expand,
+          store, attend, merge, shrink, expand,
           {kLanes, multiply_strip<false>, multiply_strip<true>, decode, round_to_bytes, map_row, finish<>, attend_block, sum_window}};
 }
 

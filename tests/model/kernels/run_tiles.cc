@@ -57,20 +57,34 @@ void linear(const Isa& isa, Format format, int tiles, int tokens) {
   std::fwrite(out, sizeof(float), tokens * kPanel, stdout);
 }
 
-void attention(const Isa& isa, bool is_half, int width, int tokens) {
+void attention(const Isa& isa, CacheType type, int width, int tokens) {
   const float *q = read_array<float>(tokens * width), *k = read_array<float>(tokens * width), *v = read_array<float>(tokens * width);
-  const int pages = (tokens + kPage - 1) / kPage, page_bytes = 2 * kPage * width * (is_half ? 2 : 4);
+  const bool is_quantised = type == CacheType::kQ8_0;
+  const int pages = (tokens + kPage - 1) / kPage, blocks = width / kBlock;
+  const int page_bytes = 2 * kPage * (is_quantised ? width + 2 * blocks : width * (type == CacheType::kFloat16 ? 2 : 4));
   int32_t* table = guarded<int32_t>(pages);
   for (int i = 0; i < pages; ++i) table[i] = pages - 1 - i;
-  const HeadPages head{guarded<uint8_t>(pages * page_bytes), table, page_bytes, width, width, is_half};
+  const HeadPages head{guarded<uint8_t>(pages * page_bytes), table, page_bytes, width, width, type};
   for (int t = 0; t < tokens; ++t) isa.store(head, t, k + t * width, v + t * width);
   for (int first = 0, rows = 1; first < tokens; first += rows, rows = rows % isa.query_group + 1) {
     rows = std::min(rows, tokens - first);
-    const int stride = (first + rows + 2 * kPage - 1) / (2 * kPage) * 2 * kPage;
-    QueryGroup group{rows, {}, q + first * width, guarded<float>(rows * stride), stride, guarded<float>(rows * width)};
-    for (int r = 0; r < rows; ++r) group.lengths[r] = first + r + 1;
-    isa.attend(head, group);
-    std::fwrite(group.out, sizeof(float), rows * width, stdout);
+    auto* quantised = guarded<QuantisedBlock>(blocks * rows);
+    for (int r = 0; is_quantised && r < rows; ++r) isa.quantise(Format::kQ8_0, q + (first + r) * width, blocks, quantised + r, rows);
+    const void* queries = is_quantised ? static_cast<const void*>(quantised) : q + first * width;
+    constexpr int kSegment = 2 * kPage;
+    const int segments = (first + rows - 1) / kSegment + 1, stride = segments * partial_stride(width);
+    Partial* partials = guarded<Partial>(rows * stride);
+    for (int segment = 0; segment < segments; ++segment) {
+      HeadPages rest = head;
+      rest.table += segment * kSegment / kPage;
+      QueryGroup group{rows, {}, first + rows - segment * kSegment, queries, guarded<float>(rows * kSegment), kSegment,
+                       partials + segment * partial_stride(width), stride};
+      for (int r = 0; r < rows; ++r) group.lengths[r] = std::clamp(first + r + 1 - segment * kSegment, 0, kSegment);
+      isa.attend(rest, group);
+    }
+    float* out = guarded<float>(rows * width);
+    for (int r = 0; r < rows; ++r) isa.merge(partials + r * stride, (first + r) / kSegment + 1, width, out + r * width);
+    std::fwrite(out, sizeof(float), rows * width, stdout);
   }
 }
 
@@ -110,7 +124,7 @@ int main(int, char** arguments) {
   const int kind = std::atoi(arguments[2]), size = std::atoi(arguments[3]), tokens = std::atoi(arguments[4]);
   if (arguments[1][0] == 'l') linear(isa, Format{kind}, size, tokens);
   else if (arguments[1][0] == 'm') many_rows(isa.dense, Storage{kind}, size, tokens);
-  else attention(isa, kind, size, tokens);
+  else attention(isa, CacheType{kind}, size, tokens);
   const auto is_intact = [](auto guard) { return std::all_of(guard.first, guard.second, [](uint8_t b) { return b == 0xff; }); };
   return std::all_of(guards.begin(), guards.end(), is_intact) ? 0 : 4;
 }

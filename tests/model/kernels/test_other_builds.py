@@ -17,7 +17,7 @@ from model.kernels.cpu import instruction_sets
 from model.weights import strips
 from model.weights.formats import FORMATS
 from model.weights.packed import pack_tiles
-from tests.model.quantised import random_tensor
+from tests.model.quantised import random_tensor, through_q8_0
 
 ROOT = Path(__file__).parents[3]
 ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
@@ -84,10 +84,15 @@ def test_linear(run_tiles):
 
 
 def test_attention(run_tiles):
-    for is_half, width, tokens in [(0, 16, 1), (0, 80, 49), (1, 64, 33), (1, 48, 47)]:
+    caches = ["float32", "float16", "q8_0"]
+    cases = [("float32", 16, 1), ("float32", 80, 49), ("float16", 64, 33), ("float16", 48, 47), ("q8_0", 96, 70)]
+    for cache, width, tokens in cases:
         q, k, v = np.random.default_rng(0).standard_normal((3, tokens, width), np.float32) / 2
-        mixed = run_tiles(["attention", is_half, width, tokens], [q, k, v]).reshape(tokens, width)
-        k, v = (x.astype(np.float16 if is_half else np.float32).astype(float) for x in (k, v))
+        mixed = run_tiles(["attention", caches.index(cache), width, tokens], [q, k, v]).reshape(tokens, width)
+        if cache == "q8_0":
+            q, k, v = through_q8_0(q, np.float32), through_q8_0(k), through_q8_0(v)
+        else:
+            k, v = (x.astype(cache).astype(float) for x in (k, v))
         weights = np.tril(np.exp(q @ k.T))
         np.testing.assert_allclose(mixed, weights / weights.sum(axis=1, keepdims=True) @ v, atol=5e-6)
 

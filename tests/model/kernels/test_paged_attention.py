@@ -1,21 +1,25 @@
 """The CPU's versions of paged attention, against the definition written out in float64."""
 
+import itertools
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.xla import XlaKernels
-from model.paging import PAGE, Step
+from model.paging import PAGE, Q8_0_CACHE, Step, pages_for
 from model.rope import rope_table
 from model.spec import Rope, plain_decoder
+from tests.model.quantised import through_q8_0
 
 TUNED = [CpuKernels(isa, 2) for isa in instruction_sets()]
 every_kernel = pytest.mark.parametrize("kernels", [XlaKernels(), *TUNED], ids=lambda kernels: kernels.name)
 every_tuned_kernel = pytest.mark.parametrize("kernels", TUNED, ids=lambda kernels: kernels.name)
-LENGTHS, PAGES, PADDED = [150, 37, 1], 30, 192
+LENGTHS, PADDED = [150, 37, 1], 192
+LONG = [530, 257]  # The tuned kernels cut a context into segments of 256 slots.
 LAYERS = {
     "window": {"window": 21},
     "window of one": {"window": 1},
@@ -30,19 +34,28 @@ def make_config(heads=6, kv_heads=2, head_dim=24, **layer):
     return plain_decoder(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **sizes).with_layers(**layer)
 
 
-def make_sequences(config):
+def make_sequences(config, lengths=LENGTHS):
     rng = np.random.default_rng(0)
     heads = (config.heads, config.kv_heads, config.kv_heads)
-    return [[rng.standard_normal((n, count, config.head_dim), np.float32) for count in heads] for n in LENGTHS]
+    return [[rng.standard_normal((n, count, config.head_dim), np.float32) for count in heads] for n in lengths]
 
 
-def definition(config, q, k, v):
+def as_q8_0_has_them(q, k, v):
+    """Padded to whole blocks and rounded, the queries and keys after a Hadamard transform of each block."""
+    head_dim = q.shape[-1]
+    q, k, v = (np.pad(x, [(0, 0), (0, 0), (0, -head_dim % 32)]) for x in (q, k, v))
+    q, k = ((x.reshape(-1, 32) @ hadamard(32) / 32**0.5).reshape(x.shape) for x in (q, k))
+    return through_q8_0(q, np.float32), through_q8_0(k), through_q8_0(v)[..., :head_dim]
+
+
+def definition(config, q, k, v, rounded=lambda *qkv: qkv):
     (layer,) = config.layers
     turns = np.ones((len(q), config.head_dim // 2), complex)
     if rope := layer.rope:
         angles = np.outer(np.arange(len(q)), rope.theta ** -(np.arange(0, rope.dims, 2) / rope.dims))
         turns[:, : rope.dims // 2] = rope.scale * np.exp(1j * angles)
     q, k = ((x.astype(float).view(complex) * turns[:, None]).view(float) for x in (q, k))
+    q, k, v = rounded(q, k, v)
     k, v = (np.repeat(x, config.heads // config.kv_heads, axis=1) for x in (k, v))
     scores = np.einsum("thd,shd->hts", q, k) * layer.score_scale
     scores = layer.score_cap * np.tanh(scores / layer.score_cap) if layer.score_cap else scores
@@ -52,8 +65,10 @@ def definition(config, q, k, v):
 
 def run_in_chunks(kernels, config, sequences, chunk, dtype=np.float32, table=None):
     """Feeds every sequence `chunk` tokens a step, into shuffled pages that start out full of NaN."""
+    lengths = [len(q) for q, _, _ in sequences]
+    pages = len(lengths) * pages_for(max(lengths))
     if table is None:
-        table = np.random.default_rng(1).permutation(PAGES).reshape(len(LENGTHS), -1).astype(np.int32)
+        table = np.random.default_rng(1).permutation(pages).reshape(len(lengths), -1).astype(np.int32)
     (layer,) = config.layers
 
     @partial(jax.jit, donate_argnums=4)
@@ -61,10 +76,12 @@ def run_in_chunks(kernels, config, sequences, chunk, dtype=np.float32, table=Non
         rotations = layer.rope and jax.numpy.asarray(rope_table(layer.rope, table.shape[1] * PAGE))[step.positions]
         return kernels.attention(step, layer, rotations)(*inputs)
 
-    cache = jax.numpy.full_like(kernels.empty_cache(config, PAGES, np.dtype(dtype)), np.nan)
+    cache = jax.numpy.full_like(
+        kernels.empty_cache(config, pages, np.dtype(dtype)), -1 if dtype == Q8_0_CACHE else np.nan
+    )
     outputs = [[] for _ in sequences]
-    for start in range(0, max(LENGTHS), chunk):
-        tokens = [(s, p) for s, length in enumerate(LENGTHS) for p in range(start, min(length, start + chunk))]
+    for start in range(0, max(lengths), chunk):
+        tokens = [(s, p) for s, length in enumerate(lengths) for p in range(start, min(length, start + chunk))]
         padded = tokens + [(0, 0)] * (PADDED - len(tokens))
         owners, positions = np.array(padded, np.int32).T
         qkv = [np.stack([sequences[s][part][p] for s, p in padded]) for part in range(3)]
@@ -104,12 +121,47 @@ def test_chunking_changes_no_bit(kernels, heads, window):
             np.testing.assert_array_equal(actual, expected)
 
 
-@every_kernel
-def test_one_sequence_of_nans_does_not_reach_the_others(kernels):
+@every_tuned_kernel
+@pytest.mark.parametrize(("shape", "layer"), [((6, 2, 24), "window"), ((2, 2, 128), "capped"), ((7, 1, 80), "no RoPE")])
+def test_a_q8_0_cache_agrees_with_the_definition_on_rounded_inputs(kernels, shape, layer):
+    config = make_config(*shape, **LAYERS[layer])
+    sequences = make_sequences(config)
+    for sequence, actual in zip(sequences, run_in_chunks(kernels, config, sequences, 23, Q8_0_CACHE), strict=True):
+        errors = np.abs(actual - definition(config, *sequence, as_q8_0_has_them))
+        # Now and then float32 rounds a code the other way.
+        assert np.quantile(errors, 0.9) < 2e-6
+        assert errors.max() < 0.01
+        np.testing.assert_allclose(actual, definition(config, *sequence), rtol=0, atol=0.06)
+
+
+def test_a_q8_0_cache_takes_little_more_than_half_the_bytes():
+    kernels, config = CpuKernels("portable", 1), make_config(head_dim=64)
+    assert kernels.empty_cache(config, 3, Q8_0_CACHE).nbytes == 3 * kernels.page_bytes(config, Q8_0_CACHE)
+    assert kernels.page_bytes(config, Q8_0_CACHE) / kernels.page_bytes(config, np.dtype(np.float16)) == 34 / 64
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (Q8_0_CACHE, 0.06)])
+def test_threads_that_share_a_long_context_change_no_bit(isa, dtype, tolerance):
+    config = make_config(2, 1, 32)
+    sequences = make_sequences(config, LONG)
+    alone = run_in_chunks(CpuKernels(isa, 1), config, sequences, 95, dtype)
+    shared = run_in_chunks(CpuKernels(isa, 4), config, sequences, 7, dtype)
+    for sequence, actual, expected in zip(sequences, shared, alone, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_allclose(actual, definition(config, *sequence), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [(XlaKernels(), np.float16), *itertools.product(TUNED, [np.float16, Q8_0_CACHE])],
+    ids=lambda each: getattr(each, "name", None),
+)
+def test_one_sequence_of_nans_does_not_reach_the_others(kernels, dtype):
     config = make_config()
     sequences = make_sequences(config)
     sequences[1] = [part * np.nan for part in sequences[1]]
-    first, poisoned, last = run_in_chunks(kernels, config, sequences, 23, np.float16)
+    first, poisoned, last = run_in_chunks(kernels, config, sequences, 23, dtype)
     assert np.isnan(poisoned).all()
     assert np.isfinite(first).all()
     assert np.isfinite(last).all()
@@ -129,4 +181,4 @@ def test_a_float16_cache_rounds_as_numpy_does_and_saturates(kernels):
 def test_a_page_outside_the_cache_is_an_error(kernels):
     config = make_config()
     with pytest.raises(Exception, match="out of range"):
-        run_in_chunks(kernels, config, make_sequences(config), 150, table=np.full((3, 10), PAGES, np.int32))
+        run_in_chunks(kernels, config, make_sequences(config), 150, table=np.full((3, 10), 30, np.int32))

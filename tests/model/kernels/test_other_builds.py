@@ -86,13 +86,13 @@ def test_linear(run_tiles):
 def test_attention(run_tiles):
     caches = ["float32", "float16", "q8_0"]
     cases = [("float32", 16, 1), ("float32", 80, 49), ("float16", 64, 33), ("float16", 48, 47), ("q8_0", 96, 70)]
-    for cache, width, tokens in cases:
+    for name, width, tokens in cases:
         q, k, v = np.random.default_rng(0).standard_normal((3, tokens, width), np.float32) / 2
-        mixed = run_tiles(["attention", caches.index(cache), width, tokens], [q, k, v]).reshape(tokens, width)
-        if cache == "q8_0":
+        mixed = run_tiles(["attention", caches.index(name), width, tokens], [q, k, v]).reshape(tokens, width)
+        if name == "q8_0":
             q, k, v = through_q8_0(q, np.float32), through_q8_0(k), through_q8_0(v)
         else:
-            k, v = (x.astype(cache).astype(float) for x in (k, v))
+            k, v = (x.astype(name).astype(float) for x in (k, v))
         weights = np.tril(np.exp(q @ k.T))
         np.testing.assert_allclose(mixed, weights / weights.sum(axis=1, keepdims=True) @ v, atol=5e-6)
 

@@ -17,6 +17,9 @@ from hlo.ir.xla import to_device
 from hlo.run.digest import digest
 from model.devices import device_memory
 from model.errors import InputError
+from model.weights.arena import Arena
+
+_LARGE = 1 << 16  # Bytes.
 
 
 class WeightStore:
@@ -25,6 +28,7 @@ class WeightStore:
         self.arrays: dict[Hashable, jax.Array] = {}
         self.held: dict[str, Mapping[str, jax.Array]] = {}  # What the tuner has folded and packed, by its content.
         self.lock = Lock()
+        self._arena = Arena()
         self._digests: dict[Hashable, str] = {}
         self._kept: dict[Weight, np.ndarray] = {}
 
@@ -86,6 +90,9 @@ class WeightStore:
         return [self.arrays[key] for key in keys]
 
     def _copy(self, array: np.ndarray) -> jax.Array:
+        is_worth_huge_pages = self.device.platform == "cpu" and array.nbytes >= _LARGE
+        if is_worth_huge_pages:
+            return to_device(self._arena.copy(array), self.device)
         copy = aligned_empty(TensorType(array.shape, array.dtype))
         copy[...] = array
         return to_device(copy, self.device)

@@ -82,6 +82,21 @@ def convolve(x: Any, window: Window, matrix: StripMatrix, after: Epilogue, shape
     return Call("convolve", (x, *_arrays(matrix), *after[:4]), [shape], attributes)
 
 
+def winograd(x: Any, window: Window, matrix: StripMatrix, after: Epilogue, shape: Shape) -> Call:
+    """A convolution whose float32 matrix has the filters as model/weights/winograd.py transforms them."""
+    return convolve(x, window, matrix, after, shape)._replace(handler="winograd")
+
+
+def suits_winograd(window: Window, channels: int, shape: Shape) -> bool:
+    """Whether `winograd` can do a convolution with a result of this shape, and is faster at it.
+
+    Its transforms outweigh the saving for few channels, and its larger weights for a small image.
+    """
+    _, height, width, outputs = shape
+    is_plain = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    return is_plain and min(channels, outputs) >= 32 and min(height, width) >= 10
+
+
 def slide(x: Any, window: Window, weights: Any, after: Epilogue, shape: Shape) -> Call:
     """A depthwise convolution with weights [rows, columns, channels], or without them a max pooling."""
     return Call("slide", (x, weights, *after[:4]), [shape], _window(window) | _activation(after))

@@ -26,7 +26,7 @@ LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
 _VECTOR = 16  # A head is cached in whole vectors.
 _HANDLERS = (
     *("project", "gated", "routed", "normalise", "attend", "reserve"),  # The decoder's.
-    *("dense", "convolve", "slide", "map_rows", "flash", "flash_packed"),  # Those of model.kernels.calls.
+    *("dense", "convolve", "winograd", "slide", "map_rows", "flash", "flash_packed"),  # Those of model.kernels.calls.
 )
 # A custom call has no optional arguments, so an empty array stands for none.
 _NO_VECTOR, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)

@@ -22,6 +22,7 @@ from model.kernels import calls
 from model.kernels.calls import Call, Epilogue, Matrices, RowMap
 from model.weights.formats import BLOCK
 from model.weights.strips import STORAGES, Packing, StripMatrix, pack
+from model.weights.winograd import transform_filters
 
 Parts = Mapping[str, Any]  # The arrays that one resident value is held as, by name.
 Hold = Callable[[str, Callable[[], Parts]], Parts]  # Gives those with a key, and makes them if they are new.
@@ -125,7 +126,9 @@ class _Lowering:
         after = Epilogue(
             copy(kernel.bias), copy(kernel.addend), copy(kernel.factor), copy(kernel.residual), kernel.activation
         )
-        if kernel.matrix and kernel.window:
+        if kernel.matrix and kernel.window and self._takes_winograd(kernel):
+            call = calls.winograd(x, kernel.window, self._winograd_matrix(kernel.matrix), after, kernel.shape)
+        elif kernel.matrix and kernel.window:
             call = calls.convolve(x, kernel.window, self._matrix(kernel.matrix), after, kernel.shape)
         elif kernel.matrix:
             call = calls.dense(x, before, self._matrix(kernel.matrix), after)
@@ -158,6 +161,17 @@ class _Lowering:
             value = value.node.operands[0]
             self._copies[value] = self._copies[last]
 
+    def _takes_winograd(self, kernel: Kernel) -> bool:
+        """Its filters are float32 and larger, so it is not for weights that are meant to stay small."""
+        assert kernel.matrix
+        assert kernel.window
+        if self._storage or kernel.matrix not in self._editor.resident or self._footprints.is_compressed(kernel.matrix):
+            return False
+        return calls.suits_winograd(kernel.window, kernel.x.shape[-1], kernel.shape)
+
+    def _winograd_matrix(self, filters: Value) -> StripMatrix:
+        return self._held_matrix(filters, "winograd", lambda: pack(transform_filters(self._residents.array(filters))))
+
     def _matrix(self, matrix: Value) -> StripMatrix:
         if matrix not in self._editor.resident:
             found = _plain_matrix(matrix)
@@ -167,18 +181,22 @@ class _Lowering:
         if storage and (footprints.bits(matrix) < BITS[storage] or (storage == "q8_0" and matrix.shape[-1] < BLOCK)):
             storage = None
 
-        def make() -> Parts:
-            if not storage and footprints.is_compressed(matrix):
-                packed = pack_losslessly(self._residents, matrix)
-            else:
-                packed = pack(self._residents.array(matrix), storage or "float32")
-            arrays = {name: array for name in _ARRAYS if (array := getattr(packed, name)) is not None}
-            return arrays | {
-                "packing": np.array([STORAGES.index(packed.packing.storage), *packed.packing[1:]], np.int32)
-            }
+        if not storage and footprints.is_compressed(matrix):
+            return self._held_matrix(matrix, "codes", lambda: pack_losslessly(self._residents, matrix))
+        storage = storage or "float32"
+        return self._held_matrix(matrix, storage, lambda: pack(self._residents.array(matrix), storage))
 
-        key = digest("packed", storage, self._residents.key(matrix))
-        parts = self._hold(key, make)
+    def _held_matrix(self, matrix: Value, form: str, make: Callable[[], StripMatrix]) -> StripMatrix:
+        """The arguments that hold a matrix in a packed form. `make` packs it, unless the store or the cache has it."""
+
+        def make_parts() -> Parts:
+            packed = make()
+            arrays = {name: array for name in _ARRAYS if (array := getattr(packed, name)) is not None}
+            packing = [STORAGES.index(packed.packing.storage), *packed.packing[1:]]
+            return arrays | {"packing": np.array(packing, np.int32)}
+
+        key = digest("packed", form, self._residents.key(matrix))
+        parts = self._hold(key, make_parts)
         code, bits, block = np.asarray(parts["packing"]).tolist()
         arrays = {
             name: self._argument(Held(key, name), TensorType(parts[name].shape, parts[name].dtype))

@@ -5,6 +5,7 @@
 #include "handler.h"
 #include "strips.h"
 #include "window.h"
+#include "winograd.h"
 
 namespace hloserve {
 namespace {
@@ -171,6 +172,23 @@ ffi::Error convolve(int32_t isa_index, int32_t threads, int32_t curve, ffi::Span
   return ffi::Error::Success();
 }
 
+// The same for a window of 3x3 with no stride or dilation, and a float32 matrix of transformed filters.
+ffi::Error winograd(int32_t isa_index, int32_t threads, int32_t curve, ffi::Span<const float> limits, Numbers packing,
+                    Numbers numbers, Array x, ffi::RemainingArgs rest, ffi::Result<Array> out) {
+  const std::optional<Window> window = Window::of(x.dimensions(), out->dimensions(), numbers);
+  if (!window || !supported_isa(isa_index)) return unfit("winograd");
+  const Window& w = *window;
+  Operands operands(rest);
+  const StripMatrix matrix = operands.matrix(packing, last_size(*out), kPatchPoints * w.channels);
+  const Epilogue epilogue = operands.epilogue(curve, limits, *out);
+  const bool is_plain = w.row_stride == 1 && w.column_stride == 1 && w.row_dilation == 1 && w.column_dilation == 1;
+  if (!operands.fit() || !w.pixels() || w.rows != 3 || w.columns != 3 || !is_plain || matrix.first.storage != Storage::kFloat32) {
+    return unfit("winograd");
+  }
+  convolve_by_winograd(supported_isa(isa_index)->dense, threads, w, x.typed_data(), matrix, epilogue);
+  return ffi::Error::Success();
+}
+
 // A depthwise convolution with weights [rows][columns][channels], or without them a max pooling.
 ffi::Error slide(int32_t isa_index, int32_t threads, int32_t curve, ffi::Span<const float> limits, Numbers numbers, Array x,
                  ffi::RemainingArgs rest, ffi::Result<Array> out) {
@@ -244,6 +262,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_dense, dense,
                                   .Ret<Array>());
 EXPORT_HANDLER(hloserve_convolve);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_convolve, convolve,
+                              bind_with_epilogue().Attr<Numbers>("packing").Attr<Numbers>("window").Arg<Array>().RemainingArgs().Ret<Array>());
+EXPORT_HANDLER(hloserve_winograd);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_winograd, winograd,
                               bind_with_epilogue().Attr<Numbers>("packing").Attr<Numbers>("window").Arg<Array>().RemainingArgs().Ret<Array>());
 EXPORT_HANDLER(hloserve_slide);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_slide, slide, bind_with_epilogue().Attr<Numbers>("window").Arg<Array>().RemainingArgs().Ret<Array>());

@@ -10,6 +10,7 @@ constexpr int kByteBlock = 32;    // Inputs that share a scale in an 8-bit produ
 constexpr int kTableOutputs = 16;  // Outputs that share a palette.
 constexpr int kByteTile = kStrip * (2 + kByteBlock);
 constexpr int kQueryBlock = 64, kKeyBlock = 96;  // The most that attention scores at once.
+constexpr int kPatchPoints = 16;                 // In the 4x4 patch of a Winograd convolution.
 
 // In the order of STORAGES in model/weights/strips.py.
 enum class Storage : int32_t { kFloat32, kBfloat16, kFloat16, kQ8_0, kCodes, kByOutput, kByInput, kCount };
@@ -46,7 +47,7 @@ struct Stretch {
 
 // Some rows times a part of one strip. A convolution's rows are its windows, with a stretch for each of their lines.
 struct StripProduct {
-  const uint8_t* const* rows;  // Followed by `kStrip` more that are only prefetched.
+  const uint8_t* const* rows;  // For q8_0, followed by `kStrip` more that are only prefetched.
   int64_t count;
   const Stretch* stretches;
   int64_t stretch_count;
@@ -113,6 +114,8 @@ struct DenseIsa {
   void (*finish)(const Epilogue&, const float* sums, int64_t stride, int64_t rows, int64_t width, int64_t row, int64_t column);
   void (*attend)(const AttentionBlock&);
   void (*sum_window)(const WindowSum&);
+  void (*transform_patch)(const float* const* pixels, int64_t channels, float* out);  // To [kPatchPoints][channels].
+  void (*transform_sums)(const float* sums, int64_t stride, float* out);  // From [kPatchPoints][stride] to [2][2][kStrip].
 };
 
 }  // namespace hloserve

@@ -33,43 +33,52 @@ INLINE void in_groups(int64_t count, Body body) {
   for (int64_t group = 0, first = 0; group < groups; first += size + (group++ < longer)) body(first, size + (group < longer));
 }
 
-// Fetches the next weights into the second-level cache a few lines at a time, since all at once would stall the arithmetic.
+// Fetches what is needed next a few lines at a time, since all at once would stall the arithmetic.
 struct Prefetcher {
-  const uint8_t *next, *end;
-  int64_t lines;  // For each call.
+  const uint8_t *next, *end;  // Of the weights, which go to the second-level cache.
+  int64_t lines;              // For each call.
+  const float *const *next_row, *const *end_row;  // Rows of a strip that the epilogue is about to read or write.
 
-  INLINE void advance() {
+  INLINE void fetch_weights() {
     for (int64_t line = 0; line < lines && next < end; ++line, next += 64) __builtin_prefetch(next, 0, 2);
+  }
+
+  INLINE void fetch_row() {
+    if (next_row == end_row) return;
+    UNROLL for (int i = 0; i < kStrip; i += kLineFloats) __builtin_prefetch(*next_row + i);
+    ++next_row;
   }
 };
 
 template <int Rows, int Vectors>
 OWN_FUNCTION void multiply_float_tile(const StripProduct& product, int64_t first, int column, Prefetcher& prefetcher) {
+  constexpr int kUnrolled = 4;
   Floats sums[Rows][Vectors] = {};
   const float* weights = reinterpret_cast<const float*>(product.weights) + column;
-  const uint8_t* const* rows = product.rows + first;
   Prefetcher ahead = prefetcher;
   for (const Stretch *stretch = product.stretches, *end = stretch + product.stretch_count; stretch < end; ++stretch) {
     const float* x[Rows];
-    UNROLL for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const float*>(rows[r]);
-    const auto add = [&](int64_t i) __attribute__((always_inline)) {
-      Floats w[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(weights + v * kLanes);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats value = splat(x[r][i]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], value, sums[r][v]);
+    UNROLL for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const float*>(product.rows[first + r] + stretch->offset);
+    const auto add_inputs = [&](auto count) __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < count.value; ++i, weights += kStrip) {
+        Floats w[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(weights + v * kLanes);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Floats value = splat(x[r][i]);
+          UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], value, sums[r][v]);
+        }
       }
-      weights += kStrip;
+      UNROLL for (int r = 0; r < Rows; ++r) x[r] += count.value;
     };
-    int64_t i = stretch->offset / 4;
-    const int64_t last = i + stretch->length;
-    while (i + kLineFloats <= last) {
-      ahead.advance();
-      UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[Rows + r] + 4 * i);
-      _Pragma("GCC unroll 4") for (int step = 0; step < kLineFloats; ++step) add(i + step);
-      i += kLineFloats;
+    int64_t left = stretch->length;
+    for (; left >= kLineFloats; left -= kLineFloats) {
+      ahead.fetch_weights();
+      _Pragma("GCC unroll 1") for (int turn = 0; turn < kLineFloats / kUnrolled; ++turn) {
+        ahead.fetch_row();
+        add_inputs(Constant<kUnrolled>{});
+      }
     }
-    for (; i < last; ++i) add(i);
+    _Pragma("GCC unroll 1") for (; left > 0; --left) add_inputs(Constant<1>{});
   }
   prefetcher = ahead;
   float* out = product.sums + first * kStrip + column;
@@ -96,7 +105,9 @@ OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first,
   for (const Stretch *stretch = product.stretches, *end = stretch + product.stretch_count; stretch < end; ++stretch) {
     const int64_t last = stretch->offset + stretch->length * sizeof(ByteBlock);
     for (int64_t offset = stretch->offset; offset < last; offset += sizeof(ByteBlock), tile += kByteTile) {
-      ahead.advance();
+      ahead.fetch_weights();
+      ahead.fetch_row();
+      ahead.fetch_row();
       const ByteBlock* x[Rows];
       Ints dots[Rows][Vectors];
       UNROLL for (int r = 0; r < Rows; ++r) {
@@ -127,16 +138,15 @@ OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first,
   prefetcher = ahead;
 }
 
-// Asks for the lines that the epilogue of these rows will touch, so that they arrive while the rows are summed.
-INLINE void prefetch_outputs(const StripProduct& product, int64_t first, int64_t size) {
+// Lists where the epilogue of these rows will read and write, and returns the end of the list.
+INLINE const float** list_epilogue_rows(const StripProduct& product, int64_t first, int64_t size, const float** list) {
   const Epilogue& e = *product.epilogue;
   const float* other = e.addend ? e.addend : e.residual ? e.residual : e.factor;
   for (int64_t r = 0, start = (product.row + first) * e.columns + product.column; r < size; ++r, start += e.columns) {
-    for (int i = 0; i < product.width; i += kLineFloats) {
-      __builtin_prefetch(e.out + start + i, 1);
-      if (other) __builtin_prefetch(other + start + i);
-    }
+    if (other) *list++ = other + start;
+    *list++ = e.out + start;
   }
+  return list;
 }
 
 template <bool InBytes>
@@ -146,7 +156,9 @@ void multiply_strip(const StripProduct& product) {
   calls *= (product.count + kTileRows - 1) / kTileRows * ((product.width + kTileColumns - 1) / kTileColumns);
   Prefetcher prefetcher{product.prefetch, product.prefetch + product.prefetch_bytes, calls ? product.prefetch_bytes / 64 / calls + 1 : 0};
   in_groups(product.count, [&](int64_t first, int64_t size) {
-    if (product.epilogue) prefetch_outputs(product, first, size);
+    const float* epilogue_rows[2 * kTileRows];
+    prefetcher.next_row = epilogue_rows;
+    prefetcher.end_row = product.epilogue ? list_epilogue_rows(product, first, size, epilogue_rows) : epilogue_rows;
     for (int column = 0; column < product.width; column += kTileColumns) {
       with_constant<kTileRows>(size, [&](auto rows) {
         with_constant<kTileVectors / 2>((product.width - column + 2 * kLanes - 1) / (2 * kLanes), [&](auto pairs) {

@@ -9,7 +9,7 @@ namespace hloserve {
 namespace {
 
 constexpr int64_t kPartFloats = 256, kPartBytes = 1024;  // Inputs that a slab's rows go through together.
-constexpr int64_t kSlabBytes = 512 << 10, kSlabRows = 256, kLeastSlabRows = 96;
+constexpr int64_t kSlabBytes = 512 << 10, kSlabRows = 256, kLeastSlabRows = 200;
 constexpr int64_t kDecodeMargin = 32;  // Inputs that decoding may write before and after those that it is asked for.
 
 // Stretches whose weights fit in the cache together.

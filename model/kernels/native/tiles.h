@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention_tiles.h"
-#include "flash_tiles.h"
+#include "dense_set.h"
 #include "linear_tiles.h"
 #include "low_rank_tiles.h"
 
@@ -12,8 +12,7 @@ namespace {
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQuantisedGroup <= kMaxGroup && kQueryGroup <= kMaxGroup);
   return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, gate, soft_cap,
-          store, attend, merge, shrink, expand,
-          {kLanes, multiply_strip<false>, multiply_strip<true>, decode, round_to_bytes, map_row, finish<>, attend_block, sum_window}};
+          store, attend, merge, shrink, expand, kDenseIsa};
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ from model.kernels.calls import Activation, Epilogue, Matrices, RowMap, Window
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.encoder import CpuEncoderKernels, XlaEncoderKernels
 from model.weights import strips
+from model.weights.winograd import transform_filters
 
 CURVES = {
     Activation("clamp", 0, 6): functional.relu6,
@@ -128,6 +129,20 @@ def test_windows(kernels, channels, window):
     assert_close(kernels.run(calls.slide(x, window, depthwise, Epilogue(), tuple(expected.shape)))[0], expected)
     expected = functional.max_pool2d(image, window.size, *geometry).permute(0, 2, 3, 1)
     assert_close(kernels.run(calls.slide(x, window, None, Epilogue(), tuple(expected.shape)))[0], expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("image", "outputs", "padding"),
+    [((1, 3, 3, 1), 1, (0, 0)), ((2, 11, 14, 37), 150, (1, 1)), ((3, 40, 29, 16), 8, (2, 0))],
+)
+def test_winograd_gives_the_plain_convolution(kernels, image, outputs, padding):
+    x, weight, bias = normal(0, image, (outputs, 3, 3, image[-1]), outputs)
+    planes, filters = (each.permute(0, 3, 1, 2) for each in wide(x, weight))
+    expected = functional.conv2d(planes, filters, *wide(bias), padding=padding).permute(0, 2, 3, 1)
+    (residual,) = normal(1, tuple(expected.shape))
+    window, matrix = Window((3, 3), (1, 1), (1, 1), padding), strips.pack(transform_filters(weight))
+    call = calls.winograd(x, window, matrix, Epilogue(bias, residual=residual), residual.shape)
+    assert_close(kernels.run(call)[0], expected.numpy() + residual)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 3), (70, 250)])

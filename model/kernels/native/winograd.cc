@@ -1,0 +1,82 @@
+#include "winograd.h"
+
+#include <numeric>
+
+#include "scratch.h"
+#include "threads.h"
+
+namespace hloserve {
+namespace {
+
+constexpr int64_t kSlabPatches = 60;  // Transformed and multiplied together, without leaving the second-level cache.
+constexpr int64_t kRowPadding = 16;   // Keeps the patches, whose size is often a power of two, in different cache sets.
+
+// The first of the 2x2 outputs that come from one 4x4 patch of the image.
+struct Corner {
+  int64_t image, y, x;
+};
+
+Corner corner_of(const Window& w, int64_t patch) {
+  const int64_t across = ceil_div(w.out_width, 2), down = ceil_div(w.out_height, 2);
+  return {patch / across / down, patch / across % down * 2, patch % across * 2};
+}
+
+void read_patch(const DenseIsa& isa, const Window& w, const float* x, const float* zeros, Corner corner, float* out) {
+  const float* pixels[kPatchPoints];
+  for (int i = 0; i < kPatchPoints; ++i) {
+    const int64_t row = corner.y - w.top + i / 4, column = corner.x - w.left + i % 4;
+    const bool is_inside = row >= 0 && row < w.height && column >= 0 && column < w.width;
+    pixels[i] = is_inside ? x + ((corner.image * w.height + row) * w.width + column) * w.channels : zeros;
+  }
+  isa.transform_patch(pixels, w.channels, out);
+}
+
+void write_outputs(const DenseIsa& isa, const Window& w, const float* sums, int64_t stride, Corner corner, int64_t column,
+                   int width, const Epilogue& epilogue) {
+  alignas(64) float outputs[2][2 * kStrip];
+  isa.transform_sums(sums, stride, outputs[0]);
+  for (int line = 0; line < 2 && corner.y + line < w.out_height; ++line) {
+    const int64_t pixel = (corner.image * w.out_height + corner.y + line) * w.out_width + corner.x;
+    isa.finish(epilogue, outputs[line], kStrip, std::min<int64_t>(2, w.out_width - corner.x), width, pixel, column);
+  }
+}
+
+}  // namespace
+
+void convolve_by_winograd(const DenseIsa& isa, int threads, const Window& w, const float* x, const StripMatrix& matrix,
+                          const Epilogue& epilogue) {
+  const int64_t patches = w.batch * ceil_div(w.out_height, 2) * ceil_div(w.out_width, 2), strips = matrix.strips();
+  const int64_t slabs = ceil_div(patches, kSlabPatches);
+  // Each group of strips transforms its slab again, so there are only as many as the threads need for equal shares.
+  const int64_t groups = slabs >= 8 * threads ? 1 : std::min<int64_t>(strips, threads / std::gcd<int64_t>(threads, slabs));
+  const int64_t patch_floats = kPatchPoints * w.channels + kRowPadding, point_bytes = matrix.bytes_before(w.channels);
+  const std::vector<float> zeros(w.channels);
+
+  parallel_for(threads, slabs * groups, [&](int64_t task) {
+    const int64_t slab = task / groups, group = task % groups;
+    const int64_t first = patches * slab / slabs, count = patches * (slab + 1) / slabs - first;
+    const int64_t point_floats = count * kStrip + kRowPadding;
+    thread_local Scratch scratch;
+    float* sums = scratch.get<float>(kPatchPoints * point_floats + count * patch_floats);
+    const uint8_t* rows[kSlabPatches];
+    for (int64_t i = 0; i < count; ++i) {
+      float* patch = sums + kPatchPoints * point_floats + i * patch_floats;
+      read_patch(isa, w, x, zeros.data(), corner_of(w, first + i), patch);
+      rows[i] = reinterpret_cast<const uint8_t*>(patch);
+    }
+    for (int64_t index = strips * group / groups; index < strips * (group + 1) / groups; ++index) {
+      const StoredStrip strip = matrix.strip(index);
+      for (int point = 0; point < kPatchPoints; ++point) {
+        const Stretch channels{point * w.channels * int64_t{sizeof(float)}, w.channels};
+        const uint8_t* weights = strip.data + point * point_bytes;
+        isa.multiply_floats({rows, count, &channels, 1, weights, strip.width, sums + point * point_floats, true, nullptr, 0, 0,
+                             weights + point_bytes, point_bytes});
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        write_outputs(isa, w, sums + i * kStrip, point_floats, corner_of(w, first + i), index * kStrip, strip.width, epilogue);
+      }
+    }
+  });
+}
+
+}  // namespace hloserve

@@ -39,7 +39,7 @@ endif()
 
 add_library(hloserve_kernels MODULE
   ${NATIVE}/attention.cc ${NATIVE}/experts.cc ${NATIVE}/linear.cc ${NATIVE}/products.cc ${NATIVE}/threads.cc
-  ${NATIVE}/dense.cc ${NATIVE}/flash.cc ${NATIVE}/strips.cc ${NATIVE}/winograd.cc)
+  ${NATIVE}/command_buffer.cc ${NATIVE}/dense.cc ${NATIVE}/flash.cc ${NATIVE}/strips.cc ${NATIVE}/winograd.cc)
 set_target_properties(hloserve_kernels PROPERTIES SUFFIX .so)
 target_include_directories(hloserve_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(hloserve_kernels PRIVATE tiles Threads::Threads)

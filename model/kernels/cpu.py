@@ -24,9 +24,10 @@ from model.weights.packed import Matrix, PackedMatrix
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
 _VECTOR = 16  # A head is cached in whole vectors.
-_HANDLERS = (
+HANDLERS = (
     *("project", "gated", "routed", "normalise", "attend", "reserve"),  # The decoder's.
     *("dense", "convolve", "winograd", "slide", "map_rows", "flash", "flash_packed"),  # Those of model.kernels.calls.
+    "replay",  # That of model.kernels.command_buffer.
 )
 # A custom call has no optional arguments, so an empty array stands for none.
 _NO_VECTOR, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
@@ -41,7 +42,7 @@ def instruction_sets() -> tuple[str, ...]:
     if not LIBRARY.is_file():
         return ()
     library = ctypes.CDLL(str(LIBRARY))
-    for handler in _HANDLERS:
+    for handler in HANDLERS:
         symbol = f"hloserve_{handler}"
         jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(library, symbol)), platform="cpu")
     library.hloserve_isa_name.restype = ctypes.c_char_p

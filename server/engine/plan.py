@@ -47,7 +47,6 @@ class Plan:
     adapters: Sequence[Adapter] = ()
     pages: int = 0  # In each layer that attends to the whole text.
     window_pages: int = 0  # In each that attends to a sliding window.
-    commits_cache: bool = False  # Whether a processor's cache takes its memory at start, or as pages are first used.
 
     @property
     def shard(self) -> ModelSpec:
@@ -111,6 +110,11 @@ class Plan:
         if self.adapters:
             sizes[self.adapter_dtype.name] += lay_out(self.adapters, self.shard)[1] * self.adapter_dtype.itemsize
         return sizes
+
+    @property
+    def main_format(self) -> str:
+        """The name of the format that holds most of the weights' bytes."""
+        return self.weight_bytes.most_common(1)[0][0]
 
     @property
     def adapter_dtype(self) -> np.dtype:
@@ -238,7 +242,7 @@ def _size_cache(plan: Plan, options: Options) -> Plan:
     one_context = pages_for(plan.max_context)
     wanted = plan.max_batch * one_context
     if options.max_batch and options.max_context:
-        return replace(plan.with_pages(wanted), commits_cache=True)
+        return plan.with_pages(wanted)
     budget = plan.spare_bytes * 3 // 4
     if plan.kernels.is_accelerated:  # Nothing else wants its memory, and pages beyond the batch's keep prefixes.
         wanted = _MOST_PAGES

@@ -80,8 +80,11 @@ def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -
         threads=threads,
     )
     runner = DecoderRunner(plan, shards, peers, choices=checkpoint.tokenizer.size or plan.spec.vocab_size)
+    if runner.load_programs():  # They are saved only once the same kernels have passed the check on this device.
+        return runner
     if type(kernels) is XlaKernels:
         runner.compile()
+        runner.save_programs()
         return runner
     try:
         with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
@@ -92,6 +95,7 @@ def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -
     except Exception as error:  # A device that they have not met may refuse them in any way.
         problem = f"fail on this device ({first_line(error) or type(error).__name__})"
     if not any(peers.gather(bool(problem))):
+        runner.save_programs()
         return runner
     logger.warning("The %s %s, so plain XLA is used.", kernels.name, problem or "fail in another process")
     return None

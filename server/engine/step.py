@@ -1,6 +1,7 @@
 """One step of a decoder as a JAX program, and the array of integers that describes it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,7 +16,8 @@ from model.kernels.interface import Attend
 from model.paging import PAGE, Step, StepShape, pages_for, window_span
 from model.rope import rope_table
 from model.spec import LayerSpec
-from model.weights.adapters import Selection, lay_out
+from model.weights.adapters import SUFFIX, Selection, lay_out
+from model.weights.packed import Matrix
 from server.engine.plan import Plan
 from server.engine.scheduler import Chunk
 
@@ -37,19 +39,35 @@ class _Fields(NamedTuple, Generic[Part]):
     adapters: Part  # Each token's.
 
 
+class Parameters(NamedTuple):
+    """The arrays that every step reads and none changes."""
+
+    weights: Mapping[str, Matrix]  # As `with_norm_offset` gives them.
+    rope_tables: list[jax.Array]
+    adapter_table: jax.Array | None
+
+
 def rope_tables(plan: Plan) -> list[np.ndarray]:
     """One for each of the model's RoPEs. With LongRoPE, the rows for long texts follow those for short ones."""
     lengths = [*filter(None, [plan.limits.long_after]), plan.max_context]
     return [np.concatenate([rope_table(rope, length) for length in lengths]) for rope in plan.spec.ropes]
 
 
-class StepProgram:
-    """`function` takes the flattened model, the tables (RoPE's, and the adapters'), the caches, the last choices
-    and a description.
-    """
+def with_norm_offset(weights: Mapping[str, Any], offset: float) -> dict[str, Matrix]:
+    """One device's weights with the model's offset added to each norm's, so that no step has to add it."""
+    return {
+        name: jax.device_put(np.asarray(weight) + np.float32(offset), weight.device)
+        if offset and name.endswith("_norm")
+        else weight
+        for name, weight in weights.items()
+    }
 
-    def __init__(self, plan: Plan, shape: StepShape, structure: Any, devices: Sequence[jax.Device]) -> None:
-        self.shape, self._plan, self._structure = shape, plan, structure
+
+class StepProgram:
+    """A step of one padded shape. `function` is `run`, jitted for the devices, with the caches donated."""
+
+    def __init__(self, plan: Plan, shape: StepShape, devices: Sequence[jax.Device]) -> None:
+        self.shape, self._plan = shape, plan
         self._limits = limits = plan.limits
         self.logit_rows = min(shape.tokens, limits.step_logits)
         window_pages = min(shape.pages, window_span(limits.window, limits.step_tokens)) if limits.window else 0
@@ -67,15 +85,15 @@ class StepProgram:
         )
         self._slices = [slice(*ends) for ends in pairwise([0, *accumulate(self._lengths)])]
         self.length = sum(self._lengths)
-        self.function = jax.jit(self._run, donate_argnums=2)
+        self.function = jax.jit(self.run, donate_argnums=1)
         if len(devices) > 1:
             mesh, own, shared = sharding.mesh_of(devices), PartitionSpec(sharding.AXIS), PartitionSpec()
-            specs = (own, own, own, shared, shared)
-            run = jax.shard_map(self._run, mesh=mesh, in_specs=specs, out_specs=(shared, own), check_vma=False)
-            self.function = jax.jit(run, in_shardings=tuple(map(partial(NamedSharding, mesh), specs)), donate_argnums=2)
+            specs = (own, own, shared, shared)
+            run = jax.shard_map(self.run, mesh=mesh, in_specs=specs, out_specs=(shared, own), check_vma=False)
+            self.function = jax.jit(run, in_shardings=tuple(map(partial(NamedSharding, mesh), specs)), donate_argnums=1)
 
     def describe(self, chunks: Sequence[Chunk], description: np.ndarray) -> None:
-        """Fills in zeros. It is one array because each transfer has a fixed cost."""
+        """Writes the chunks into an array of zeros. It is one array because each transfer has a fixed cost."""
         limits = self._limits
         fields: _Fields[list[int]] = _Fields(*([] for _ in _Fields._fields))
         places = _Fields(*(description[part] for part in self._slices))
@@ -103,29 +121,42 @@ class StepProgram:
             if values:
                 place[: len(values)] = values
 
-    def _run(
-        self,
-        weights: list[jax.Array],
-        tables: tuple[list[jax.Array], jax.Array | None],
-        caches: list[jax.Array],
-        chosen: jax.Array | None,
-        description: jax.Array,
+    def argument_shapes(self, weights: Mapping[str, Matrix]) -> tuple[Any, ...]:
+        """Abstract arguments for `function` on one device. The weights may be abstract too."""
+        plan = self._plan
+        adapter_size = lay_out(plan.adapters, plan.shard)[1]
+        adapter_table = jax.ShapeDtypeStruct((adapter_size,), plan.adapter_dtype) if plan.adapters else None
+        parameters = jax.eval_shape(Parameters, weights, rope_tables(plan), adapter_table)
+        caches = jax.eval_shape(
+            lambda: [plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype) for pages in plan.layer_pages]
+        )
+        chosen = jax.ShapeDtypeStruct((plan.step_logits,), np.int32) if plan.kernels.is_accelerated else None
+        return parameters, caches, chosen, jax.ShapeDtypeStruct((self.length,), np.int32)
+
+    def run(
+        self, parameters: Parameters, caches: list[jax.Array], chosen: jax.Array | None, description: jax.Array
     ) -> tuple[jax.Array, list[jax.Array]]:
-        plan, model = self._plan, jax.tree.unflatten(self._structure, weights)
+        """The logits and the updated caches. `chosen` has the ids that the step before chose on the device."""
+        from model.decoder import Decoder  # It brings Flax, which a start from cached programs does without.
+
+        plan = self._plan
+        low_ranks, _ = lay_out(plan.adapters, plan.shard)
+        weights: dict[str, Any] = {name + SUFFIX: low_rank for name, low_rank in low_ranks.items()}
+        model = Decoder(replace(plan.shard, norm_offset=0.0), weights | dict(parameters.weights))
         fields = _Fields(*jax.lax.split(description, self._lengths))
         tokens = fields.tokens
         if chosen is not None:
             tokens = jnp.where(tokens < 0, chosen[jnp.maximum(~tokens, 0)], tokens)
-        ropes, adapter_table = tables
+        adapter_table = parameters.adapter_table
         adapters = None if adapter_table is None else Selection(adapter_table, fields.adapters)
         linear = plan.kernels.linear(fields.counts[0], adapters)
         if plan.shards == 1:
             x = model.embedding(tokens)
         else:
             x, linear = sharding.embed(model, tokens, plan.shard.vocab_size), sharding.ShardedLinear(linear)
-        if adapters and (low_rank := lay_out(plan.adapters, plan.shard)[0].get("embedding")):
+        if adapters and (low_rank := low_ranks.get("embedding")):
             x += low_rank.look_up(tokens, adapters) * plan.spec.embedding_scale
-        hidden, caches = model.layers(x, caches, linear, self._attends(fields, ropes))
+        hidden, caches = model.layers(x, caches, linear, self._attends(fields, parameters.rope_tables))
         adapters = adapters._replace(chosen=adapters.chosen[fields.logit_rows]) if adapters else None
         logits = model.head(hidden[fields.logit_rows], plan.kernels.linear(fields.counts[1], adapters))
         return logits if plan.shards == 1 else sharding.whole_logits(logits, plan.spec.vocab_size), caches

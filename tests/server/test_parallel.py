@@ -41,7 +41,7 @@ def test_the_real_model_on_three_devices_gives_the_tokens_of_one(smollm):
                 engine.generate(prompt, max_new_tokens=24).token_ids
                 == smollm.generate(prompt, max_new_tokens=24).token_ids
             )
-        shards = engine.loop._runner._weights[-1].addressable_shards
+        shards = engine.loop._runner.parameters.weights["final_norm"].addressable_shards
         assert len({shard.device for shard in shards}) == 3
 
 

@@ -74,6 +74,7 @@ def test_without_the_kernels_plain_xla_serves_and_says_so(tiny, monkeypatch, cap
 
 
 def test_kernels_that_fail_the_self_check_are_not_used(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("HLOSERVE_CACHE", "")
     right = cpu._CpuLinear.accumulate
     monkeypatch.setattr(cpu._CpuLinear, "accumulate", lambda self, x, *rest: right(self, x * 1.2, *rest))
     with Engine(tiny.folder) as engine:
@@ -117,21 +118,37 @@ def test_drafts_save_steps_on_a_copy_and_change_nothing(smollm, monkeypatch):
     assert smollm.generate(prompt, max_new_tokens=60, ignore_eos=True) == drafted
 
 
-def test_nothing_is_compiled_once_ready(tiny):
+@pytest.fixture
+def compilations():
+    """The names of JAX's events for tracing, lowering and compiling, as they happen."""
     events = []
 
     def listen(event, seconds, **details):
         events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        with Engine(tiny.folder) as engine:
-            assert any("compile" in event for event in events)
-            events.clear()
-            together(engine, requests(20))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not events
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_nothing_is_compiled_once_ready_or_at_a_second_start(tiny, compilations, monkeypatch, tmp_path):
+    monkeypatch.setenv("HLOSERVE_CACHE", str(tmp_path))
+    with Engine(tiny.folder) as engine:
+        assert any("compile" in event for event in compilations)
+        compilations.clear()
+        first = together(engine, requests(20))
+    with Engine(tiny.folder) as engine:
+        assert together(engine, requests(20)) == first
+    assert not compilations
+
+
+def test_cached_programs_serve_other_weights_of_the_same_shape(tiny, tiny_engine, compilations, tmp_path):
+    saved = models.save_tiny(tmp_path)
+    saved.reference.model.layers[0].mlp.up_proj.weight.data *= -3
+    saved.reference.save_pretrained(tmp_path)
+    with Engine(tmp_path, max_batch=4) as engine:
+        assert not compilations
+        assert_follows_transformers(engine, saved, 1e-4)
 
 
 def test_an_idle_engine_puts_its_threads_to_sleep(tiny_engine):

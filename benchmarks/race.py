@@ -21,7 +21,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from benchmarks import servers
 from benchmarks.modules import bare_caller, seconds
-from benchmarks.speed import build_peaks, measure_peaks
+from benchmarks.peaks import build_peaks, measure_peaks
 from hlo.formats.sources import open_program
 from hlo.inspect.summary import summarise
 from hlo.ir.error import relative_error

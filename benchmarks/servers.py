@@ -56,8 +56,12 @@ class Server:
             yield from (time.perf_counter() for line in reply if line.startswith(b"data: {"))
 
     def peak_bytes(self) -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
+        return peak_bytes(self.process)
+
+
+def peak_bytes(process: subprocess.Popen) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
 
 
 def random_prompts(rng: random.Random, clients: int, length: int) -> list[list[int]]:
@@ -69,11 +73,11 @@ def hloserve(*arguments: object) -> contextlib.AbstractContextManager[Server]:
 
 
 def llama_server(
-    folder: Path, model: Path, threads: int, clients: int, context: int
+    folder: Path, model: Path, threads: int, clients: int, context: int, *flags: object
 ) -> contextlib.AbstractContextManager[Server]:
     # Its cache of prompts would only copy memory here, and min-p is a sampler that the requests do not ask for.
     sizes = ["--threads", threads, "--parallel", clients, "--ctx-size", clients * context]
-    return _running([folder / "llama-server", "--model", model, *sizes, "--cache-ram", 0, "--min-p", 0])
+    return _running([folder / "llama-server", "--model", model, *sizes, "--cache-ram", 0, "--min-p", 0, *flags])
 
 
 @contextlib.contextmanager

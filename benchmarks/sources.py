@@ -6,7 +6,7 @@ from statistics import median
 import typer
 
 from benchmarks import servers
-from benchmarks.speed import WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 
 def main(first: str, second: str, workloads: str = "prefill,decode-8,decode-1", rounds: int = 5) -> None:

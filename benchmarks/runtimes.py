@@ -1,0 +1,139 @@
+"""The runtimes that race on text: how each is started, asked for a batch, and scored against the reference."""
+
+import contextlib
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from benchmarks import servers
+from benchmarks.models import HUB_IDS
+from benchmarks.reference import CONTEXT, Reference
+from checkpoints.sources import open_checkpoint
+from model.paging import pages_for
+from server.engine.options import Options
+from server.engine.peers import find_peers
+from server.engine.scheduler import Chunk
+from server.engine.scheduler import Sequence as TokenSequence
+from server.engine.startup import start_runner
+
+_OPENVINO_PEER = Path(__file__).with_name("openvino_peer.py")
+
+
+class Size(NamedTuple):
+    threads: int
+    clients: int
+    context: int
+
+
+class Running(Protocol):
+    def time_batch(self, prompts: Sequence[Sequence[int]], tokens: int) -> float: ...
+
+    def peak_bytes(self) -> int: ...
+
+
+class Runtime(Protocol):
+    """A `file` is a GGUF file of benchmarks.models, whose name tells its model and format."""
+
+    name: str
+
+    def start(self, file: Path, size: Size) -> contextlib.AbstractContextManager[Running]: ...
+
+    def divergence(self, file: Path, reference: Reference) -> float: ...
+
+
+class Hloserve:
+    name = "hloserve"
+
+    def start(self, file: Path, size: Size) -> contextlib.AbstractContextManager[Running]:
+        sizes = "--threads", size.threads, "--max-batch", size.clients, "--max-context", size.context
+        return servers.hloserve(file, *sizes, "--no-speculate")
+
+    def divergence(self, file: Path, reference: Reference) -> float:
+        step = 64
+        options = Options(max_batch=step, max_context=CONTEXT)
+        runner = start_runner(open_checkpoint(file), options, find_peers(options))
+        sequence, logits = TokenSequence([], pages=list(range(pages_for(CONTEXT)))), []
+        for tokens in reference.tokens.tolist():
+            chunks = (Chunk(sequence, at, tokens[at : at + step], step) for at in range(0, CONTEXT, step))
+            logits.append(np.concatenate([np.array(runner.launch([chunk]).logits[:step]) for chunk in chunks]))
+        return reference.divergence(np.stack(logits))
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    programs: Path
+    name: str = "llama.cpp"
+    flags: tuple[str, ...] = ()
+
+    def start(self, file: Path, size: Size) -> contextlib.AbstractContextManager[Running]:
+        return servers.llama_server(self.programs, file, *size, *self.flags)
+
+    def divergence(self, file: Path, reference: Reference) -> float:
+        with tempfile.NamedTemporaryFile() as base:
+            reference.write_for_llama_cpp(Path(base.name))
+            options = "--model", file, "--ctx-size", str(CONTEXT), "--kl-divergence-base", base.name, "--kl-divergence"
+            command = [self.programs / "llama-perplexity", *options, *self.flags]
+            report = subprocess.run(command, check=True, capture_output=True, text=True)
+        return float(re.findall(r"Mean\s+KLD\s*:\s*(\S+)", report.stdout + report.stderr)[0])
+
+
+def ik_llama_cpp(programs: Path) -> LlamaCpp:
+    """It repacks the weights as it starts. Its flash attention aborts on prompts of random tokens."""
+    return LlamaCpp(programs, "ik_llama.cpp", ("-rtr", "-fa", "off"))
+
+
+@dataclass(frozen=True)
+class OpenVino:
+    """OpenVINO GenAI's continuous batching, called without HTTP. It quantises the model itself, to as many bits."""
+
+    python: Path
+    name: str = "OpenVINO"
+
+    @contextlib.contextmanager
+    def start(self, file: Path, size: Size) -> Iterator[Running]:
+        command = self._command("serve", self.export(file), size.threads)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            if "ready\n" not in iter(process.stdout.readline, ""):
+                raise RuntimeError("OpenVINO did not start")
+            yield _RunningOpenVino(process)
+
+    def divergence(self, file: Path, reference: Reference) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            tokens, logits = Path(folder, "tokens.npy"), Path(folder, "logits.npy")
+            np.save(tokens, reference.tokens)
+            subprocess.run(self._command("logits", self.export(file), tokens, logits), check=True)
+            return reference.divergence(np.load(logits))
+
+    def export(self, file: Path) -> Path:
+        """The folder of its own form of the model, which is made once."""
+        size, _, format = file.stem.partition("-")
+        own_format = "fp16" if format.endswith("16") else "int8" if format == "q8_0" else "int4"
+        folder = file.with_name(f"{size}-openvino-{own_format}")
+        if not folder.exists():
+            partial = folder.with_name("partial")
+            subprocess.run(self._command("export", HUB_IDS[size], own_format, partial), check=True)
+            partial.rename(folder)
+        return folder
+
+    def _command(self, *arguments: object) -> list[str]:
+        return list(map(str, [self.python, "-P", _OPENVINO_PEER, *arguments]))
+
+
+@dataclass(frozen=True)
+class _RunningOpenVino:
+    process: subprocess.Popen
+
+    def time_batch(self, prompts: Sequence[Sequence[int]], tokens: int) -> float:
+        request = {"prompts": prompts, "max_new_tokens": tokens, **servers.SAMPLING}
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return float(self.process.stdout.readline())
+
+    def peak_bytes(self) -> int:
+        return servers.peak_bytes(self.process)

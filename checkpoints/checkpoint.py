@@ -30,6 +30,7 @@ class Checkpoint:
     spec: ModelSpec
     tensors: Mapping[str, StoredTensor]  # Under the names of `ModelSpec.weights`.
     tokenizer: Tokenizer
+    fingerprint: str | None = None  # Changes whenever one of its files does. None if that cannot be told.
 
     def read_tensors(self, action: str = "Loading weights") -> Iterator[tuple[str, Tensor]]:
         for name, stored in with_progress(self.tensors.items(), action):

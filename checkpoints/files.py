@@ -1,6 +1,6 @@
 """Reads a checkpoint's files, and says which one is at fault when that fails."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,15 @@ def local_path(source: str | Path) -> Path:
     except (OSError, RuntimeError) as error:
         raise InputError(f"{source}: {getattr(error, 'strerror', error)}") from error
     return path
+
+
+def fingerprint(files: Iterable[Path]) -> str | None:
+    """Tells these files from any others and from their own later states, without reading them."""
+    try:
+        states = [(file.name, file.stat()) for file in sorted(files) if file.is_file()]
+    except OSError:
+        return None
+    return repr([(name, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in states])
 
 
 @contextmanager

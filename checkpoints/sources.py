@@ -1,11 +1,12 @@
 """Recognises what a SOURCE is, and opens it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from checkpoints import hub
 from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
-from checkpoints.files import local_path, reading
+from checkpoints.files import fingerprint, local_path, reading
 from checkpoints.formats import huggingface, meta, orbax_folder, peft
 from checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
 from checkpoints.formats.huggingface_encoder import is_encoder, open_encoder
@@ -15,6 +16,8 @@ from checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
 from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
 from model.errors import InputError, about
 from model.weights.adapters import Adapter
+
+_MODEL_SUFFIXES = (".safetensors", ".gguf", ".pth", ".bin", ".json")
 
 
 def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision: str | None = None) -> Checkpoint:
@@ -38,6 +41,20 @@ def open_any_checkpoint(
         return replace(open_any_checkpoint(path.parent, needs_weights=needs_weights), name=name)
     if path.suffix in (".safetensors", ".json", ".pth", ".bin") and path.is_file():
         raise InputError(f"{source} is not read by itself; name the folder of a checkpoint")
+    before = fingerprint(_files_of(path))  # So that a file that changes while it is read gets another one next time.
+    checkpoint = _open_format(path, name, is_config_only)
+    return replace(checkpoint, fingerprint=before) if isinstance(checkpoint, Checkpoint) else checkpoint
+
+
+def _files_of(path: Path) -> Iterable[Path]:
+    if path.is_file():
+        return map(path.with_name, part_names(path.name))
+    if (path / orbax_folder.MANIFEST).exists():
+        return path.rglob("*")
+    return (file for file in path.glob("*") if file.suffix in _MODEL_SUFFIXES)
+
+
+def _open_format(path: Path, name: str, is_config_only: bool) -> Checkpoint | EncoderCheckpoint:
     if path.is_file():
         return open_gguf(path, name)
     if (path / orbax_folder.MANIFEST).exists():
@@ -52,8 +69,8 @@ def open_any_checkpoint(
     if len(ggufs := {part_names(file.name)[0] for file in path.glob("*.gguf")}) == 1:
         return open_gguf(path / ggufs.pop(), name)
     raise InputError(
-        f"{source} is not a checkpoint: it has no config.json, params.json or {orbax_folder.MANIFEST}. "
-        f"For GGUF, name the file, as in {source}/model.gguf"
+        f"{name} is not a checkpoint: it has no config.json, params.json or {orbax_folder.MANIFEST}. "
+        f"For GGUF, name the file, as in {name}/model.gguf"
     )
 
 

@@ -56,7 +56,7 @@ class Cache:
                     raise PermissionError(0, "others can write to it", str(folder))
                 self._folder = folder
         except (OSError, RuntimeError) as error:  # The second is for a user without a home.
-            logger.warning("Tuned modules are not cached: %s. HLOSERVE_CACHE names another folder.", error)
+            logger.warning("Nothing is cached on disk: %s. HLOSERVE_CACHE names another folder.", error)
 
     def read(self, key: str) -> dict[str, np.ndarray] | None:
         if not (file := self._file(key)):
@@ -86,12 +86,17 @@ class Cache:
             with replacing(file) as stream:
                 np.savez(stream, **members)  # type: ignore[arg-type]
         except (OSError, InputError) as error:
-            logger.warning("Tuned modules are not cached: %s", error)
+            logger.warning("Nothing is cached on disk: %s", error)
             self._folder = None
+
+    def weights_file(self, key: str) -> Path | None:
+        """Where an entry belongs that is raw bytes, to be mapped into memory."""
+        return (file := self._file(key)) and file.with_suffix(".weights")
 
     def trim(self) -> None:
         with contextlib.suppress(OSError):  # Another process may be trimming too.
-            entries = [(file.stat(), file) for file in self._folder.glob("*.npz")] if self._folder else []
+            files = self._folder.iterdir() if self._folder else ()
+            entries = [(file.stat(), file) for file in files if file.suffix in (".npz", ".weights")]
             total = 0
             for status, file in sorted(entries, key=lambda entry: -entry[0].st_mtime):
                 if (total := total + status.st_size) > MAX_BYTES:
@@ -109,5 +114,5 @@ def as_array(data: bytes) -> np.ndarray:
 def _code_digest() -> str:
     """Of the code that decides what an entry holds. A version number would miss an edited checkout."""
     root = Path(__file__).parents[3]
-    files = sorted(file for part in ("hlo", "model") for file in (root / part).rglob("*.py"))
+    files = sorted(file for part in ("checkpoints", "hlo", "model") for file in (root / part).rglob("*.py"))
     return digest(*(as_array(each.read_bytes()) for each in (*files, LIBRARY) if each.is_file()))

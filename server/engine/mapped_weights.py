@@ -1,0 +1,125 @@
+"""A decoder's packed weights as one file in the disk cache, which is mapped into memory.
+
+A later start then packs nothing, and the processes on one host share a single copy. The file has the weights end to
+end, in the order of the spec. It needs no header, since its name is a digest of all that decides its content.
+"""
+
+import contextlib
+import fcntl
+import logging
+import mmap
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from checkpoints.checkpoint import Checkpoint
+from checkpoints.writing import replacing
+from hlo.run.digest import digest
+from hlo.run.tune.cache import MAX_BYTES, Cache
+from model.errors import InputError
+from model.weights.arena import ALIGNMENT, HUGE_PAGE
+from model.weights.formats import Format
+from model.weights.packed import Matrix, PackedMatrix, packed_shape
+from model.weights.placement import placed_bytes
+
+logger = logging.getLogger("hloserve")
+
+Weights = dict[str, Matrix]
+
+
+def map_weights(
+    checkpoint: Checkpoint, formats: Mapping[str, Format], device: jax.Device, pack: Callable[[], Weights]
+) -> Weights:
+    """The weights for the CPU kernels. `pack` makes them in memory, if the cache does not have them or cannot."""
+    layout, cache = _Layout(checkpoint, formats), Cache()
+    names = {name: format.name for name, format in formats.items()}
+    path = cache.weights_file(digest(checkpoint.fingerprint, checkpoint.spec, names))
+    if not path or not checkpoint.fingerprint or layout.nbytes > MAX_BYTES // 2:
+        return pack()
+    if not layout.is_in(path):
+        with _locked(path.parent):  # Of replicas that start together, one packs and the others wait for it.
+            if not layout.is_in(path):
+                weights = pack()
+                if not _try_to_write(path, layout, weights):
+                    return weights
+                del weights
+                cache.trim()
+    try:
+        return layout.map(path, device)
+    except OSError:  # Someone has emptied the cache in the meantime.
+        return pack()
+
+
+class _Layout:
+    """Where each weight lies in the file."""
+
+    def __init__(self, checkpoint: Checkpoint, formats: Mapping[str, Format]) -> None:
+        self._specs, self._formats = checkpoint.spec.weights, formats
+        self._places: dict[str, slice] = {}
+        self.nbytes = 0
+        for name, weight in self._specs.items():
+            size = placed_bytes(formats[name], weight.shape)
+            self._places[name] = slice(self.nbytes, self.nbytes + size)
+            self.nbytes += size + -size % ALIGNMENT
+
+    def is_in(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return path.stat().st_size == self.nbytes
+        return False
+
+    def blocks(self, weights: Weights) -> Iterator[bytearray]:
+        """The file's content. Written a huge page at a time, it can be mapped as huge pages without being read again."""
+        pending = bytearray()
+        for name in self._places:
+            (array,) = jax.tree.leaves(weights[name])
+            data = np.asarray(array).reshape(-1).view(np.uint8)
+            for start in range(0, len(data), HUGE_PAGE):
+                pending += data[start : start + HUGE_PAGE].data
+                while len(pending) >= HUGE_PAGE:
+                    yield pending[:HUGE_PAGE]
+                    del pending[:HUGE_PAGE]
+            pending += bytes(-len(data) % ALIGNMENT)
+        yield pending
+
+    def map(self, path: Path, device: jax.Device) -> Weights:
+        with path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), self.nbytes, access=mmap.ACCESS_READ)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        with contextlib.suppress(OSError):  # Marks it as recently used, unless the volume is read-only.
+            os.utime(path)
+        memory = np.frombuffer(mapping, np.uint8)
+        return {name: self._wrap(name, memory[place], device) for name, place in self._places.items()}
+
+    def _wrap(self, name: str, data: np.ndarray, device: jax.Device) -> Matrix:
+        format, shape = self._formats[name], self._specs[name].shape
+        if len(shape) == 1:
+            return jax.device_put(data.view(format.dtype), device, may_alias=True)
+        tiles = jax.device_put(data.reshape(packed_shape(format, *shape)), device, may_alias=True)
+        return PackedMatrix(tiles, format, *shape[-2:])
+
+
+def _try_to_write(path: Path, layout: _Layout, weights: Weights) -> bool:
+    try:
+        if shutil.disk_usage(path.parent).free < 2 * layout.nbytes:
+            raise InputError(f"the disk of {path.parent} is nearly full")
+        with replacing(path) as file:
+            file.writelines(layout.blocks(weights))
+    except (OSError, InputError) as error:
+        logger.warning("The packed weights are not cached: %s. HLOSERVE_CACHE names another folder.", error)
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A network file system may have no locks. Then each process packs.
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,1 @@
+"""Packed weights that are mapped from the disk cache."""

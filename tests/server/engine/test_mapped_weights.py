@@ -1,1 +1,53 @@
 """Packed weights that are mapped from the disk cache."""
+
+import shutil
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from checkpoints.checkpoint import Checkpoint
+from model.kernels.cpu import instruction_sets
+from server import Engine
+from tests import models
+from tests.engines import assert_follows_transformers
+
+pytestmark = pytest.mark.skipif(not instruction_sets(), reason="only the CPU kernels' weights are mapped")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HLOSERVE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def check(saved):
+    with Engine(saved.folder, max_batch=1, speculate=False) as engine:
+        assert_follows_transformers(engine, saved, 1e-4)
+        return [each.path for each in psutil.Process().memory_maps()]
+
+
+def test_a_second_start_maps_the_weights_until_they_change(cache, tmp_path, monkeypatch):
+    saved = models.save_tiny(tmp_path / "model")
+    check(saved)
+    (file,) = cache.rglob("*.weights")
+    (saved.folder / "server.log").write_text("not a part of the model")
+    with monkeypatch.context() as patch:
+        patch.delattr(Checkpoint, "read_tensors")
+        assert str(file) in check(saved)
+
+    file.with_suffix(".cut").write_bytes(file.read_bytes()[:-64])
+    file.with_suffix(".cut").rename(file)
+    check(saved)
+
+    saved.reference.model.layers[0].mlp.up_proj.weight.data *= -3
+    saved.reference.save_pretrained(saved.folder)
+    check(saved)
+    assert len(list(cache.rglob("*.weights"))) == 2
+
+
+def test_a_full_disk_leaves_the_weights_in_memory(cache, tiny, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    check(tiny)
+    assert "nearly full" in caplog.text
+    assert not list(cache.rglob("*.weights"))

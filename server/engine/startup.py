@@ -18,6 +18,7 @@ from model.kernels.selfcheck import kernels_agree
 from model.kernels.xla import XlaKernels
 from model.weights.placement import place_weights
 from server.engine.decoder_runner import DecoderRunner
+from server.engine.mapped_weights import Weights, map_weights
 from server.engine.options import Options
 from server.engine.peers import Peers
 from server.engine.plan import Plan, make_plan
@@ -70,15 +71,7 @@ def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -
         raise InputError(plan.shortfall)
     if len(set(peers.gather(zlib.crc32(repr((plan.spec, plan.formats, plan.limits)).encode())))) > 1:
         raise InputError("the processes were not given the same model and options")
-    kernels, threads = plan.kernels, options.threads or machine.usable_threads()
-    shards = place_weights(
-        checkpoint.read_tensors(),
-        plan.shard,
-        plan.formats,
-        peers.devices,
-        pack_floats=kernels.packs_floats,
-        threads=threads,
-    )
+    kernels, shards = plan.kernels, _load_weights(checkpoint, plan, options, peers)
     runner = DecoderRunner(plan, shards, peers, choices=checkpoint.tokenizer.size or plan.spec.vocab_size)
     if runner.load_programs():  # They are saved only once the same kernels have passed the check on this device.
         return runner
@@ -99,3 +92,18 @@ def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -
         return runner
     logger.warning("The %s %s, so plain XLA is used.", kernels.name, problem or "fail in another process")
     return None
+
+
+def _load_weights(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> list[Weights]:
+    """A shard for each device of this process."""
+    kernels, threads = plan.kernels, options.threads or machine.usable_threads()
+
+    def place() -> list[Weights]:
+        tensors = checkpoint.read_tensors()
+        return place_weights(
+            tensors, plan.shard, plan.formats, peers.devices, pack_floats=kernels.packs_floats, threads=threads
+        )
+
+    if isinstance(kernels, CpuKernels) and len(peers.devices) == 1:
+        return [map_weights(checkpoint, plan.formats, peers.devices[0], lambda: place()[0])]
+    return place()

@@ -10,7 +10,7 @@ from checkpoints.checkpoint import Checkpoint
 from model.kernels.cpu import instruction_sets
 from server import Engine
 from tests import models
-from tests.engines import assert_follows_transformers
+from tests.server.engine.test_engine import assert_follows_transformers
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="only the CPU kernels' weights are mapped")
 

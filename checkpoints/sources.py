@@ -92,6 +92,22 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
     return tokenizer
 
 
+def choose_tokenizer(own: Tokenizer, source: str | Path | None) -> Tokenizer:
+    """The tokenizer of `source`, or without one the model's own.
+
+    A bare vocabulary does not know how the model ends a turn, so that much of the model's own is kept.
+    """
+    if not source:
+        return own
+    given = open_tokenizer(source)
+    return replace(
+        given,
+        end_ids=given.end_ids | own.end_ids,
+        chat_template=given.chat_template or own.chat_template,
+        template_tokens=own.template_tokens | given.template_tokens,
+    )
+
+
 def open_adapter(name: str, source: str | Path, base: Checkpoint) -> Adapter:
     with about(f"the adapter {name}"):
         if name == base.name:

@@ -87,10 +87,25 @@ def _string(data: mmap.mmap) -> str:
     return _take(data, int.from_bytes(_take(data, 8), "little")).decode(errors="replace")
 
 
+def _strings(data: mmap.mmap, count: int) -> list[str]:
+    """As `_string` would read them, without its calls: a vocabulary and its merges are up to 500,000 strings."""
+    strings, size, end = [], len(data), data.tell()
+    for _ in range(count):
+        start = end + 8
+        end = start + int.from_bytes(data[end:start], "little")
+        if end > size:
+            raise EOFError("it ends inside its header")
+        strings.append(data[start:end].decode(errors="replace"))
+    data.seek(end)
+    return strings
+
+
 def _value(data: mmap.mmap, type: int) -> Any:
     if type == Type.STRING:
         return _string(data)
     if type != Type.ARRAY:
         return _numbers(data, _CODES[Type(type)])[0]
     (item,), (count,) = _numbers(data, "I"), _numbers(data, "Q")
+    if item == Type.STRING:
+        return _strings(data, count)
     return list(_numbers(data, _CODES[item], count)) if item in _CODES else [_value(data, item) for _ in range(count)]

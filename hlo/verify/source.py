@@ -10,7 +10,7 @@ from typing import Any
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.files import local_path
 from checkpoints.formats.huggingface import CONFIG, read_family
-from checkpoints.sources import open_checkpoint, open_tokenizer
+from checkpoints.sources import choose_tokenizer, open_checkpoint
 from checkpoints.tokenizer import Tokenizer
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
@@ -87,16 +87,3 @@ def open_source(
     else:
         checkpoint = open_checkpoint(source, revision=revision)
     return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer))
-
-
-def choose_tokenizer(own: Tokenizer, source: str | Path | None) -> Tokenizer:
-    """A bare vocabulary does not know how the model ends a turn, so that much of its own is kept."""
-    if not source:
-        return own
-    given = open_tokenizer(source)
-    return replace(
-        given,
-        end_ids=given.end_ids | own.end_ids,
-        chat_template=given.chat_template or own.chat_template,
-        template_tokens=own.template_tokens | given.template_tokens,
-    )

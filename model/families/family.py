@@ -46,7 +46,7 @@ def in_layer(**names: str | tuple[str, ...]) -> WeightNames:
 class Family(BaseModel):
     """A family's config.json. Subclasses add the fields that transformers reads for it, with transformers' defaults."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", defer_build=True)  # A start needs the validator of one family.
 
     model_type: ClassVar[str]
     wrapper_types: ClassVar[tuple[str, ...]] = ()  # Of multimodal checkpoints that have this as their text model.

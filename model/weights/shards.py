@@ -12,6 +12,8 @@ from model.weights.formats import FORMATS, Format, Tensor
 
 def shard_spec(spec: ModelSpec, shards: int) -> ModelSpec:
     """What one device runs. A feed-forward or a vocabulary that does not divide is padded with zeros."""
+    if shards == 1:
+        return spec
     if spec.kv_heads % shards:
         valid = ", ".join(str(count) for count in range(1, spec.kv_heads + 1) if not spec.kv_heads % count)
         raise InputError(

@@ -72,7 +72,7 @@ class _Layout:
         return False
 
     def blocks(self, weights: Weights) -> Iterator[bytearray]:
-        """The file's content. Written a huge page at a time, it can be mapped as huge pages without being read again."""
+        """The file's content. Linux caches what is written a huge page at a time as huge pages."""
         pending = bytearray()
         for name in self._places:
             (array,) = jax.tree.leaves(weights[name])

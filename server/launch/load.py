@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
+from checkpoints.sources import choose_tokenizer
 from hlo.formats.program import Program
 from hlo.run.weight_store import WeightStore
 from model.devices import device_name, own_devices, platform_of
@@ -58,8 +59,6 @@ def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[
         raise InputError(f"the adapter {min(taken)}: that is another model's name")
     for index, each in enumerate(checkpoints):
         if isinstance(each, Checkpoint):
-            from hlo.verify.source import choose_tokenizer
-
             if settings.execute_module:
                 raise InputError(f"{each.name} is not a module, and with --execute-module only a module generates")
             checkpoints[index] = replace(each, tokenizer=choose_tokenizer(each.tokenizer, settings.tokenizer))
@@ -161,7 +160,6 @@ class _Loader:
         return problem
 
     def try_executing(self, examined: "VerifiedModule") -> str | None:
-        from hlo.verify.source import choose_tokenizer
         from hlo.verify.weights import input_ports
 
         service, settings, program = self.service, self.settings, examined.program

@@ -17,7 +17,7 @@ Weights = Mapping[str, Any]  # By the names of `EncoderSpec.weights`, with each 
 
 
 class Batch(NamedTuple):
-    """The first three have an id for each token."""
+    """The texts of one step, end to end. The first three fields have an id for each token."""
 
     tokens: ArrayLike
     positions: ArrayLike

@@ -38,7 +38,7 @@ class EncoderSpec:
         return self.positions if self.padding_id is None else self.positions - self.padding_id - 1
 
     def position_ids(self, tokens: np.ndarray) -> np.ndarray:
-        """Of one text."""
+        """The position of each token of one text."""
         if self.padding_id is None:
             return np.arange(len(tokens))
         counts = tokens != self.padding_id

@@ -38,7 +38,7 @@ class Dense:
 
 
 def normalise(vectors: np.ndarray) -> np.ndarray:
-    """To a length of 1 along the last axis."""
+    """Scales to a length of 1 along the last axis."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 

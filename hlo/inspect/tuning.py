@@ -10,7 +10,7 @@ from hlo.ir.slice import constant_array
 from hlo.run.prepare import prepare
 from hlo.run.support import boundary_bytes
 from hlo.run.tune.coverage import Coverage, Share, measure_coverage
-from hlo.run.tune.draft import Draft, memory_obstacle, resident_arguments, why_untunable
+from hlo.run.tune.draft import Draft, resident_arguments, why_too_large, why_untunable
 from model.devices import device_memory, platform_of
 from model.errors import InputError
 
@@ -22,7 +22,7 @@ def preview_tuning(function: Function, device: jax.Device) -> Coverage:
     types = function.example()
     try:
         lowered = function.lower(types)
-        if obstacle := memory_obstacle(sum(boundary_bytes(function, lowered, types).values()), device_memory(device)):
+        if obstacle := why_too_large(sum(boundary_bytes(function, lowered, types).values()), device_memory(device)):
             return Coverage(obstacle=obstacle)
         prepared = prepare(lowered.module, lowered.sizes(types, platform_of(device)))
         if obstacle := why_untunable(prepared):

@@ -24,19 +24,23 @@ _SAME_PROGRAM, _OTHER_PROGRAM = 1e-5, 0.05  # How far outputs may differ. The se
 
 
 class Layout(NamedTuple):
+    """The length of each bucket, and the axes of the inputs and outputs that have it."""
+
     lengths: dict[str, int]  # By function, shortest first.
     inputs: Axes
     outputs: Axes
 
 
 class Mask(NamedTuple):
+    """The input that hides padding, and the values that it holds for a token and for padding."""
+
     name: str
     token: float
     padding: float
 
 
 def find_layout(functions: Sequence[Function]) -> Layout | None:
-    """None unless every size that differs between the functions is one number, the length."""
+    """The functions as length buckets, or None unless all the sizes in which they differ are one number."""
 
     def form(function: Function) -> list[object]:
         slots = function.inputs + function.outputs
@@ -60,11 +64,13 @@ def find_layout(functions: Sequence[Function]) -> Layout | None:
 
 
 def program_layout(program: Program) -> Layout | None:
-    """The functions beside an entry function are not its buckets, even if they differ only in length."""
+    """A program's functions as length buckets. One with an entry function has none: the others are its helpers."""
     return None if program.find_entry() else find_layout(list(program.functions.values()))
 
 
 def flexible(slots: Sequence[Slot], axes: Axes) -> tuple[Slot, ...]:
+    """The slots with any size allowed along the length's axes."""
+
     def opened(slot: Slot) -> Slot:
         shape = tuple(ANY if axis in axes[slot.name] else size for axis, size in enumerate(slot.type.shape))
         return replace(slot, type=slot.type._replace(shape=shape))
@@ -73,6 +79,8 @@ def flexible(slots: Sequence[Slot], axes: Axes) -> tuple[Slot, ...]:
 
 
 class Buckets:
+    """The compiled buckets of one model."""
+
     def __init__(self, layout: Layout, executables: Mapping[str, Executable]) -> None:
         self.layout = layout
         self.executables = {length: executables[name] for name, length in layout.lengths.items()}
@@ -112,7 +120,7 @@ class Buckets:
 
     @cached_property
     def mask(self) -> Mask | None:
-        """Found by trial, since modules do not say: it is the input that makes the padding's content not matter."""
+        """The input that keeps the padding from changing the results. Modules do not say, so each is tried."""
         slots = next(iter(self.executables.values())).function.inputs
         candidates = [slot for slot in reversed(slots) if self.layout.inputs[slot.name] and not slot.default]
         masks = [

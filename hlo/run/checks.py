@@ -17,13 +17,15 @@ class Check(NamedTuple):
 
 
 class Miss(NamedTuple):
+    """A check whose two operands differ by more than its tolerance."""
+
     check: Check
     count: int  # type: ignore[assignment]
     error: float  # By `relative_error`.
     is_rounding: bool  # Whether at least half of each value's digits agree.
 
     def __str__(self) -> str:
-        values = f"{self.count} value{'s' * (self.count > 1)}"
+        values = f"{self.count} values" if self.count > 1 else f"{self.count} value"
         verdict = "misses by rounding" if self.is_rounding else "fails"
         return f"line {self.check.line}: {self.check.target} {verdict} on {values}, with an error of {self.error:.1e}"
 
@@ -53,6 +55,6 @@ def judge(check: Check, actual: np.ndarray, expected: np.ndarray) -> Miss | None
 
 
 def _rank(floats: np.ndarray) -> np.ndarray:
-    """Each one's place among all the values of its type."""
+    """The index of each float among all the values of its type, so that a difference counts ULPs."""
     magnitudes = np.abs(floats).view(f"u{floats.itemsize}").astype(object)
     return np.where(floats < 0, -magnitudes, magnitudes)

@@ -83,7 +83,7 @@ def run(
     job = model.job(arrays)
     saved: Arrays = {}
     if expected:
-        report.expected = compare_outputs(result.outputs, expected, job.executable.narrowest(), rtol, atol)
+        report.expected = compare_outputs(result.outputs, expected, job.executable.coarsest_float(), rtol, atol)
     if profile:
         report.profile = profile_lines(job.executable, job.arrays, repeat or DEFAULT_RUNS)
     if trace or save_line:

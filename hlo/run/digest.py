@@ -6,7 +6,7 @@ import numpy as np
 
 
 def digest(*parts: object) -> str:
-    """Of arrays, and of anything whose `repr` is the same in every process."""
+    """A hash of arrays, and of anything whose `repr` is the same in every process."""
     hasher = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):

@@ -40,6 +40,8 @@ class _Compiled(NamedTuple):
 
 
 class Result(NamedTuple):
+    """The outputs of one call, and how the module's own `check.*` operations came out."""
+
     outputs: Arrays
     checks: int
     misses: list[Miss]
@@ -49,7 +51,7 @@ class Result(NamedTuple):
 class Executable:
     def __init__(self, function: Function, store: WeightStore, tuning: Tuning | None = None) -> None:
         self.function, self.store, self.tuning = function, store, tuning
-        self.is_settled = False  # Whether it is compiled for every call that it can get.
+        self.is_fully_compiled = False  # Whether no call can need another compilation, and so the weights' files.
         self._compiled = lru_cache(MAX_COMPILED)(self._compile)
 
     def check(self, types: Mapping[str, TensorType] | None = None) -> None:
@@ -57,14 +59,14 @@ class Executable:
         types = types or self.function.example()
         lowered = self.function.lower(types)
         needed = sum(boundary_bytes(self.function, lowered, types).values())
-        if obstacle := why_unsupported(lowered, self.store.device) or memory_shortfall(needed, self.store.memory):
-            raise InputError(obstacle)
+        if reason := why_unsupported(lowered, self.store.device) or memory_shortfall(needed, self.store.memory):
+            raise InputError(reason)
 
     def warm_up(self) -> None:
         """Compiles now, if there is only one size."""
         if all(slot.type.is_static for slot in self.function.inputs):
             self._compiled(tuple(slot.type for slot in self.function.inputs), frozenset())
-            self.is_settled = not any(slot.default and not slot.is_state for slot in self.function.inputs)
+            self.is_fully_compiled = not any(slot.default and not slot.is_state for slot in self.function.inputs)
         else:
             self.check()
 
@@ -72,7 +74,7 @@ class Executable:
         with self.store.lock:
             return index_ranges(self.function)
 
-    def narrowest(self) -> np.dtype:
+    def coarsest_float(self) -> np.dtype:
         """The coarsest floating-point type among its values."""
         graph = from_mlir(self.function.lower(self.function.example()).module)
         return min(graph.float_types(), key=lambda dtype: jnp.finfo(dtype).nmant, default=np.dtype(np.float32))

@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
 
 
 def match_expected(outputs: Sequence[Slot], inputs: Sequence[Slot], given: Arrays) -> dict[str, np.ndarray]:
-    """By the outputs' names. Inputs are skipped, so that one file can hold a test case whole."""
+    """The expected arrays under the outputs' names. Inputs are skipped, so that one file can hold a whole case."""
     known, skipped = by_key(outputs), by_key(inputs)
     if unknown := [key for key in given if key not in known and key not in skipped and not key.startswith("input_")]:
         raise InputError(f"there is no output named {unknown[0][:80]}; the module returns {listing(outputs)}")
@@ -37,9 +37,13 @@ def match_expected(outputs: Sequence[Slot], inputs: Sequence[Slot], given: Array
 
 
 def compare_outputs(
-    outputs: Arrays, expected: Mapping[str, np.ndarray], narrowest: np.dtype, rtol: float | None, atol: float | None
+    outputs: Arrays,
+    expected: Mapping[str, np.ndarray],
+    coarsest_float: np.dtype,
+    rtol: float | None,
+    atol: float | None,
 ) -> dict[str, Comparison]:
-    """`narrowest` is the coarsest floating-point type that the module computes in."""
+    """The error of each expected output. The default tolerance follows the coarsest type that the module uses."""
     comparisons = {}
     for name, wanted in expected.items():
         actual = np.asarray(outputs[name])
@@ -50,7 +54,7 @@ def compare_outputs(
         if rtol is not None or atol is not None:
             tolerance = rtol or 0.0
         elif ours.is_inexact:
-            coarsest = max(float(jnp.finfo(each).eps) for each in (narrowest, actual.dtype))
+            coarsest = max(float(jnp.finfo(each).eps) for each in (coarsest_float, actual.dtype))
             tolerance = min(0.5, max(_FLOAT32_RTOL, _NARROW_ROUNDINGS * coarsest))
         if ours.shape != theirs.shape or theirs.plain_dtype.kind not in "biufc":
             comparisons[name] = Comparison(np.inf, tolerance, f"{theirs} was expected")

@@ -20,7 +20,10 @@ _WRAP = Op("select", Op("compare", "index"), Op("add", "index"), "index")  # Cou
 
 
 def index_ranges(function: Function) -> dict[str, range]:
-    """By name, for each integer input that a lookup takes as it is. One that the module compares first has none."""
+    """The valid values of each integer input that indexes a table directly.
+
+    An input that the module first compares with a bound is left out, since the module may handle any value.
+    """
     if not any(slot.type.is_integer for slot in function.inputs):
         return {}
     module, arguments = function.lower(function.example())

@@ -20,6 +20,8 @@ from model.errors import InputError
 
 
 class Job(NamedTuple):
+    """A call that is ready to run: its function, its padded inputs, and what trims its outputs."""
+
     executable: Executable
     arrays: Arrays
     finish: Callable[[Arrays], Arrays]
@@ -30,6 +32,8 @@ def entry_functions(program: Program, name: str | None = None) -> list[Function]
 
 
 class Model:
+    """One function, or several length buckets behind one signature."""
+
     def __init__(self, executables: Sequence[Executable]) -> None:
         self.executables, functions = executables, [each.function for each in executables]
         self.inputs, self.outputs, self.unused = functions[0].inputs, functions[0].outputs, functions[0].unused
@@ -48,7 +52,7 @@ class Model:
         return [slot for slot in self.inputs if not slot.default and not (mask and mask.name == slot.name)]
 
     def job(self, arrays: Arrays) -> Job:
-        """For arrays that `match_inputs` has passed."""
+        """The call for these inputs, which `match_inputs` must have accepted."""
         require_inputs(self.required(), arrays)
         if not self.buckets:
             return Job(self.executables[0], arrays, lambda outputs: outputs)
@@ -62,7 +66,7 @@ class Model:
 
 
 def load_model(program: Program, device: jax.Device, name: str | None = None, tuning: Tuning | None = None) -> Model:
-    """Refuses one that cannot run. Nothing is compiled yet."""
+    """The model of a program's function. One that cannot run is refused, but nothing is compiled yet."""
     store = WeightStore(device)
     model = Model([Executable(each, store, tuning) for each in entry_functions(program, name)])
     for executable in model.executables:
@@ -84,7 +88,7 @@ def with_resident_weights(model: Model, arrays: Arrays) -> tuple[Model, Arrays]:
 
 
 def with_fixed_inputs(functions: Sequence[Function], arrays: Mapping[str, np.ndarray]) -> list[Function]:
-    """They become resident, and callers need not pass them."""
+    """The functions with these inputs as resident defaults, which callers need not pass."""
     weights: dict[tuple[str, np.dtype], Weight] = {}
     fixed, used = [], set()
     for function in functions:

@@ -18,9 +18,11 @@ from hlo.run.checks import Check
 
 
 class Prepared(NamedTuple):
+    """A function's graph at fixed sizes."""
+
     graph: Graph
-    # The graph takes their values after its own arguments. So they are held once for all functions and sizes,
-    # and XLA cannot expand compressed ones as it compiles.
+    # Large constants, which the graph takes after its own arguments. So they are held once for all functions
+    # and sizes, and XLA cannot expand compressed ones as it compiles.
     constants: list[Node]
     checks: list[Check]  # The graph returns the two operands of each after its own results.
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -21,6 +22,7 @@ _CONTAINERS = frozenset({"while", "conditional", "call"})  # Their time is that 
 _KERNELS = {
     "dense": "product",
     "convolve": "convolution",
+    "winograd": "convolution",
     "slide": "window",
     "map_rows": "row function",
     "flash": "attention",
@@ -29,7 +31,7 @@ _KERNELS = {
 
 @dataclass(frozen=True)
 class LineTime:
-    """The field names are those of `run --json`. A call that spans several lines counts under its product's."""
+    """The time spent on one line, with the field names of `run --json`. A fused call counts under its product."""
 
     line: int  # 0 for what XLA added by itself.
     operation: str
@@ -40,13 +42,21 @@ class LineTime:
     source: str | None
 
 
+class _Origin(NamedTuple):
+    """What a compiled instruction came from."""
+
+    line: int
+    operation: str
+    is_tuned: bool
+
+
 def profile_lines(executable: Executable, arrays: Arrays, runs: int) -> list[LineTime]:
-    """Slowest first."""
+    """The time of each line in one run, slowest first."""
     instructions = dict(_instructions(executable.compiled_text(arrays)))
     durations = defaultdict(list)
     for name, seconds in _trace(executable, arrays, runs):
         durations[name].append(seconds)
-    times: dict[tuple[int, str, bool], float] = defaultdict(float)
+    times: dict[_Origin, float] = defaultdict(float)
     for name in durations.keys() & instructions.keys():
         times[instructions[name]] += statistics.median(durations[name]) * len(durations[name]) / runs
     function = executable.function
@@ -67,9 +77,8 @@ def render_profile(times: Sequence[LineTime]) -> Iterator[str]:
     yield f"{'ms':>9} {'share':>6} {'line':>6}  operation"
     for each in times[:_SHOWN]:
         where = each.source or each.text
-        yield f"{1000 * each.seconds:9.3f} {each.share:6.1%} {each.line or '':>6}  {label(each):<20} {where}"[
-            :120
-        ].rstrip()
+        row = f"{1000 * each.seconds:9.3f} {each.share:6.1%} {each.line or '':>6}  {label(each):<20} {where}"
+        yield row[:120].rstrip()
     if rest := times[_SHOWN:]:
         yield f"{1000 * sum(x.seconds for x in rest):9.3f} {sum(x.share for x in rest):6.1%} {'':>6}  {len(rest)} more"
     shares: dict[str, float] = defaultdict(float)
@@ -78,14 +87,15 @@ def render_profile(times: Sequence[LineTime]) -> Iterator[str]:
     yield "In all: " + ", ".join(f"{name} {share:.1%}" for name, share in Counter(shares).most_common(6))
 
 
-def _instructions(text: str) -> Iterator[tuple[str, tuple[int, str, bool]]]:
-    """For each one by name: its line in the user's file, its operation, and whether that is our kernel."""
+def _instructions(text: str) -> Iterator[tuple[str, _Origin]]:
+    """The name and the origin of each instruction in XLA's optimised HLO."""
     for row in text.splitlines():
         if (found := _INSTRUCTION.match(row)) and found[2] not in _CONTAINERS:
             line, kernel = re.search(r"source_line=(\d+)", row), re.search(r'custom_call_target="hloserve_(\w+)"', row)
             # XLA names a fusion after the operations in it.
             own = re.sub(r"^wrapped_|\.[\w.]+$", "", found[1]).replace("_", " ") if found[2] == "fusion" else found[2]
-            yield found[1], (int(line[1]) if line else 0, _KERNELS[kernel[1]] if kernel else own, bool(kernel))
+            operation = _KERNELS[kernel[1]] if kernel else own
+            yield found[1], _Origin(int(line[1]) if line else 0, operation, is_tuned=bool(kernel))
 
 
 def _trace(executable: Executable, arrays: Arrays, runs: int) -> Iterator[tuple[str, float]]:

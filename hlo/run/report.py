@@ -31,7 +31,7 @@ class RunReport:
         return all(miss.is_rounding for miss in self.result.misses) and all(x.agrees for x in self.expected.values())
 
     def outputs(self) -> dict[str, np.ndarray]:
-        """Under their keys in an .npz file."""
+        """The outputs, under their keys in an .npz file."""
         return {_key(slot): np.asarray(self.result.outputs[slot.name]) for slot in self.slots}
 
     def to_json(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from model.errors import InputError
 
 
 def why_unsupported(lowered: Lowered, device: jax.Device) -> str | None:
-    """The first reason, with its cure."""
+    """The first reason why the function cannot run on the device, with what to do about it."""
     try:
         graph = inline(from_mlir(lowered.module))
     except InputError as error:
@@ -34,6 +34,7 @@ def memory_shortfall(needed: int, memory: int) -> str | None:
 
 
 def boundary_bytes(function: Function, lowered: Lowered, types: Mapping[str, TensorType]) -> dict[str, int]:
+    """The bytes of a function's inputs, weights and outputs."""
     weights = {each for each in lowered.arguments if isinstance(each, Weight)}
     return {
         "inputs": sum(type.nbytes for type in types.values()),

@@ -36,7 +36,7 @@ class FirstNonfinite:
 def run_traced(
     function: Function, arrays: Arrays, lines: Collection[int] = ()
 ) -> tuple[FirstNonfinite | None, dict[str, np.ndarray]]:
-    """Also gives the values of those lines, as line_N, and as line_N_1 and so on where a line has several."""
+    """The first NaN or infinity, and the values of `lines` as line_N (and line_N_1 and on, if a line has several)."""
     defaults = {slot.name: slot.default for slot in function.inputs if slot.default and slot.name not in arrays}
     types = {
         slot.name: slot.type._replace(shape=arrays[slot.name].shape) for slot in function.inputs if slot.name in arrays

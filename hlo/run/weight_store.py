@@ -33,7 +33,7 @@ class WeightStore:
         self._kept: dict[Weight, np.ndarray] = {}
 
     def keep(self, weights: Iterable[Weight]) -> None:
-        """Copies those that are not loaded yet to a file without a name, where nobody can change or remove them."""
+        """Copies the weights that are not loaded yet to an unnamed file, where nobody can change or remove them."""
         waiting = [each for each in dict.fromkeys(weights) if each.is_file and each not in self.arrays]
         if not (size := sum(each.type.nbytes for each in waiting)):
             return
@@ -57,14 +57,14 @@ class WeightStore:
         return sum(array.nbytes for array in (*self.arrays.values(), *held))
 
     def digest(self, weight: Weight | Node) -> str:
-        """Of the values of a weight or a constant."""
+        """The digest of the values of a weight or a constant."""
         key = weight.attributes["value"] if isinstance(weight, Node) else weight
         if key not in self._digests:
             self._digests[key] = digest(self.read(weight))
         return self._digests[key]
 
     def read(self, weight: Weight | Node) -> np.ndarray:
-        """On the host, without loading it."""
+        """The values of a weight or a constant on the host. It is not placed on the device."""
         if isinstance(weight, Node):
             return constant_array(weight)
         if weight in self.arrays:
@@ -72,7 +72,7 @@ class WeightStore:
         return self._kept[weight] if weight in self._kept else weight.read()
 
     def place(self, arrays: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-        """Copies of them on the device, which the store does not keep."""
+        """Copies of these arrays on the device, which the store does not keep."""
         return {name: self._copy(array) for name, array in arrays.items()}
 
     def weight(self, weight: Weight) -> jax.Array:
@@ -82,7 +82,7 @@ class WeightStore:
         return self.arrays[weight]
 
     def constants(self, constants: Sequence[Node]) -> list[jax.Array]:
-        """MLIR keeps one copy of each attribute, so equal constants of different functions are held once."""
+        """The constants on the device. MLIR keeps one copy of each attribute, so equal ones are held once."""
         keys = [node.attributes["value"] for node in constants]
         for key, node in zip(keys, constants, strict=True):
             if key not in self.arrays:

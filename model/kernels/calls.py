@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """A clamp has its limits in `a` and `b`, a leaky ReLU its slope in `a`, and a swish is x * sigmoid(a * x)."""
+    """An activation function. A clamp's limits are `a` and `b`. `a` is also a leaky ReLU's or a swish's slope."""
 
     name: str | None = None
     a: float = 0.0
@@ -35,7 +35,7 @@ class Activation(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """activation(x + bias + addend) * factor + residual. The bias is one row, and the others have the size of x."""
+    """What follows a kernel's sums: activation(x + bias + addend) * factor + residual. The bias is one row."""
 
     bias: Any = None
     addend: Any = None
@@ -45,7 +45,7 @@ class Epilogue(NamedTuple):
 
 
 class RowMap(NamedTuple):
-    """function(row) * gain + shift"""
+    """A norm or a softmax of each row: function(row) * gain + shift."""
 
     gain: Any = None
     shift: Any = None
@@ -54,7 +54,7 @@ class RowMap(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Each field has a number for the rows and one for the columns. Padding after the image follows from the sizes."""
+    """The geometry of a convolution or a pooling, with a number for the rows and one for the columns in each field."""
 
     size: Shape
     strides: Shape
@@ -71,7 +71,7 @@ class Matrices(NamedTuple):
 
 
 def dense(x: Any, before: RowMap, matrix: StripMatrix, after: Epilogue, live: Any = None) -> Call:
-    """Gives the product, and the mapped rows if `before` has a function."""
+    """A dense layer. It gives the product, and also the mapped rows if `before` has a function."""
     operands = _EVERY_ROW if live is None else live, x, before.gain, before.shift, *_arrays(matrix), *after[:4]
     results = (*x.shape[:-1], matrix.outputs), x.shape if before.function else (0,)
     return Call("dense", operands, results, _row_map(before) | _packing(matrix) | _activation(after))

@@ -22,7 +22,7 @@ SUFFIX = "_lora"  # After a matrix's name, among the weights that a `Decoder` ta
 
 
 class Factors(NamedTuple):
-    """The matrix becomes matrix + up @ down."""
+    """An adapter's factors for one matrix, which becomes matrix + up @ down."""
 
     down: np.ndarray  # [rank, inputs], with the adapter's scale in it
     up: np.ndarray  # [outputs, rank]
@@ -54,7 +54,7 @@ class LowRank:
         return sum(((x @ down.T * is_own) @ up for down, up, is_own in self._each(selection)), jnp.zeros(()))
 
     def look_up(self, tokens: jax.Array, selection: Selection) -> jax.Array:
-        """The same for an embedding, whose input is a token's one-hot row."""
+        """What the adapters add to an embedding, whose input is a token's one-hot row."""
         return sum(((down.T[tokens] * is_own) @ up for down, up, is_own in self._each(selection)), jnp.zeros(()))
 
     def _each(self, selection: Selection) -> Iterator[tuple[jax.Array, jax.Array, jax.Array]]:
@@ -68,7 +68,7 @@ class LowRank:
 
 
 def lay_out(adapters: Sequence[Adapter], shard: ModelSpec) -> tuple[dict[str, LowRank], int]:
-    """By the name of the matrix, and the size of the table, for one device's part of the model."""
+    """Where each matrix's factors lie in one device's table, and the size of that table."""
     layout, size = {}, 0
     for name in dict.fromkeys(name for adapter in adapters for name in adapter.factors):
         whole = next(each.factors[name] for each in adapters if name in each.factors)

@@ -38,7 +38,7 @@ class Packing(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class StripMatrix:
-    """Its arrays are flat: NumPy's, JAX's, or the values of a graph."""
+    """A packed matrix. Its arrays are flat: NumPy's, JAX's, or the values of a graph."""
 
     outputs: int = field(metadata={"static": True})
     packing: Packing = field(metadata={"static": True})
@@ -54,7 +54,7 @@ def packed_bytes(outputs: int, inputs: int, storage: str) -> int:
 
 
 def pack(matrix: np.ndarray, storage: str = "float32") -> StripMatrix:
-    """As floats or as q8_0. Any axes between the first and the last are a convolution's window."""
+    """Packs a matrix as floats or as q8_0. Any axes between the first and the last are a convolution's window."""
     if storage != "q8_0":
         data = _interleaved(matrix.reshape(len(matrix), -1).astype(FORMATS[storage].dtype, copy=False))
         return StripMatrix(len(matrix), Packing(storage), data.view(np.uint8))
@@ -82,7 +82,7 @@ def round_to_bytes(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def pack_codes(
     codes: np.ndarray, tables: np.ndarray | None, scales: np.ndarray | None = None, zeros: np.ndarray | None = None
 ) -> StripMatrix:
-    """`codes` is [outputs, inputs] of bytes, `tables` [outputs / 16, entries], and the others [outputs, blocks]."""
+    """Packs `codes` [outputs, inputs] with `tables` [outputs / 16, entries], and the others [outputs, blocks]."""
     outputs, inputs = codes.shape
     bits = 8 if tables is None else next(each for each in (1, 2, 4, 8) if tables.shape[1] <= 1 << each)
     padded = np.pad(codes.view(np.uint8), [(0, 0), (0, -inputs % (32 // bits))])

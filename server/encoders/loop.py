@@ -42,7 +42,7 @@ class Job:
 
 
 class EncoderLoop:
-    """`submit`, `stop` and `abandon` may be called from any thread; all else belongs to the loop's own."""
+    """An encoder's queue and thread. Other threads may call only `submit`, `stop` and `abandon`."""
 
     def __init__(self, runner: "EncoderRunner", capacity: int, model: str, timeshare: Timeshare) -> None:
         self._runner, self.capacity, self._timeshare = runner, capacity, timeshare
@@ -54,7 +54,7 @@ class EncoderLoop:
         self._thread.start()
 
     def submit(self, texts: Sequence[Text]) -> Future[list[np.ndarray]]:
-        """Cancelling the future drops the texts that have not run yet."""
+        """Queues texts to be embedded. Cancelling the future drops the texts that have not run yet."""
         with self._changed:
             if not self.is_running:
                 raise UnavailableError("the encoder has stopped")

@@ -24,7 +24,7 @@ class EncoderPlan:
 
     @property
     def step_tokens(self) -> int:
-        """How many a step is filled to. A text that is longer has a step to itself."""
+        """The tokens that a step is filled to. A text that is longer has a step to itself."""
         return _ACCELERATED_STEP_TOKENS if self.is_accelerated else _STEP_TOKENS
 
     @property
@@ -36,7 +36,7 @@ class EncoderPlan:
 
     @property
     def weight_bytes(self) -> Counter[str]:
-        """By the name of the format."""
+        """The bytes of the weights, by the name of their format."""
         sizes: Counter[str] = Counter()
         for weight in self.spec.weights.values():
             if weight.is_exact:

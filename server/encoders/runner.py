@@ -59,7 +59,7 @@ class EncoderRunner:
 
 
 def start_encoder_runner(checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device) -> EncoderRunner:
-    """Uses plain XLA if the tuned kernels disagree with it."""
+    """A loaded and checked runner. It uses plain XLA if the tuned kernels disagree with that."""
     plain = replace(plan, kernels=XlaEncoderKernels())
     if type(plan.kernels) is not XlaEncoderKernels:
         tuned, expected = (_try_first_layer(checkpoint, each, device) for each in (plan, plain))

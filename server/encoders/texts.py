@@ -60,7 +60,7 @@ class _Template:
 
 
 class TextReader:
-    """Its methods may take a while, and may be called from several threads."""
+    """Turns a request's strings or ids into an encoder's texts. It may be used from several threads."""
 
     def __init__(self, checkpoint: EncoderCheckpoint) -> None:
         assert checkpoint.tokenizer.backend
@@ -82,7 +82,7 @@ class TextReader:
         return self._checked(texts)
 
     def from_ids(self, lists: Sequence[list[int]], cut: Truncation | None) -> list[Text]:
-        """The ids are taken as they are, so they should include the special tokens."""
+        """A text of token ids. They are taken as they are, so they should include the special tokens."""
         length, texts = self._length(cut), []
         for index, tokens in enumerate(lists):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
@@ -99,7 +99,7 @@ class TextReader:
     def from_pairs(
         self, query: str, documents: Sequence[str], cut: Truncation | None, document_length: int | None
     ) -> list[Text]:
-        """A pair that is too long loses tokens from its longer string first, as in transformers."""
+        """Texts of two strings. One that is too long loses tokens from its longer string first, as in transformers."""
         first, *seconds = self._tokenise([self._prompt(None) + query, *documents], cut)
         room, texts = self._room(self._pair, cut), []
         for index, second in enumerate(seconds):
@@ -126,7 +126,7 @@ class TextReader:
         return length - template.specials
 
     def _tokenise(self, strings: Sequence[str], cut: Truncation | None) -> list[list[int]]:
-        """A string that is far too long gives only enough tokens to show that, from the end that is kept."""
+        """The tokens of strings. One that is far too long gives only enough to show that, from the end that is kept."""
         for string in strings:
             check_encodable(string)
         enough = self._max_length + _MARGIN_TOKENS
@@ -141,7 +141,7 @@ class TextReader:
         return [results[index] for index in range(len(strings))]
 
     def _checked(self, texts: list[Text]) -> list[Text]:
-        """JAX would silently clamp an id that the tokenizer has and the model lacks."""
+        """Refuses ids past the model's vocabulary. JAX would silently clamp an id that the tokenizer has and the model lacks."""
         for index, text in enumerate(texts):
             if not len(text.tokens):
                 raise InputError(f"text {index} has no tokens")

@@ -89,7 +89,7 @@ def http_server(service: Service, settings: Settings) -> uvicorn.Server:
 
 
 def finish_requests(service: Service, seconds: float) -> None:
-    """Meanwhile new requests and readiness checks get a 503. Those that outlast the time end with an error."""
+    """Waits so long for the requests in flight, then fails them. New ones and readiness checks get a 503."""
     service.is_draining, deadline = True, time.monotonic() + seconds
     while service.requests_in_flight and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -53,7 +53,7 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
 
 
 def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[AnyCheckpoint]:
-    """Reads no weights. --tokenizer is for the first decoder."""
+    """Opens the checkpoints, without reading their weights. --tokenizer is for the first decoder."""
     checkpoints = open_checkpoints(sources, settings.options.revision)
     if taken := settings.options.lora.keys() & {each.name for each in checkpoints[1:]}:
         raise InputError(f"the adapter {min(taken)}: that is another model's name")
@@ -70,7 +70,7 @@ def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[
 
 @dataclass
 class _Loader:
-    """The `try_` methods add the module's models, and tell why it does not generate, if so."""
+    """Adds models to a service. A `try_` method returns the reason if the module cannot generate text."""
 
     service: Service
     settings: Settings
@@ -141,7 +141,7 @@ class _Loader:
         self.memory = whole.memory - whole.total_bytes
 
     def start_tuned(self, checkpoint: Checkpoint, memory: int | None) -> None:
-        """The adapters are the first decoder's."""
+        """Starts a decoder's engine. Only the first decoder gets the adapters."""
         service, options = self.service, self.settings.options
         runner = start_runner(checkpoint, replace(options, lora={}) if service.engine else options, self.peers, memory)
         engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, options, self.timeshare)

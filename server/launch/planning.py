@@ -53,7 +53,7 @@ class ServerPlan:
         )
 
     def summary(self) -> dict[str, Any]:
-        """The sizes are those of all the models together, and the limits those of the first that has each."""
+        """The JSON of `plan`: the sizes of all models together, and each limit from the first that has it."""
         models = {name: plan.summary() for name, plan in self.plans.items()}
         whole = {key: value for model in reversed(models.values()) for key, value in model.items()}
         whole |= {key: sum(model[key] for model in models.values()) for key in ("cache", "scratch", "total")}
@@ -76,7 +76,7 @@ class ServerPlan:
 def open_checkpoints(
     sources: Sequence[str], revision: str | None, *, needs_weights: bool = True
 ) -> list[AnyCheckpoint]:
-    """`revision` is that of the first."""
+    """Opens each source as a decoder or an encoder. `revision` is that of the first."""
     if repeated := [source for index, source in enumerate(sources) if source in sources[:index]]:
         raise InputError(f"{repeated[0]} is named twice")
     return [
@@ -86,7 +86,7 @@ def open_checkpoints(
 
 
 def plan_ahead(checkpoints: Sequence[AnyCheckpoint], options: Options, memory: int | None) -> ServerPlan:
-    """For devices like the first one here, or with `memory` for ones that may be elsewhere."""
+    """The plan for devices like the first one here, or with `memory` for ones that may be elsewhere."""
     if memory is not None and options.device:
         return plan_server(checkpoints, options, options.device, memory)
     (device,) = find_devices(options.device)
@@ -95,7 +95,7 @@ def plan_ahead(checkpoints: Sequence[AnyCheckpoint], options: Options, memory: i
 
 
 def plan_server(checkpoints: Sequence[AnyCheckpoint], options: Options, platform: str, memory: int) -> ServerPlan:
-    """Each model gets the least that it needs, and the decoders share the rest equally for their caches."""
+    """Divides the memory: each model gets the least that it needs, and the decoders' caches share the rest."""
     decoders = [each for each in checkpoints if isinstance(each, Checkpoint)]
     # Beside a decoder, an encoder stays exact: quantising for faster chat must not move the vectors of an index.
     own_options = replace(options, quant=None, dtype=None) if decoders else options

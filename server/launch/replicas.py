@@ -51,13 +51,13 @@ class Replica:
         await asyncio.to_thread(finish_requests, self._service, self._settings.drain_timeout)
 
     def check_health(self) -> None:
-        """Ray replaces a replica for which this raises."""
+        """Ray's health check. It replaces a replica for which this raises."""
         if self._service.fault:
             raise RuntimeError(self._service.fault)
 
 
 def serve_replicas(settings: Settings, replicas: int) -> None:
-    """On the cluster that RAY_ADDRESS names, or else on one of its own on this machine."""
+    """Serves replicas on the cluster that RAY_ADDRESS names, or else on one of its own on this machine."""
     logs.configure(settings.log_level, settings.log_format)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if is_own := "RAY_ADDRESS" not in os.environ:
@@ -106,7 +106,7 @@ def serve_replicas(settings: Settings, replicas: int) -> None:
 
 
 def _reach(address: str) -> None:
-    """Ray itself goes on trying for many minutes."""
+    """Checks that the cluster answers. Ray itself would go on trying for many minutes."""
     try:
         place = urlsplit(address if "://" in address else f"//{address}")
         if place.port:

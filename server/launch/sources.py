@@ -44,7 +44,7 @@ def _open_programs(sources: Sequence[str]) -> dict[str, Program]:
 def _by_model(
     option: str, values: Sequence[str], names: Collection[str], is_valid: Callable[[str], bool]
 ) -> dict[str, str]:
-    """A value without a model's name is for all of them."""
+    """An option's value for each model. One that is given without a name is for all of them."""
     given: dict[str | None, str] = {}
     for whole in values:
         name, _, rest = whole.partition("=")

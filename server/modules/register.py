@@ -41,5 +41,7 @@ def make_models(
         with about(name):
             models[name] = ServedModel(name, model, axis if is_entry or not has_entry else None, options, metrics)
     if models:
-        store.keep(weight for each in executables.values() if not each.is_settled for weight in each.function.weights)
+        store.keep(
+            weight for each in executables.values() if not each.is_fully_compiled for weight in each.function.weights
+        )
     return models, refused

@@ -32,7 +32,7 @@ def find_activations(editor: Editor) -> Iterator[tuple[Formula, Activation]]:
 
 
 def fuse_gelus(graph: Graph, scope: Scope) -> Graph:
-    """XLA is as fast at the simpler activations, and fuses them with their neighbours."""
+    """Makes a call of each GELU that stands alone. XLA is as fast at the simpler activations."""
     editor = Editor(graph, scope)
     for formula, activation in find_activations(editor):
         if activation.name in ("gelu", "gelu_tanh") and formula.x.shape:

@@ -27,7 +27,7 @@ Axes = Sequence[Hashable]  # An axis of the scores is known by its number, and a
 
 @dataclass(frozen=True)
 class _Scores:
-    """product * scale * factor + bias, with tensors in the shape of the product's result."""
+    """Attention scores: product * scale * factor + bias, with tensors in the shape of the product's result."""
 
     product: Node
     scale: float = 1.0
@@ -146,7 +146,7 @@ def _replace(editor: Editor, scores: _Scores, view: View, softmax: Kernel, mixin
     sizes |= {"depth": size_of(product.operands[0], first[0].contracted), "width": size_of(values, of_values.free)}
 
     def arrange(value: Value, axes: Axes, *wanted: Axes) -> Value:
-        """From one order of axes to another, with those of each group merged."""
+        """Transposes from one order of axes to another, with those of each group merged."""
         flat = [axis for group in wanted for axis in group]
         split = builder.reshape(value, [sizes[axis] for axis in axes])
         whole = broadcast(builder, split, [sizes[axis] for axis in flat], [flat.index(axis) for axis in axes])

@@ -31,7 +31,7 @@ _HEADER = "header"  # The entry's member with its format version, and the types 
 
 
 def cache_folder() -> Path | None:
-    """None if HLOSERVE_CACHE is set but empty."""
+    """The cache's folder, or None if HLOSERVE_CACHE is set but empty."""
     if (chosen := os.environ.get("HLOSERVE_CACHE")) is not None:
         return Path(chosen).expanduser() / "tuned" if chosen else None
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hloserve" / "tuned"
@@ -112,7 +112,7 @@ def as_array(data: bytes) -> np.ndarray:
 
 @cache
 def _code_digest() -> str:
-    """Of the code that decides what an entry holds. A version number would miss an edited checkout."""
+    """A hash of the code that decides what an entry holds. A version number would miss an edited checkout."""
     root = Path(__file__).parents[3]
     files = sorted(file for part in ("checkpoints", "hlo", "model") for file in (root / part).rglob("*.py"))
     return digest(*(as_array(each.read_bytes()) for each in (*files, LIBRARY) if each.is_file()))

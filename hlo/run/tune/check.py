@@ -46,7 +46,7 @@ class Reference:
         return _error(outputs, self.outputs, average)
 
     def agrees(self, outputs: Outputs) -> bool:
-        """Where rounding alone moves the original by more than the tolerance, its run in float64 decides."""
+        """Whether the outputs are the original's. Where rounding alone exceeds the tolerance, float64 decides."""
         if self.error(outputs) <= TOLERANCE:
             return True
         pairs = zip(outputs, self.outputs, self._exact, strict=True)
@@ -72,7 +72,7 @@ class Reference:
 
 
 def _draw(graph: Graph, argument: Value, trial: Trial) -> np.ndarray:
-    """A mask in floats gets only 0 and 1. Other values, times its huge number, would leave one key to attend to."""
+    """A random input. A mask in floats gets only 0 and 1: other values would leave one key to attend to."""
     values = Probe(graph, argument).draw(argument.index, trial, argument.type)
     if argument.type.is_float and argument.shape and is_mask(graph, argument):
         values[...] = values > -0.7

@@ -19,7 +19,7 @@ _EXACT = (np.float32, np.int32)  # Types in which expanding a weight neither rou
 
 
 class _Parts(NamedTuple):
-    """(levels - zeros) * scales, each in the weight's shape."""
+    """A compressed weight as (levels - zeros) * scales, each in the weight's shape."""
 
     levels: np.ndarray
     zeros: np.ndarray
@@ -93,7 +93,7 @@ def _as_codes(parts: _Parts) -> StripMatrix | None:
 
 
 def _places(table: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """In a short table, comparing with every entry is faster than a binary search."""
+    """The index of each value in the table. In a short one, comparing with every entry beats a binary search."""
     if len(table) > 16:
         return np.searchsorted(table, values).astype(np.uint8)
     return sum((values >= entry for entry in table[1:]), np.zeros(values.shape, np.uint8))

@@ -16,6 +16,8 @@ _FLOPS_IN_ROW_FUNCTION = 5  # For each element, as near as a norm and a softmax 
 
 @dataclass
 class Share:
+    """The calls or operations of one kind."""
+
     what: str
     lines: list[int] = field(default_factory=list)  # One for each call or operation.
     flops: int = 0
@@ -23,7 +25,7 @@ class Share:
 
 @dataclass
 class Coverage:
-    """The field names are those of `inspect --json`."""
+    """How a function's FLOPs divide between our kernels and XLA, with the field names of `inspect --json`."""
 
     tuned: list[Share] = field(default_factory=list)
     left: list[Share] = field(default_factory=list)
@@ -89,7 +91,7 @@ def _kernel_flops(kernel: Kernel) -> int:
 
 
 def _flops(node: Node) -> int:
-    """A loop's body counts once."""
+    """The arithmetic of a node. A loop's body counts once."""
     if node.name in PRODUCTS:
         return 2 * node.result.type.size * fan_in(node)
     if node.name in ("reduce", "batch_norm_training"):

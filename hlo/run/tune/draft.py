@@ -25,12 +25,12 @@ def has_kernels(device: jax.Device) -> bool:
 def resident_arguments(
     function: Function, arguments: Sequence[str | Weight | None], given: frozenset[str]
 ) -> list[str | Weight]:
-    """Those of the prepared graph, with its default in place of each input that keeps it."""
+    """The prepared graph's arguments, with its default in place of each input that callers do not pass."""
     defaults = {x.name: x.default for x in function.inputs if x.default and not x.is_state and x.name not in given}
     return [defaults.get(each, each) if isinstance(each, str) else each for each in arguments if each]
 
 
-def memory_obstacle(argument_bytes: int, memory: int) -> str | None:
+def why_too_large(argument_bytes: int, memory: int) -> str | None:
     is_short = _MEMORY_MARGIN * argument_bytes > memory
     return "there is too little memory for the packed weights beside the original ones" if is_short else None
 
@@ -58,7 +58,7 @@ class Draft:
 
     @cached_property
     def plain(self) -> Graph:
-        """The kernels compute in float32, so a module in 16 bits is widened."""
+        """The graph in plain form. The kernels compute in float32, so a module in 16 bits is widened."""
         arguments = self._graph.arguments
         scalars = {index: read() for index, read in self._readers.items() if read and arguments[index].type.size == 1}
         return plain_form(self._graph, scalars, widens=self.scope.is_coarse)

@@ -20,7 +20,7 @@ class Scope(NamedTuple):
 
 
 def resident_values(graph: Graph, arguments: Collection[int]) -> set[Value]:
-    """Those that can be computed once, from these arguments."""
+    """The values that depend only on these arguments, and so can be computed once."""
     resident = {graph.arguments[index] for index in arguments}
     for node in graph.nodes:
         is_plain = is_elementwise(node) or not (node.name in _NEVER_RESIDENT or node.has_effect or is_kernel(node))
@@ -30,7 +30,7 @@ def resident_values(graph: Graph, arguments: Collection[int]) -> set[Value]:
 
 
 class Editor:
-    """New nodes are built on the old graph's values, with `builder`. `finish` then puts the replacements in place."""
+    """One edit of a graph. `builder` adds nodes on the old graph's values, and `finish` makes the replacements."""
 
     def __init__(self, graph: Graph, scope: Scope) -> None:
         self.graph, self.scope, self.builder = graph, scope, Builder(graph.module)
@@ -39,7 +39,7 @@ class Editor:
         self._replacements: dict[Value, Value] = {}
 
     def nodes(self, names: Collection[str] | None = None, *, backwards: bool = False) -> Iterator[Node]:
-        """Those that run in each call. What is built meanwhile has the line of the current one."""
+        """The nodes that run in each call. A node that is built meanwhile gets the line of the current one."""
         for node in reversed(self.graph.nodes) if backwards else self.graph.nodes:
             if (names is None or node.name in names) and node.results and node.result not in self.resident:
                 self.builder.origin = node.origin
@@ -49,7 +49,7 @@ class Editor:
         return ((node, kernel) for node in self.nodes(names, backwards=backwards) if (kernel := Kernel.of(node)))
 
     def users(self, value: Value) -> list[Node] | None:
-        """None for a result of the graph, whose users are unknown."""
+        """The nodes that read a value, or None for a result of the graph, whose readers are unknown."""
         return None if value in self._results else list(self.graph.users.get(value, ()))
 
     def sole_user(self, value: Value) -> Node | None:

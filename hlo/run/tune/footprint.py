@@ -29,14 +29,14 @@ class Footprints:
         self._bytes = {value: sum(sources.values()) for value, sources in stored.items()}
 
     def bits(self, value: Value) -> float:
-        """For each element."""
+        """The fewest bits that each element of the value can be held in."""
         return 8 * self._bytes[value] / max(1, value.type.size)
 
     def is_compressed(self, value: Value) -> bool:
         return self._bytes[value] < 0.7 * value.type.nbytes
 
     def is_worth_folding(self, value: Value) -> bool:
-        """A broadcast is not, nor a compressed weight. What is made from next to nothing, such as a mask, is."""
+        """Whether to compute the value at load: a mask or a table, but no broadcast or compressed weight."""
         if view_of(value).is_broadcast or scalar_of(value) is not None:
             return False
         is_generated = value not in self._from_weights and value.type.nbytes <= _LARGEST_TABLE

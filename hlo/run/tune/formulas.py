@@ -23,7 +23,7 @@ _REDUCERS = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum, "or": 
 
 @dataclass(frozen=True)
 class Formula:
-    """`nodes` compute `result` from `x`, from numbers, and from `vectors` that are the same for each row."""
+    """A subgraph that computes `result` from `x`, from numbers, and from `vectors` that all rows share."""
 
     x: Value
     result: Value
@@ -45,13 +45,13 @@ class Formula:
 
     @property
     def form(self) -> Hashable:
-        """Equal for the formulas of two layers that are alike."""
+        """A key that is equal for the formulas of two layers that are alike."""
         values = self.x, self.mask, *self.vectors, *(node.result for node in self.nodes)
         places = {value: index for index, value in enumerate(values, 1)}
         return tuple((node.form, *(places.get(x) or repr(scalar_of(x)) for x in node.operands)) for node in self.nodes)
 
     def __call__(self, x: np.ndarray, vectors: Sequence[np.ndarray] = ()) -> np.ndarray | None:
-        """On any number of rows. None if it turns out to mix them."""
+        """Evaluates it on any number of rows. None if it turns out to mix them."""
         arrays = {self.x: x, **dict(zip(self.vectors, vectors, strict=True))}
         if self.mask:
             arrays[self.mask] = x != -np.inf
@@ -68,7 +68,7 @@ class Formula:
 def find_formulas(
     editor: Editor, identify: Callable[[Formula], Found | None], *, of_rows: bool
 ) -> Iterator[tuple[Formula, Found]]:
-    """The largest that `identify` knows. Those `of_rows` have a reduction, and the others work on each element."""
+    """The largest formulas that `identify` knows: with a reduction if `of_rows`, and otherwise elementwise."""
     known: dict[Hashable, Found | None] = {}
     taken: set[Node] = set()
     for node in editor.nodes(backwards=True):
@@ -84,7 +84,7 @@ def find_formulas(
 
 
 def _ending_at(editor: Editor, result: Value, of_rows: bool) -> Iterator[Formula]:
-    """Walks back, latest node first. Wherever all paths have met in one value, that may be the formula's x."""
+    """The formulas with this result. Walking back, each value in which all paths meet may be a formula's x."""
     frontier, vectors = {result}, dict[Value, None]()
     masks: set[Value | None] = set()
     nodes: list[Node] = []
@@ -130,7 +130,7 @@ def _reduces(node: Node) -> bool:
 
 
 def _evaluate(node: Node, operands: list[np.ndarray], rows: int, columns: int) -> np.ndarray | None:
-    """An array is [samples, columns] for a value with the size of x, and [samples, 1] for one with a number a row."""
+    """Runs a formula in NumPy. A value is [samples, columns], or [samples, 1] if it has one number a row."""
     x = node.operands[0]
     if node.result.type.size not in (rows, rows * columns):
         return None

@@ -16,7 +16,7 @@ _DIALECT = "hloserve."
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its fields are those of model.kernels.calls.
+    """One call of a kernel, with the fields of model.kernels.calls.
 
     dense      x is [rows, inputs], and the matrix [outputs, inputs]. With a function, it also gives the mapped rows.
     convolve   x is [batch, height, width, inputs], and the matrix [outputs, rows, columns, inputs].
@@ -66,7 +66,8 @@ class Kernel:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         operands = {role: each for role, each in given.items() if isinstance(each, Value)}
         settings: dict[str, Any] = {key: each for key, each in given.items() if key not in operands}
-        shapes = [self.shape, *[self.x.shape] * (self.name == "dense" and bool(self.function))]
+        gives_mapped_rows = self.name == "dense" and self.function
+        shapes = [self.shape, self.x.shape] if gives_mapped_rows else [self.shape]
         types = [TensorType(shape, FLOAT32) for shape in shapes]
         settings["roles"] = tuple(operands)
         return builder.add(_DIALECT + self.name, list(operands.values()), types, settings)
@@ -77,5 +78,5 @@ def is_kernel(node: Node) -> bool:
 
 
 def are_float32(*values: Value) -> bool:
-    """And not empty, which is all that the kernels take."""
+    """Whether all are float32 and not empty, which is what the kernels take."""
     return all(each.type.dtype == FLOAT32 and each.type.size for each in values)

@@ -23,7 +23,7 @@ def sink_layouts(graph: Graph, scope: Scope) -> Graph:
 
 
 def sink_row_orders(graph: Graph, scope: Scope) -> Graph:
-    """Only the transposes that move whole rows. `vmap` leaves those in the middle of a softmax."""
+    """Sinks only the transposes that move whole rows. `vmap` leaves those in the middle of a softmax."""
     return _sink(graph, lambda view: view.is_permutation and not view.is_reshape and view.steps[-1].stride == 1)
 
 
@@ -61,7 +61,7 @@ def _sink_elementwise(builder: Builder, node: Node, chosen: Value) -> Value:
 
 
 def _sink_concatenation(builder: Builder, node: Node, chosen: Value) -> Value | None:
-    """Along the channels of images, as in a U-Net."""
+    """Moves a transpose past a concatenation of the channels of images, as in a U-Net."""
     base, axis = view_of(chosen).base, node.number("dimension")
     order = [*range(axis), *range(axis + 1, len(chosen.shape)), axis]
     moved = [builder.transpose(each, order) for each in node.operands]
@@ -71,7 +71,7 @@ def _sink_concatenation(builder: Builder, node: Node, chosen: Value) -> Value | 
 
 
 def _sink_reduction(builder: Builder, node: Node, chosen: Value) -> Value | None:
-    """Of whole rows."""
+    """Moves a transpose past a reduction of whole rows."""
     view, last = view_of(chosen), len(chosen.shape) - 1
     axes = view.axes([node.result.type.size, chosen.shape[-1]]) if node.numbers("dimensions") == (last,) else None
     if len(node.results) > 1 or view.is_reshape or not axes or axes[1] != (Step(columns := chosen.shape[-1], 1),):

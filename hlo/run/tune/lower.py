@@ -43,7 +43,7 @@ class Lowered(NamedTuple):
 def lower(
     graph: Graph, scope: Scope, residents: Residents, hold: Hold, attributes: Mapping[str, Any], storage: str | None
 ) -> Lowered:
-    """`attributes` go into every custom call, and `storage` is what the kernels' matrices are to be rounded to."""
+    """The graph for XLA. `attributes` go into every custom call, and the kernels' matrices are rounded to `storage`."""
     return _Lowering(graph, scope, residents, hold, attributes, storage).run()
 
 
@@ -104,7 +104,7 @@ class _Lowering:
         return self._copies[value]
 
     def _is_folded(self, value: Value) -> bool:
-        """A weight that is only reshaped is passed as it is."""
+        """Whether a resident value is computed at load. A weight that is only reshaped is passed as it is."""
         view = view_of(value)
         return not (view.is_reshape and view.base is not value) and self._footprints.is_worth_folding(value)
 
@@ -162,7 +162,7 @@ class _Lowering:
             self._copies[value] = self._copies[last]
 
     def _takes_winograd(self, kernel: Kernel) -> bool:
-        """Its filters are float32 and larger, so it is not for weights that are meant to stay small."""
+        """Whether to convolve by Winograd. Its filters are larger, so not where the weights are meant to be small."""
         assert kernel.matrix
         assert kernel.window
         if self._storage or kernel.matrix not in self._editor.resident or self._footprints.is_compressed(kernel.matrix):

@@ -59,7 +59,7 @@ def _take_in(builder: Builder, kernel: Kernel, node: Node, value: Value) -> Kern
 
 
 def merge_projections(graph: Graph, scope: Scope) -> Graph:
-    """Products of one input become one, if only attention reads them, since that needs no copy of its part."""
+    """Merges the products of one input that only attention reads, since it can read its part without a copy."""
     editor = Editor(graph, scope)
     builder = editor.builder
 
@@ -88,7 +88,7 @@ def merge_projections(graph: Graph, scope: Scope) -> Graph:
 
 
 def fuse_prologues(graph: Graph, scope: Scope) -> Graph:
-    """The first product that reads a norm computes it, and gives it to the others too."""
+    """Moves each norm into the first product that reads it, which gives its result to the others too."""
     editor = Editor(graph, scope)
     for node, norm in editor.kernels("map_rows"):
         if norm.function not in ("layer_norm", "rms_norm") or norm.has_epilogue or norm.bias:

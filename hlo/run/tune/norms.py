@@ -100,6 +100,6 @@ def _identify_softmax(formula: Formula) -> _Softmax | None:
 
 
 def _agrees(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    """Each row by its own size."""
+    """Whether two results agree, with each row measured against its own size."""
     with np.errstate(invalid="ignore"):
         return bool((np.abs(actual - expected) <= tolerance * np.abs(expected).max(axis=1, keepdims=True)).all())

@@ -46,7 +46,7 @@ def is_elementwise(node: Node) -> bool:
 
 
 def compute(node: Node, operands: list[np.ndarray]) -> np.ndarray | None:
-    """In float64, with truth values as 0 and 1. None where that would hide a rounding or an integer's arithmetic."""
+    """An elementwise operation in float64, or None if that would hide a rounding or integer arithmetic."""
     type, name = node.result.type, _name(node)
     if name == "compare":
         direction = str(node.attributes["comparison_direction"]).removesuffix(">")[-2:]

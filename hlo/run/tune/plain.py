@@ -16,7 +16,7 @@ MAX_UNROLLED = 20_000  # Operations. XLA would take minutes over more.
 
 
 def plain_form(graph: Graph, scalars: Mapping[int, np.ndarray], *, widens: bool) -> Graph:
-    """`scalars` has the values of some arguments: exporters pass epsilons and scales as weights."""
+    """The graph after the general passes, with `scalars` as constants: exporters pass epsilons as weights."""
     inner = widen(graph) if widens else graph
     builder = Builder(graph.module)
     arguments = [builder.argument(each) for each in graph.arguments]

@@ -56,7 +56,7 @@ def _rounded(builder: Builder, weight: Value, axis: int, storage: str) -> Value:
 
 
 def _look_up(builder: Builder, node: Node, storage: str) -> Value:
-    """Only the rows that are looked up are expanded."""
+    """A lookup in a rounded table, which expands only the rows that it takes."""
     table, indices = node.operands
     rows = []
     for part in _shrink(builder, table, 1, storage):

@@ -49,7 +49,7 @@ class Residents:
 
 
 def _described(node: Node) -> object:
-    """All that defines it but its operands, as text that is the same in every process."""
+    """All that defines a node but its operands, as text that is the same in every process."""
     attributes = sorted((key, str(each)) for key, each in node.attributes.items())
     return node.kind, attributes, [str(each.type) for each in node.results], list(map(_described_region, node.regions))
 

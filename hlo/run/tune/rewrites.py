@@ -16,7 +16,7 @@ from hlo.run.tune.windows import fuse_convolutions, fuse_poolings
 
 
 class Rewrite(NamedTuple):
-    """Each takes any graph and gives an equal one, so the list may be cut off anywhere."""
+    """A pass of the tuner. Each takes any graph and gives an equal one, so the list may be cut off anywhere."""
 
     name: str  # As a warning blames it.
     apply: Callable[[Graph, Scope], Graph]

@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def simplifying(builder: Builder, node: Node) -> Value | list[Value] | None:
-    """The rule, for a builder that is to simplify as it goes."""
+    """The rewrite rule for a builder that simplifies as it goes."""
     if not all(each.type.size for each in node.results):
         return None
     replacement = _rules(builder, node)
@@ -30,7 +30,7 @@ def simplifying(builder: Builder, node: Node) -> Value | list[Value] | None:
 
 @_rules.on(Op(VIEWING, "x"))
 def _view(builder: Builder, node: Node, x: Value) -> Value | None:
-    """A view of one number is a constant, and a chain that leaves the order as it was is one reshape."""
+    """Simplifies a view: of one number to a constant, and one that keeps the order to a single reshape."""
     view = view_of(node.result)
     if view.base.node and scalar_of(x) is not None:
         return builder.constant(constant_array(view.base.node).flat[:1], node.result.shape)
@@ -89,7 +89,7 @@ def _batch_norm(
 
 
 def _broadcast_last(builder: Builder, node: Node) -> Value | None:
-    """An operation on broadcasts is done once for each distinct element, which keeps masks and scales small."""
+    """Moves broadcasts past an elementwise operation, which keeps masks and scales small."""
     tensors = [each for each in node.operands if each.shape and scalar_of(each) is None]
     views = list(map(view_of, tensors))
     if not all(view.is_broadcast for view in views):

@@ -23,7 +23,7 @@ from hlo.run.prepare import Prepared, prepare
 from hlo.run.tune.cache import MAX_BYTES, Cache, as_array, describe_target
 from hlo.run.tune.check import Outputs, Reference
 from hlo.run.tune.coverage import measure_coverage
-from hlo.run.tune.draft import Draft, has_kernels, memory_obstacle, resident_arguments, why_untunable
+from hlo.run.tune.draft import Draft, has_kernels, resident_arguments, why_too_large, why_untunable
 from hlo.run.tune.lower import Held, Parts, lower
 from hlo.run.tune.options import Tuning
 from hlo.run.tune.quantise import quantise
@@ -41,7 +41,7 @@ _MOSTLY_OURS = 0.9  # With this share of the FLOPs in our kernels, XLA's threads
 
 @dataclass(frozen=True)
 class Outcome:
-    """The field names are those of `run --json`. Errors are against the original, on random inputs."""
+    """What tuning did, with the field names of `run --json`. Errors are against the original, on random inputs."""
 
     is_tuned: bool
     reason: str | None = None  # Why it is not tuned, or not quantised.
@@ -61,6 +61,8 @@ class Tuned(NamedTuple):
 
 
 class _Build(NamedTuple):
+    """A compiled rewriting of the function, with the arrays that were computed for it at load."""
+
     executable: xla_client.LoadedExecutable
     arguments: list[int | Held]
     held: dict[str, Parts]
@@ -69,10 +71,13 @@ class _Build(NamedTuple):
 def tune(
     function: Function, types: Mapping[str, TensorType], given: frozenset[str], store: WeightStore, tuning: Tuning
 ) -> Tuned:
-    """`given` has the inputs that callers pass although they have a default. A failure only leaves it untuned."""
+    """The tuned function, or the reason why there is none. A failure only leaves the function untuned.
+
+    `given` has the inputs that callers pass although they have a default.
+    """
     tuner = _Tuner(function, types, given, store, tuning)
     try:
-        tuned = tuner.recall() or tuner.run()
+        tuned = tuner.from_cache() or tuner.run()
     except InputError as error:
         tuned = Tuned(Outcome(False, str(error)))
     except Exception as error:
@@ -117,10 +122,10 @@ class _Tuner:
         self._kernels = CpuKernels(instruction_sets()[0], threads) if has_kernels(store.device) else None
         self._bytes = sum((types[each] if isinstance(each, str) else each.type).nbytes for each in self._arguments)
 
-    def recall(self) -> Tuned | None:
-        """From the cache, without a look at the module's operations."""
-        if obstacle := memory_obstacle(self._bytes, self._store.memory):
-            raise InputError(obstacle)
+    def from_cache(self) -> Tuned | None:
+        """The tuned function from the disk cache, if it is there. The module's operations are not read."""
+        if reason := why_too_large(self._bytes, self._store.memory):
+            raise InputError(reason)
         if not (entry := self._cache.read(self._key)):
             return None
         record = json.loads(entry["record"].tobytes())

@@ -67,7 +67,7 @@ class View(NamedTuple):
         return axes
 
     def after(self, node: Node) -> "View | None":
-        """That of a viewing operation's result, if this is that of its operand."""
+        """The view of a reshape's, transpose's, slice's or broadcast's result, given this view of its operand."""
         if node.name == "reshape":
             return self
         if (axes := self.axes(node.operands[0].shape)) is None:
@@ -153,7 +153,7 @@ def repeats_a_row(value: Value, columns: int) -> bool:
 
 
 def broadcast(builder: Builder, value: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
-    """`axes` says where each of the value's goes."""
+    """Broadcasts a value to a shape. `axes` says where each of its own axes goes."""
     ordered = builder.transpose(value, np.argsort(axes).tolist())
     type = value.type._replace(shape=tuple(shape))
     if type.size == value.type.size:

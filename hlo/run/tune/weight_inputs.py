@@ -16,7 +16,7 @@ from hlo.run.tune.views import VIEWING, varying_axes
 
 
 def weight_inputs(function: Function, types: Mapping[str, TensorType], platform: str) -> set[str]:
-    """The large ones that are a product's weight or an embedding table."""
+    """The large inputs that are a product's weight or an embedding table."""
     lowered = function.lower(types)
     graph = prepare(lowered.module, lowered.sizes(types, platform)).graph
     arguments = resident_arguments(function, lowered.arguments, frozenset())

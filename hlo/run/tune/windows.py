@@ -100,7 +100,7 @@ def _unpadded(x: Value, axes: Sequence[int], filler: float, padding: Sequence[in
 
 
 def _window(size: Sequence[int], strides: Sequence[int], dilations: Sequence[int], padding: Sequence[int]) -> Window:
-    """One over fewer than two axes is one row high."""
+    """A window over two axes. One over fewer is one row high."""
     return Window((1, 1, *size)[-2:], (1, 1, *strides)[-2:], (1, 1, *dilations)[-2:], (0, 0, *padding)[-2:])
 
 

@@ -153,6 +153,11 @@ def padded_and_dilated(w, x):
     return lax.conv_general_dilated(y, w(2, 3, 4, 6), (1, 2), [(1, 0), (0, -1)], None, (2, 1), NHWC)
 
 
+def wide_3x3(w, x):
+    """Large enough for Winograd's form."""
+    return jax.nn.relu(lax.conv(x(2, 33, 11, 12), w(40, 33, 3, 3), (1, 1), "SAME"))
+
+
 def joined_branches(w, x):
     y = x(1, 4, 6, 6)
     branches = [jax.nn.relu(lax.conv(y, w(5, 4, size, size), (1, 1), "SAME")) for size in (1, 3)]
@@ -170,6 +175,7 @@ WINDOWS = [
         ],
     ),
     (padded_and_dilated, ["convolution"]),
+    (wide_3x3, ["convolution + relu"]),
     (joined_branches, ["convolution + relu", "convolution + relu", "convolution"]),
     (lambda w, x: jax.nn.gelu(lax.conv(x(2, 5, 20), w(7, 5, 3), (2,), "SAME")), ["convolution + gelu_tanh"]),
     (lambda w, x: linen.avg_pool(x(2, 6, 7, 5), (2, 3), (2, 2), "SAME"), ["depthwise convolution"]),

@@ -15,6 +15,7 @@ from hlo.ir.builder import Builder
 from hlo.ir.error import relative_error
 from hlo.ir.module import Module, new_context
 from hlo.ir.tensors import TensorType
+from hlo.run.profile import profile_lines
 from hlo.run.tune.views import broadcast, view_of
 from model.kernels.cpu import instruction_sets
 from tests.hlo.tune import spellings
@@ -44,6 +45,13 @@ def test_tuned_spellings_give_what_jax_gives(tmp_path, group):
     assert result.tuning.is_tuned, result.tuning
     errors = [relative_error(*pair) for pair in zip(outputs(result), case.expected(), strict=True)]
     assert max(errors) < 2e-5, errors
+
+
+def test_a_winograd_convolution_is_profiled_as_a_convolution(tmp_path):
+    case = Case(tmp_path, spellings.wide_3x3)
+    executable = tuned(case.path)
+    assert "hloserve_winograd" in executable.compiled_text(case.inputs)
+    assert [each.operation for each in profile_lines(executable, case.inputs, 2) if each.is_tuned] == ["convolution"]
 
 
 @pytest.mark.slow

@@ -43,9 +43,9 @@ def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, pea
     rng, measured = random.Random(0), []
     with contextlib.ExitStack() as stack:
         running = [stack.enter_context(runtime.start(file, size)) for runtime in runtimes]
-        for server in running:
-            server.time_batch(servers.random_prompts(rng, size.clients, 8), 2)
         for round in range(rounds):
+            for server in running:  # In every round, since the system may page out the weights of one that waits.
+                server.time_batch(servers.random_prompts(rng, size.clients, 2), 2)
             measured.append(measure_peaks(peaks, size.threads))
             for name, workload in workloads.items():
                 prompts = servers.random_prompts(rng, workload.clients, workload.prompt)

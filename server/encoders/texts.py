@@ -141,7 +141,7 @@ class TextReader:
         return [results[index] for index in range(len(strings))]
 
     def _checked(self, texts: list[Text]) -> list[Text]:
-        """Refuses ids past the model's vocabulary. JAX would silently clamp an id that the tokenizer has and the model lacks."""
+        """Refuses an id that the tokenizer has and the model lacks, which JAX would silently clamp."""
         for index, text in enumerate(texts):
             if not len(text.tokens):
                 raise InputError(f"text {index} has no tokens")

@@ -24,21 +24,43 @@ add_compile_options(-ffp-contract=off -fno-math-errno)
 # The inner loops, compiled once for each instruction set. They do not depend on XLA.
 set(NATIVE model/kernels/native)
 add_library(tiles OBJECT ${NATIVE}/isa.cc ${NATIVE}/isa_portable.cc)
+
+# Adds a recent instruction set if the compiler takes its flags and the assembler its instruction.
+include(CheckCXXSourceCompiles)
+function(add_recent_set name flags instruction)
+  string(TOUPPER HLOSERVE_WITH_${name} is_known)
+  string(REPLACE ";" " " CMAKE_REQUIRED_FLAGS "${flags}")
+  check_cxx_source_compiles("int main() { asm volatile(\"${instruction}\"); }" ${is_known})
+  if(${is_known})
+    if(HLOSERVE_MODELLED)  # For the tests: a model in software stands in for the x86 instructions that QEMU lacks.
+      list(APPEND flags -include ${CMAKE_SOURCE_DIR}/tests/model/kernels/x86_model.h)
+    endif()
+    target_compile_definitions(tiles PRIVATE ${is_known})
+    target_sources(tiles PRIVATE ${NATIVE}/isa_${name}.cc)
+    set_source_files_properties(${NATIVE}/isa_${name}.cc PROPERTIES COMPILE_OPTIONS "${flags}")
+  endif()
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  target_compile_definitions(tiles PRIVATE HLOSERVE_X86)
+  target_compile_definitions(tiles PRIVATE HLOSERVE_X86 $<$<BOOL:${HLOSERVE_MODELLED}>:HLOSERVE_MODELLED>)
   target_sources(tiles PRIVATE ${NATIVE}/isa_avx2.cc ${NATIVE}/isa_avx512.cc ${NATIVE}/isa_avx512_vnni.cc)
   set_source_files_properties(${NATIVE}/isa_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   set_source_files_properties(${NATIVE}/isa_avx512.cc PROPERTIES COMPILE_OPTIONS "${AVX512}")
   set_source_files_properties(${NATIVE}/isa_avx512_vnni.cc PROPERTIES COMPILE_OPTIONS "${AVX512};-mavx512vnni")
+  add_recent_set(avx_vnni "-mavx2;-mfma;-mf16c;-mavxvnni" "{vex} vpdpbusd %ymm0, %ymm0, %ymm0")
+  add_recent_set(avx512_bf16 "${AVX512};-mavx512vnni;-mavx512bf16" "vdpbf16ps %zmm0, %zmm0, %zmm0")
+  add_recent_set(amx "${AVX512};-mavx512vnni;-mamx-tile;-mamx-int8;-mamx-bf16" "tilerelease")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_compile_definitions(tiles PRIVATE HLOSERVE_ARM)
   target_sources(tiles PRIVATE ${NATIVE}/isa_neon.cc)
   set_source_files_properties(${NATIVE}/isa_neon.cc PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  add_recent_set(neon_i8mm "-march=armv8.2-a+dotprod+i8mm" "smmla v0.4s, v0.16b, v0.16b")
+  add_recent_set(neon_bf16 "-march=armv8.2-a+dotprod+i8mm+bf16" "bfdot v0.4s, v0.8h, v0.8h")
 endif()
 
 add_library(hloserve_kernels MODULE
-  ${NATIVE}/attention.cc ${NATIVE}/experts.cc ${NATIVE}/linear.cc ${NATIVE}/products.cc ${NATIVE}/threads.cc
+  ${NATIVE}/attention.cc ${NATIVE}/experts.cc ${NATIVE}/linear.cc ${NATIVE}/products.cc ${NATIVE}/threads.cc ${NATIVE}/numa.cc
   ${NATIVE}/command_buffer.cc ${NATIVE}/dense.cc ${NATIVE}/flash.cc ${NATIVE}/strips.cc ${NATIVE}/winograd.cc)
 set_target_properties(hloserve_kernels PROPERTIES SUFFIX .so)
 target_include_directories(hloserve_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")

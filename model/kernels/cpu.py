@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from model.errors import InputError
 from model.kernels.calls import Call
 from model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear, Norm, Projection, Residual
 from model.paging import PAGE, Q8_0_CACHE, Limits, Step, StepShape, whole_table_shapes
@@ -37,16 +39,32 @@ _NO_RESIDUAL = _NO_ROWS, 1.0
 
 
 @cache
-def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor runs, fastest first. Empty if the package was built without a compiler."""
-    if not LIBRARY.is_file():
-        return ()
-    library = ctypes.CDLL(str(LIBRARY))
+def library() -> ctypes.CDLL:
+    """The native library, with its custom calls registered."""
+    loaded = ctypes.CDLL(str(LIBRARY))
     for handler in HANDLERS:
         symbol = f"hloserve_{handler}"
-        jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(library, symbol)), platform="cpu")
-    library.hloserve_isa_name.restype = ctypes.c_char_p
-    names = itertools.takewhile(bool, map(library.hloserve_isa_name, itertools.count()))
+        jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(loaded, symbol)), platform="cpu")
+    loaded.hloserve_isa_name.restype = ctypes.c_char_p
+    return loaded
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor runs, fastest first, from HLOSERVE_INSTRUCTION_SET on if that is set.
+
+    Empty if the package was built without a compiler.
+    """
+    names, first = _supported_sets(), os.environ.get("HLOSERVE_INSTRUCTION_SET")
+    if first and first not in names:
+        raise InputError(f"HLOSERVE_INSTRUCTION_SET is {first!r}, and this processor runs {', '.join(names) or 'none'}")
+    return names[names.index(first) :] if first else names
+
+
+@cache
+def _supported_sets() -> tuple[str, ...]:
+    if not LIBRARY.is_file():
+        return ()
+    names = itertools.takewhile(bool, map(library().hloserve_isa_name, itertools.count()))
     return tuple(name.decode() for name in names)
 
 
@@ -65,7 +83,7 @@ class CpuKernels(Kernels):
         self.name = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
 
     def fallback(self, failed: Collection[KernelName]) -> Kernels | None:
-        slower = instruction_sets()[instruction_sets().index(self.instruction_set) + 1 :]
+        slower = _supported_sets()[_supported_sets().index(self.instruction_set) + 1 :]
         return CpuKernels(slower[0], self.threads) if slower else None
 
     def step_shapes(self, limits: Limits) -> list[StepShape]:
@@ -77,7 +95,7 @@ class CpuKernels(Kernels):
 
     def attributes(self) -> dict[str, Any]:
         """Those that every custom call has."""
-        return {"isa": np.int32(instruction_sets().index(self.instruction_set)), "threads": np.int32(self.threads)}
+        return {"isa": np.int32(_supported_sets().index(self.instruction_set)), "threads": np.int32(self.threads)}
 
     def run(self, call: Call) -> list[jax.Array]:
         operands = (_NO_VECTOR if each is None else each for each in call.operands)

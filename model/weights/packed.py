@@ -4,6 +4,7 @@ A matrix is cut into panels of 32 rows and tiles of 32 or 256 columns, and padde
 the rows are interleaved, so that one vector load gives the same columns of many rows:
 
     float       [column][row]
+    bfloat16    [pair of columns][row][2], as the dot product instructions take them
     quantised   scales, minimums if any    float16 [row], then int8 [subscale][row]
                 codes                      [block][plane][row][4 bytes]
 
@@ -47,7 +48,8 @@ def pack_tiles(tensor: Tensor) -> np.ndarray:
     panels = len(data) // PANEL
 
     if not format.is_quantised:
-        columns = np.ascontiguousarray(data.view(f"u{data.itemsize}").reshape(panels, PANEL, -1).swapaxes(1, 2))
+        items = np.ascontiguousarray(data).view(f"u{data.itemsize * _columns_together(format)}")
+        columns = np.ascontiguousarray(items.reshape(panels, PANEL, -1).swapaxes(1, 2))
         return columns.view(np.uint8).reshape(panels, data.shape[1] // BLOCK, -1)
 
     # Blocks are put in their final order first, while a row of them is still one item to move.
@@ -62,6 +64,11 @@ def pack_tiles(tensor: Tensor) -> np.ndarray:
     sections.append(_planes(np.ascontiguousarray(quads.transpose(0, 2, 3, 1)), format.bits).view(np.uint8))
     tiles = np.hstack([section.reshape(count, section.size // count) for section in sections])
     return tiles.reshape(panels, count // panels, -1)
+
+
+def _columns_together(format: Format) -> int:
+    """How many adjacent columns of a row stay adjacent, in a float format."""
+    return 2 if format.name == "bfloat16" else 1
 
 
 def _planes(quads: np.ndarray, bits: int) -> np.ndarray:
@@ -107,8 +114,10 @@ class PackedMatrix:
             start, offset = offset, offset + items * PANEL * item_bytes
             return pick(panels[..., start:offset].reshape(*panels.shape[:2], items, PANEL, item_bytes))
 
-        def read_floats(items: int, dtype: np.dtype) -> jax.Array:
-            return jax.lax.bitcast_convert_type(read(items, dtype.itemsize), dtype).astype(jnp.float32)
+        def read_floats(count: int, dtype: np.dtype, together: int = 1) -> jax.Array:
+            items = read(count // together, together * dtype.itemsize)
+            floats = jax.lax.bitcast_convert_type(items.reshape(*items.shape[:2], count, dtype.itemsize), dtype)
+            return floats.astype(jnp.float32)
 
         def read_factors() -> jax.Array:
             whole = read_floats(1, np.dtype(np.float16))[..., None]
@@ -121,7 +130,7 @@ class PackedMatrix:
             codes = _codes(planes.reshape(-1, format.bits, 4), format.bits).reshape(*scales.shape[:3], -1)
             values = scales * (codes.astype(jnp.float32) - format.zero_point) - minimums
         else:
-            values = read_floats(BLOCK, format.dtype)
+            values = read_floats(BLOCK, format.dtype, _columns_together(format))
         return values.reshape(len(values), -1)[:, : self.columns]
 
 

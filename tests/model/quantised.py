@@ -33,6 +33,13 @@ def random_matrix(rng, name, rows, columns):
     return PackedMatrix(jnp.asarray(pack_tiles(tensor)), tensor.format, rows, columns), values
 
 
+def product_error(name, isa):
+    """A bound on the relative error of a product's row, most of which comes from rounding the activations."""
+    if FORMATS[name].is_quantised:
+        return 0.03
+    return 0.01 if name == "bfloat16" and isa in ("amx", "avx512_bf16", "neon_bf16") else 2e-6
+
+
 def through_q8_0(x, scale_type=np.float16):
     """What is left of x in blocks of 32 codes with a scale of this type, as float64."""
     blocks = x.astype(np.float32).reshape(-1, 32)

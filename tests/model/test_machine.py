@@ -33,3 +33,11 @@ def test_version_1_limits(cgroups):
 def test_without_a_quota_the_affinity_mask_counts(cgroups):
     cgroups("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"})
     assert machine.usable_threads() == 8
+
+
+def test_numa_nodes_have_the_processors_in_the_affinity_mask(tmp_path, monkeypatch):
+    for cpu, node in enumerate([2, 0, 2, 0, 1]):
+        (tmp_path / f"cpu{cpu}/node{node}").mkdir(parents=True)
+    monkeypatch.setattr(machine, "CPU_ROOT", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {3, 2, 1, 0}, raising=False)
+    assert machine.numa_nodes() == [(0, [1, 3]), (2, [0, 2])]

@@ -16,8 +16,7 @@ using Rotations = ffi::Buffer<ffi::C64, 2>;  // [tokens][pairs that turn]
 // A context is cut into segments of this many slots, which threads can share. Every query's is cut at the same places,
 // whether or not they do. A sliding window is one segment: its positions count from a page that depends on the step.
 constexpr int kSegment = 256;
-constexpr int64_t kTasksForEachThread = 4;  // With fewer, the last task to finish leaves the other threads idle for long.
-constexpr int64_t kStoresInTask = 32;       // Of one head of one token.
+constexpr int64_t kStoresInTask = 32;  // Of one head of one token.
 
 // Multiplies a head by `scale`, and the adjacent pairs of its first `turned` elements by complex numbers too.
 void rotate(const float* x, const float* rotation, int turned, int head_dim, float scale, float* out) {
@@ -126,7 +125,7 @@ struct Attention {
   // Fills in the segments from `begin` to `end` of a span's partials, which are [rows][segments].
   void attend(int64_t head, const Span& span, int begin, int end, Partial* partials) const {
     const int64_t first_token = span.first / sharing;
-    int lengths[kMaxGroup];
+    int lengths[kMaxQueries];
     for (int r = 0; r < span.rows; ++r) lengths[r] = positions[(span.first + r) / sharing] + 1;
     // Whole pages before the window are left out, so that every slot keeps its lane and the sums their order.
     const int skipped = window ? std::max(0, lengths[0] - window) / kPage * kPage : 0;

@@ -6,7 +6,7 @@
 // The template parameter T is the type of a cached element: float, uint16_t for float16, or int8_t for q8_0.
 #pragma once
 
-#include "linear_tiles.h"
+#include "quantised_tiles.h"
 
 namespace hloserve {
 namespace {

@@ -37,5 +37,18 @@ constexpr int header_bytes(Format format) {
 constexpr int block_bytes(Format format) { return kPanel * kBlock * layout_of(format).bits / 8; }
 constexpr int tile_bytes(Format format) { return header_bytes(format) + layout_of(format).blocks * block_bytes(format); }
 
+template <Format F>
+struct FormatConstant {
+  static constexpr Format value = F;
+};
+
+// Calls body(FormatConstant<format>).
+template <int Code = 0, typename Body>
+void with_format(Format format, const Body& body) {
+  if constexpr (Format{Code} != Format::kCount) {
+    format == Format{Code} ? body(FormatConstant<Format{Code}>{}) : with_format<Code + 1>(format, body);
+  }
+}
+
 }  // namespace
 }  // namespace hloserve

@@ -3,32 +3,99 @@
 
 #include <vector>
 
-#if defined(HLOSERVE_ARM) && defined(__linux__)
+#if defined(HLOSERVE_X86)
+#include <cpuid.h>
+#endif
+#if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
+// The build defines HLOSERVE_WITH_NAME for each recent set that the compiler knows.
 namespace hloserve {
+namespace {
 
-extern const Isa kAvx512Vnni, kAvx512, kAvx2, kNeon, kPortable;
+#if defined(HLOSERVE_X86)
+struct RecentFeatures {
+  bool avx_vnni, avx512_bf16, amx;
+};
+
+// Linux lets a process use the tile registers only once it has asked, since they make its signal frames larger.
+[[maybe_unused]] bool may_use_tiles() {
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+// Older compilers' __builtin_cpu_supports does not know these. The bits are in leaf 7 of CPUID.
+RecentFeatures recent_features() {
+#ifdef HLOSERVE_MODELLED
+  const bool can_model = __builtin_cpu_supports("avx512vnni");
+  return {can_model, can_model, can_model};
+#else
+  constexpr unsigned kAvxVnniBit = 1 << 4, kBf16Bit = 1 << 5;      // Of eax in subleaf 1.
+  constexpr unsigned kAmxBits = 1 << 22 | 1 << 24 | 1 << 25;  // Of edx in subleaf 0: bfloat16, tiles and int8.
+  unsigned last_subleaf = 0, eax = 0, edx = 0, unused;
+  __get_cpuid_count(7, 0, &last_subleaf, &unused, &unused, &edx);
+  if (last_subleaf >= 1) __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+  return {(eax & kAvxVnniBit) != 0, (eax & kBf16Bit) != 0, (edx & kAmxBits) == kAmxBits && may_use_tiles()};
+#endif
+}
+
+void add_vector_sets(std::vector<Isa>& found) {
+  [[maybe_unused]] const RecentFeatures has = recent_features();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512vnni")) {
+#ifdef HLOSERVE_WITH_AMX
+      if (has.amx) found.push_back(amx());
+#endif
+#ifdef HLOSERVE_WITH_AVX512_BF16
+      if (has.avx512_bf16) found.push_back(avx512_bf16());
+#endif
+      found.push_back(kAvx512Vnni);
+    }
+    found.push_back(kAvx512);
+  }
+#ifdef HLOSERVE_WITH_AVX_VNNI
+  if (has_avx2 && has.avx_vnni) found.push_back(kAvxVnni);
+#endif
+  if (has_avx2) found.push_back(kAvx2);
+}
+#elif defined(HLOSERVE_ARM) && defined(__linux__)
+void add_vector_sets(std::vector<Isa>& found) {
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return;
+#ifdef HLOSERVE_WITH_NEON_I8MM
+  [[maybe_unused]] constexpr unsigned long kI8mmBit = 1 << 13, kBf16Bit = 1 << 14;  // Older C libraries do not name them.
+  if (getauxval(AT_HWCAP2) & kI8mmBit) {
+#ifdef HLOSERVE_WITH_NEON_BF16
+    if (getauxval(AT_HWCAP2) & kBf16Bit) found.push_back(neon_bf16());
+#endif
+    found.push_back(neon_i8mm());
+  }
+#endif
+  found.push_back(kNeon);
+}
+#elif defined(HLOSERVE_ARM) && defined(__APPLE__)
+void add_vector_sets(std::vector<Isa>& found) { found.push_back(kNeon); }
+#else
+void add_vector_sets(std::vector<Isa>&) {}
+#endif
+
+}  // namespace
 
 const Isa* supported_isa(int index) {
-  static const std::vector<const Isa*> supported = [] {
-    std::vector<const Isa*> found;
-#if defined(HLOSERVE_X86)
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-      if (__builtin_cpu_supports("avx512vnni")) found.push_back(&kAvx512Vnni);
-      found.push_back(&kAvx512);
-    }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
-#elif defined(HLOSERVE_ARM) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kNeon);
-#elif defined(HLOSERVE_ARM) && defined(__APPLE__)
-    found.push_back(&kNeon);
-#endif
-    found.push_back(&kPortable);
+  static const std::vector<Isa>& supported = *[] {
+    auto* found = new std::vector<Isa>;  // Never destroyed: a kernel may still be running at exit.
+    add_vector_sets(*found);
+    found->push_back(kPortable);
     return found;
   }();
-  return index >= 0 && index < static_cast<int>(supported.size()) ? supported[index] : nullptr;
+  return index >= 0 && index < static_cast<int>(supported.size()) ? &supported[index] : nullptr;
 }
 
 }  // namespace hloserve

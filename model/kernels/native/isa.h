@@ -10,7 +10,9 @@ namespace hloserve {
 
 constexpr int kPage = 16;  // Cache slots in a page.
 constexpr int kLine = 64;
-constexpr int kMaxGroup = 12;
+constexpr int kMaxGroup = 96;     // Tokens in a product.
+constexpr int kMaxQueries = 6;    // Rows in a QueryGroup.
+constexpr int kLookahead = 4096;  // Bytes by which weights are fetched ahead of their use. Past the end, that is harmless.
 
 enum class Activation : int32_t { kSilu, kGeluTanh };  // In the order of Activation in model/spec.py.
 
@@ -27,9 +29,9 @@ struct Product {
   Format format;
   const uint8_t* panel;
   int64_t tiles;
-  const void* activations;  // [blocks][tokens] of QuantisedBlock, or of float[kBlock]
+  const void* activations;  // [blocks][tokens] of QuantisedBlock, of float[kBlock], or of bfloat16[kBlock]
   int tokens;
-  const uint8_t* prefetch;  // Weights that come next, fetched `prefetch_bytes` for each block.
+  const uint8_t* prefetch;  // For float formats: weights that come next, fetched `prefetch_bytes` for each block.
   int64_t prefetch_bytes;
   float* out;  // [tokens][kPanel]
 };
@@ -60,7 +62,7 @@ static constexpr int partial_stride(int width) { return 1 + width * sizeof(float
 // Queries that read the same KV head of the same sequence, and the segment of it that starts at the table's first page.
 struct QueryGroup {
   int rows;
-  int lengths[kMaxGroup];  // Where the slots that each row sees end, in rising order.
+  int lengths[kMaxQueries];  // Where the slots that each row sees end, in rising order.
   int slots;               // That the table has, in this segment and after it. They may be prefetched.
   const void* queries;     // Rotated and scaled: float [rows][width], or for q8_0 QuantisedBlock [blocks][rows].
   float* scores;           // [rows][score_stride], scratch
@@ -80,7 +82,7 @@ struct Factors {
 
 struct Isa {
   const char* name;
-  int float_group, quantised_group, query_group;  // How many rows fit in the registers at once.
+  int float_group, query_group;  // How many rows fit in the registers at once.
   void (*normalise)(float* x, const float* weight, float epsilon, int64_t columns);
   void (*quantise)(Format, const float* x, int64_t blocks, QuantisedBlock* out, int64_t out_stride);
   void (*multiply)(const Product&);
@@ -92,7 +94,15 @@ struct Isa {
   void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
   void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
   DenseIsa dense;
+  // If set, products with bfloat16 weights take their activations from this, in groups of `bfloat16_group` tokens.
+  void (*round_to_bfloat16)(const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) = nullptr;
+  int bfloat16_group = 0;
 };
+
+// Each is in a file of its own, which is compiled for it. A function adds some instructions to another set, and may itself
+// be called only on a processor that has them.
+extern const Isa kAvx512Vnni, kAvx512, kAvxVnni, kAvx2, kNeon, kPortable;
+Isa amx(), avx512_bf16(), neon_bf16(), neon_i8mm();
 
 // The instruction sets that this processor runs, fastest first; null past the last.
 const Isa* supported_isa(int index);

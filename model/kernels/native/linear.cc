@@ -41,14 +41,14 @@ ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float eps
                    Rows residual, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   if (!can_run(isa_index, live, x) || !is_absent_or(norm, x.dimensions()[1])) return misfit();
   std::vector<std::pair<Matrix, float*>> parts;
-  int64_t panels = 0;
+  std::vector<int64_t> panels;
   for (size_t i = 0; i < results.size(); ++i) {
     auto out = results.get<Rows>(i);
     if (!out.has_value()) return misfit();
     const std::optional<Matrix> matrix = matrix_at(arguments, i, results.size(), format, x, **out);
     if (!matrix || !is_absent_or(residual, (*out)->element_count())) return misfit();
     parts.emplace_back(*matrix, (*out)->typed_data());
-    panels += matrix->panels();
+    panels.push_back(matrix->panels());
   }
   Input rows = dense_input(live, x, norm, epsilon);
   std::vector<Matrix*> matrices;
@@ -58,11 +58,9 @@ ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float eps
 
   const Isa& isa = *supported_isa(isa_index);
   const float* added = data_or_null(residual);
-  const Activations input(isa, threads, Format{format}, rows);
-  input.for_each(panels, [&](int64_t panel, const Group& group) {
-    auto part = parts.begin();
-    for (; panel >= part->first.panels(); ++part) panel -= part->first.panels();
-    const auto& [matrix, out] = *part;
+  const Activations input(isa, threads, Format{format}, rows, std::move(panels));
+  input.for_each([&](size_t part, int64_t panel, const Group& group) {
+    const auto& [matrix, out] = parts[part];
     alignas(kLine) float products[kMaxGroup * kPanel];
     input.multiply(matrix, panel, group, products);
     if (scale != 1) std::for_each(products, products + group.size * kPanel, [scale](float& value) { value *= scale; });

@@ -1,43 +1,86 @@
 #include "products.h"
 
+#include <numeric>
+
+#include "numa.h"
+
 namespace hloserve {
 namespace {
 
 // Tokens go through in slabs whose activations stay in the second-level cache.
 constexpr int64_t kSlabBytes = 384 << 10;
-constexpr int64_t kLoneGroupLookahead = 4096;
+// A slab is a multiple of this many tokens, or of a group if that is smaller. It is what AMX takes at once.
+constexpr int64_t kSlabUnit = 16;
+// Of the preparation. Four tokens' quantised blocks fill whole cache lines.
+constexpr int64_t kTokensInTask = 4, kBlocksInTask = 64;
 
 }  // namespace
 
-Activations::Activations(const Isa& isa, int threads, Format format, const Input& input)
+Activations::Activations(const Isa& isa, int threads, Format format, const Input& input, std::vector<int64_t> panels)
     : isa_(isa),
       threads_(threads),
+      nodes_(numa_nodes()),
       format_(format),
       blocks_(ceil_div(input.columns, kBlock)),
-      group_size_(is_quantised(format) ? isa.quantised_group : isa.float_group),
-      block_bytes_(is_quantised(format) ? sizeof(QuantisedBlock) : kBlock * sizeof(float)),
       panel_bytes_(blocks_ / layout_of(format).blocks * tile_bytes(format)),
-      lines_(ceil_div(panel_bytes_, blocks_ * kLine)) {
+      lines_(ceil_div(panel_bytes_, blocks_ * kLine)),
+      panels_(std::move(panels)),
+      all_panels_(std::accumulate(panels_.begin(), panels_.end(), int64_t{0})) {
+  if (is_quantised(format)) {
+    rounding_ = Rounding::kBytes, block_bytes_ = sizeof(QuantisedBlock);
+    // Each group unpacks the weights again, so it is as large as a slab allows.
+    group_size_ = std::clamp<int64_t>(kSlabBytes / (blocks_ * block_bytes_) / kSlabUnit * kSlabUnit, 2 * kSlabUnit, kMaxGroup);
+  } else if (format == Format::kBfloat16 && isa.round_to_bfloat16) {
+    rounding_ = Rounding::kBfloat16, block_bytes_ = kBlock * sizeof(uint16_t), group_size_ = isa.bfloat16_group;
+  } else {
+    rounding_ = Rounding::kNone, block_bytes_ = kBlock * sizeof(float), group_size_ = isa.float_group;
+  }
   thread_local Scratch scratch;
   data_ = scratch.get<uint8_t>(input.tokens * input.copies * blocks_ * block_bytes_);
-  for (const Run& run : input.runs) cut_into_slabs(run);
-  parallel_for(threads, ceil_div(input.tokens, group_size_), [&](int64_t task) {
-    const int64_t end = std::min(input.tokens, (task + 1) * group_size_);
-    for (int64_t token = task * group_size_; token < end; ++token) prepare(input, token);
+  const int64_t tasks_in_a_slab_of_each = std::max<int64_t>(1, all_panels_ * input.runs.size());
+  for (const Run& run : input.runs) cut_into_slabs(run, ceil_div(kTasksForEachThread * threads, tasks_in_a_slab_of_each));
+
+  const bool needs_whole_rows = input.norm.weight || input.columns % kBlock || !input.low_ranks.empty();
+  const int64_t blocks = needs_whole_rows ? blocks_ : kBlocksInTask, parts = ceil_div(blocks_, blocks);
+  parallel_for(threads, ceil_div(input.tokens, kTokensInTask) * parts, [&](int64_t task) {
+    const int64_t first_token = task / parts * kTokensInTask, first_block = task % parts * blocks;
+    for (int64_t token = first_token; token < std::min(input.tokens, first_token + kTokensInTask); ++token) {
+      prepare(input, token, first_block, std::min(blocks, blocks_ - first_block));
+    }
   });
 }
 
-void Activations::cut_into_slabs(const Run& run) {
-  const int64_t groups = ceil_div(run.count, group_size_);
-  const int64_t slabs = ceil_div(groups, std::max<int64_t>(1, kSlabBytes / (group_size_ * blocks_ * block_bytes_)));
+// The tasks come node by node, as the threads do, and a node's have only its share of each matrix.
+Activations::Task Activations::task_at(int64_t index) const {
+  for (int node = 0;; ++node) {
+    int64_t own = 0;
+    for (const int64_t panels : panels_) own += share_of(node, nodes_, panels).count;
+    if (const int64_t tasks = own * slabs_.size(); index >= tasks) {
+      index -= tasks;
+      continue;
+    }
+    int64_t panel = index % own;
+    for (size_t matrix = 0;; ++matrix) {
+      const Share share = share_of(node, nodes_, panels_[matrix]);
+      if (panel < share.count) return {matrix, share.first + panel, slabs_[index / own]};
+      panel -= share.count;
+    }
+  }
+}
+
+// Into at least `fewest`, if there are enough tokens: few panels alone would not keep many threads busy.
+void Activations::cut_into_slabs(const Run& run, int64_t fewest) {
+  const int64_t unit = std::min(group_size_, kSlabUnit), units = ceil_div(run.count, unit);
+  const int64_t most_tokens = std::max<int64_t>(1, kSlabBytes / (group_size_ * blocks_ * block_bytes_)) * group_size_;
+  const int64_t slabs = std::max(ceil_div(run.count, most_tokens), std::min(fewest, units));
   for (int64_t slab = 0; slab < slabs; ++slab) {
-    const int64_t begin = groups * slab / slabs * group_size_, end = groups * (slab + 1) / slabs * group_size_;
+    const int64_t begin = units * slab / slabs * unit, end = units * (slab + 1) / slabs * unit;
     slabs_.push_back({run.expert, run.first + begin, std::min(end, run.count) - begin});
   }
 }
 
-void Activations::prepare(const Input& input, int64_t token) const {
-  const float* x = input.x + token * input.columns;
+void Activations::prepare(const Input& input, int64_t token, int64_t first_block, int64_t blocks) const {
+  const float* x = input.x + token * input.columns + first_block * kBlock;
   if (input.norm.weight || input.columns % kBlock) {
     thread_local Scratch scratch;
     float* row = scratch.get<float>(blocks_ * kBlock);
@@ -54,23 +97,25 @@ void Activations::prepare(const Input& input, int64_t token) const {
     const Run& slab = *std::partition_point(slabs_.begin(), slabs_.end(), [row](const Run& each) { return each.first + each.count <= row; });
     const int64_t index = (row - slab.first) / group_size_, first = slab.first + index * group_size_;
     const int size = size_of(slab, index);
-    uint8_t* place = data_ + (first * blocks_ + row - first) * block_bytes_;
-    auto* blocks = reinterpret_cast<QuantisedBlock*>(place);
-    if (!is_quantised(format_)) {
-      for (int64_t b = 0; b < blocks_; ++b) std::memcpy(place + b * size * block_bytes_, x + b * kBlock, kBlock * sizeof(float));
+    uint8_t* place = data_ + (first * blocks_ + first_block * size + row - first) * block_bytes_;
+    auto* quantised = reinterpret_cast<QuantisedBlock*>(place);
+    if (rounding_ == Rounding::kNone) {
+      for (int64_t b = 0; b < blocks; ++b) std::memcpy(place + b * size * block_bytes_, x + b * kBlock, kBlock * sizeof(float));
+    } else if (rounding_ == Rounding::kBfloat16) {
+      isa_.round_to_bfloat16(x, blocks, reinterpret_cast<uint16_t*>(place), size * kBlock);
     } else if (rounded) {
-      for (int64_t b = 0; b < blocks_; ++b) blocks[b * size] = rounded[b * rounded_stride];
+      for (int64_t b = 0; b < blocks; ++b) quantised[b * size] = rounded[b * rounded_stride];
     } else {
-      isa_.quantise(format_, x, blocks_, blocks, size);
-      rounded = blocks, rounded_stride = size;
+      isa_.quantise(format_, x, blocks, quantised, size);
+      rounded = quantised, rounded_stride = size;
     }
   }
 }
 
 void Activations::multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const {
   const uint8_t* weights = matrix.data + (group.expert * matrix.panels() + panel) * panel_bytes_;
-  // A lone group reads each weight once, and needs it only a little ahead. Prefetching past the end is harmless.
-  const uint8_t* prefetch = weights + kLoneGroupLookahead;
+  // A lone group reads each weight once, and needs it only a little ahead.
+  const uint8_t* prefetch = weights + kLookahead;
   int64_t prefetch_bytes = lines_ * kLine;
   if (group.shares > 1) {  // Fetching the next panel evenly over the groups keeps memory and arithmetic busy together.
     const int64_t from = ceil_div(lines_ * group.share, group.shares) * kLine;
@@ -89,8 +134,8 @@ void Activations::multiply(const Matrix& matrix, int64_t panel, const Group& gro
 }
 
 void plain_product(const Isa& isa, int threads, const Input& input, const Matrix& matrix, float* out) {
-  const Activations activations(isa, threads, matrix.format, input);
-  activations.for_each(matrix.panels(), [&](int64_t panel, const Group& group) {
+  const Activations activations(isa, threads, matrix.format, input, {matrix.panels()});
+  activations.for_each([&](size_t, int64_t panel, const Group& group) {
     alignas(kLine) float products[kMaxGroup * kPanel];
     activations.multiply(matrix, panel, group, products);
     deliver(products, out, matrix.rows, panel, group, unchanged);
@@ -102,8 +147,8 @@ void gated_product(const Isa& isa, int threads, const Input& input, const Matrix
   // Each format wants the input rounded in its own way, so gates of another format take a pass of their own.
   const bool is_one_pass = gate.format == up.format;
   if (!is_one_pass) plain_product(isa, threads, input, gate, out);
-  const Activations activations(isa, threads, up.format, input);
-  activations.for_each(up.panels(), [&](int64_t panel, const Group& group) {
+  const Activations activations(isa, threads, up.format, input, {up.panels()});
+  activations.for_each([&](size_t, int64_t panel, const Group& group) {
     alignas(kLine) float gates[kMaxGroup * kPanel], ups[kMaxGroup * kPanel];
     if (is_one_pass) {
       activations.multiply(gate, panel, group, gates);

@@ -70,16 +70,17 @@ struct Group {
 // An input, normalised, rounded for one format and laid out in groups. A thread has one of these at a time.
 class Activations {
  public:
-  Activations(const Isa& isa, int threads, Format format, const Input& input);
+  // `panels` counts those of each matrix that the input goes into.
+  Activations(const Isa& isa, int threads, Format format, const Input& input, std::vector<int64_t> panels);
 
-  // Calls body(panel, group) for every pair. A thread takes a panel through all the groups of a slab in turn.
+  // Calls body(matrix, panel, group) for every triple. A task takes a panel through all the groups of a slab in turn.
   template <typename Body>
-  void for_each(int64_t panels, const Body& body) const {
-    parallel_for(threads_, static_cast<int64_t>(slabs_.size()) * panels, [&](int64_t task) {
-      const Run slab = slabs_[task / panels];
-      const int64_t groups = ceil_div(slab.count, group_size_);
+  void for_each(const Body& body) const {
+    parallel_for(threads_, static_cast<int64_t>(slabs_.size()) * all_panels_, [&](int64_t index) {
+      const Task task = task_at(index);
+      const int64_t groups = ceil_div(task.slab.count, group_size_);
       for (int64_t g = 0; g < groups; ++g) {
-        body(task % panels, Group{slab.expert, slab.first + g * group_size_, size_of(slab, g), g, groups});
+        body(task.matrix, task.panel, Group{task.slab.expert, task.slab.first + g * group_size_, size_of(task.slab, g), g, groups});
       }
     });
   }
@@ -88,17 +89,28 @@ class Activations {
   void multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const;
 
  private:
-  void cut_into_slabs(const Run& run);
-  void prepare(const Input& input, int64_t token) const;
+  enum class Rounding { kNone, kBfloat16, kBytes };
+  struct Task {
+    size_t matrix;
+    int64_t panel;
+    const Run& slab;
+  };
+
+  Task task_at(int64_t index) const;
+  void cut_into_slabs(const Run& run, int64_t fewest);
+  void prepare(const Input& input, int64_t token, int64_t first_block, int64_t blocks) const;
   int size_of(const Run& slab, int64_t group) const {
     return static_cast<int>(std::min(group_size_, slab.count - group * group_size_));
   }
 
   const Isa& isa_;
-  int threads_;
+  int threads_, nodes_;
   Format format_;
-  int64_t blocks_, group_size_, block_bytes_;
+  Rounding rounding_;
+  int64_t blocks_, block_bytes_, group_size_;
   int64_t panel_bytes_, lines_;  // Of a matrix in this format, and the cache lines of that for each block.
+  std::vector<int64_t> panels_;
+  int64_t all_panels_;
   std::vector<Run> slabs_;
   uint8_t* data_;
 };

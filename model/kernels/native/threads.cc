@@ -5,7 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <thread>
+#include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -14,7 +14,6 @@
 namespace hloserve {
 namespace {
 
-constexpr int kMaxThreads = 256;
 // Long enough to bridge the host's work between two steps; after it an idle worker sleeps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
@@ -54,7 +53,7 @@ class Pool {
  public:
   void run(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context) {
     std::lock_guard<std::mutex> only_job(job_mutex_);
-    for (; workers_ < threads - 1; ++workers_) std::thread(&Pool::serve, this, workers_ + 1).detach();
+    start_workers(threads - 1);
     job_ = {threads, task, context, float_mode()};
     for (int i = 0; i < threads; ++i) {
       ranges_[i].next.store(count * i / threads, std::memory_order_relaxed);
@@ -67,8 +66,16 @@ class Pool {
     }
     work(0);
     open_job_ = 0;
-    while (!spin([this] { return helpers_ == 0; })) {
+    for (size_t worker = 1; worker <= workers_.size(); ++worker) {
+      while (!spin([&] { return !is_helping_[worker].value; })) {
+      }
     }
+  }
+
+  std::thread::native_handle_type handle(int thread) {
+    std::lock_guard<std::mutex> only_job(job_mutex_);
+    start_workers(thread);
+    return workers_[thread - 1].native_handle();
   }
 
  private:
@@ -82,11 +89,20 @@ class Pool {
     std::atomic<int64_t> next;
     int64_t end;
   };
+  struct alignas(128) Flag {
+    std::atomic<bool> value{false};
+  };
+
+  void start_workers(size_t count) {
+    while (workers_.size() < count) workers_.emplace_back(&Pool::serve, this, static_cast<int>(workers_.size()) + 1);
+  }
 
   void work(int self) {
     const Job job = job_;
     for (int i = 0; i < job.threads; ++i) {
       Range& range = ranges_[(self + i) % job.threads];
+      // Only a look, if it is finished: many threads can read a cache line at once, and they write it in turn.
+      if (i && range.next.load(std::memory_order_relaxed) >= range.end) continue;
       for (int64_t index; (index = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) {
         job.task(job.context, index);
       }
@@ -96,13 +112,13 @@ class Pool {
   void serve(int self) {
     for (uint64_t done = 0;;) {
       await_job(done);
-      ++helpers_;
+      is_helping_[self].value = true;
       if (const uint64_t job = open_job_) {
         done = job;
         if (float_mode() != job_.float_mode) set_float_mode(job_.float_mode);
         if (self < job_.threads) work(self);
       }
-      --helpers_;
+      is_helping_[self].value.store(false, std::memory_order_release);
     }
   }
 
@@ -123,25 +139,56 @@ class Pool {
 
   std::mutex job_mutex_, sleep_mutex_;
   std::condition_variable wake_;
-  int workers_ = 0;
+  std::vector<std::thread> workers_;
   uint64_t jobs_ = 0;
   std::atomic<int> sleepers_{0};
   alignas(128) std::atomic<uint64_t> open_job_{0};
   Job job_{};
-  alignas(128) std::atomic<int> helpers_{0};
+  Flag is_helping_[kMaxThreads];
   Range ranges_[kMaxThreads];
 };
 
+Pool& pool() {
+  static Pool* pool = new Pool;  // Never destroyed: its workers outlive main().
+  return *pool;
+}
+
+// See model/kernels/tracing.py.
+struct Trace {
+  double *next = nullptr, *end = nullptr;
+
+  // False if there is no trace, or no room in it.
+  bool run(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+    if (count >= end - next) return false;
+    *next++ = static_cast<double>(count);
+    auto start = std::chrono::steady_clock::now();
+    for (int64_t index = 0; index < count; ++index) {
+      task(context, index);
+      const auto finish = std::chrono::steady_clock::now();
+      *next++ = std::chrono::duration<double>(finish - start).count();
+      start = finish;
+    }
+    return true;
+  }
+} trace;
+
 }  // namespace
 
+std::thread::native_handle_type worker_handle(int thread) { return pool().handle(thread); }
+
 void run_tasks(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  if (count && trace.run(count, task, context)) return;
   threads = static_cast<int>(std::min<int64_t>(std::min(threads, kMaxThreads), count));
   if (threads <= 1) {
     for (int64_t index = 0; index < count; ++index) task(context, index);
     return;
   }
-  static Pool* pool = new Pool;  // Never destroyed: its workers outlive main().
-  pool->run(threads, count, task, context);
+  pool().run(threads, count, task, context);
 }
 
 }  // namespace hloserve
+
+// From now on each loop runs on its caller's thread, and appends its count of tasks and their seconds to `buffer`.
+extern "C" __attribute__((visibility("default"))) void hloserve_trace(double* buffer, int64_t size) {
+  hloserve::trace = {buffer, buffer + size};
+}

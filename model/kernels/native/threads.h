@@ -3,12 +3,20 @@
 #pragma once
 
 #include <cstdint>
+#include <thread>
 
 namespace hloserve {
 
+constexpr int kMaxThreads = 256;
+constexpr int64_t kTasksForEachThread = 4;  // With fewer, the last task to finish leaves the other threads idle for long.
+
+// The handle of one of the pool's threads, which is started if need be. They count from 1, since the caller is thread 0.
+std::thread::native_handle_type worker_handle(int thread);
+
 void run_tasks(int threads, int64_t count, void (*task)(const void* context, int64_t index), const void* context);
 
-// Calls body(i) for each i in [0, count). A thread takes rising indices, so it reads memory in one stream.
+// Calls body(i) for each i in [0, count). Thread t starts on share t of the indices, and takes them in rising order, so
+// it reads memory in one stream.
 template <typename Body>
 void parallel_for(int threads, int64_t count, const Body& body) {
   run_tasks(threads, count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body);

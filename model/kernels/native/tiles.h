@@ -10,8 +10,8 @@ namespace hloserve {
 namespace {
 
 constexpr Isa make_isa(const char* name) {
-  static_assert(kFloatGroup <= kMaxGroup && kQuantisedGroup <= kMaxGroup && kQueryGroup <= kMaxGroup);
-  return {name, kFloatGroup, kQuantisedGroup, kQueryGroup, normalise, quantise, multiply<>, gate, soft_cap,
+  static_assert(kFloatGroup <= kMaxGroup && kQueryGroup <= kMaxQueries);
+  return {name, kFloatGroup, kQueryGroup, normalise, quantise, multiply, gate, soft_cap,
           store, attend, merge, shrink, expand, kDenseIsa};
 }
 

@@ -1,4 +1,4 @@
-// Runs the fastest instruction set's inner loops on arrays from standard input, without XLA, so that they can be
+// Runs one instruction set's inner loops on arrays from standard input, without XLA, so that they can be
 // tested under emulation. Every buffer ends at an inaccessible page and follows a run of guard bytes.
 #include <sys/mman.h>
 #include <unistd.h>
@@ -38,18 +38,21 @@ void linear(const Isa& isa, Format format, int tiles, int tokens) {
   const uint8_t* panel = read_array<uint8_t>(tiles * tile_bytes(format));
   const float* norm = read_array<float>(columns);
   float *x = read_array<float>(tokens * columns), *out = guarded<float>(tokens * kPanel);
-  const int group = is_quantised(format) ? isa.quantised_group : isa.float_group;
+  const bool in_bfloat16 = format == Format::kBfloat16 && isa.round_to_bfloat16;
+  const int group = is_quantised(format) ? kMaxGroup : in_bfloat16 ? isa.bfloat16_group : isa.float_group;
   for (int first = 0; first < tokens; first += group) {
     const int size = std::min(group, tokens - first);
     auto* quantised = guarded<QuantisedBlock>(blocks * size);
     float* floats = guarded<float>(columns * size);
+    auto* halves = guarded<uint16_t>(columns * size);
     for (int t = 0; t < size; ++t) {
       float* row = x + (first + t) * columns;
       isa.normalise(row, norm, 1e-5f, columns);
       if (is_quantised(format)) isa.quantise(format, row, blocks, quantised + t, size);
+      if (in_bfloat16) isa.round_to_bfloat16(row, blocks, halves + t * kBlock, size * kBlock);
       for (int b = 0; b < blocks; ++b) std::copy_n(row + b * kBlock, kBlock, floats + (b * size + t) * kBlock);
     }
-    const void* activations = is_quantised(format) ? static_cast<void*>(quantised) : floats;
+    const void* activations = is_quantised(format) ? quantised : in_bfloat16 ? static_cast<void*>(halves) : static_cast<void*>(floats);
     isa.multiply({format, panel, tiles, activations, size, panel, kLine, out + first * kPanel});
   }
   std::fwrite(out, sizeof(float), tokens * kPanel, stdout);
@@ -118,13 +121,18 @@ void many_rows(const DenseIsa& isa, Storage storage, int inputs, int rows) {
   std::fwrite(mixed, sizeof(float), rows * kOutputs, stdout);
 }
 
+// Takes the set's name, the kernel and its three numbers. Lists the sets that the processor runs on standard error.
 int main(int, char** arguments) {
-  const Isa& isa = *supported_isa(0);
-  std::fputs(isa.name, stderr);
-  const int kind = std::atoi(arguments[2]), size = std::atoi(arguments[3]), tokens = std::atoi(arguments[4]);
-  if (arguments[1][0] == 'l') linear(isa, Format{kind}, size, tokens);
-  else if (arguments[1][0] == 'm') many_rows(isa.dense, Storage{kind}, size, tokens);
-  else attention(isa, CacheType{kind}, size, tokens);
+  const Isa* isa = nullptr;
+  for (int i = 0; supported_isa(i); ++i) {
+    std::fprintf(stderr, "%s\n", supported_isa(i)->name);
+    if (!std::strcmp(supported_isa(i)->name, arguments[1])) isa = supported_isa(i);
+  }
+  if (!isa) return 2;
+  const int kind = std::atoi(arguments[3]), size = std::atoi(arguments[4]), tokens = std::atoi(arguments[5]);
+  if (arguments[2][0] == 'l') linear(*isa, Format{kind}, size, tokens);
+  else if (arguments[2][0] == 'm') many_rows(isa->dense, Storage{kind}, size, tokens);
+  else attention(*isa, CacheType{kind}, size, tokens);
   const auto is_intact = [](auto guard) { return std::all_of(guard.first, guard.second, [](uint8_t b) { return b == 0xff; }); };
   return std::all_of(guards.begin(), guards.end(), is_intact) ? 0 : 4;
 }

@@ -2,11 +2,12 @@ import jax
 import numpy as np
 import pytest
 
+from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.interface import Norm, Projection, Residual
 from model.kernels.xla import XlaLinear
 from model.weights.formats import FORMATS
-from tests.model.quantised import random_matrix
+from tests.model.quantised import product_error, random_matrix
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -52,15 +53,31 @@ def test_the_kernels_were_built():
     assert "portable" in instruction_sets()
 
 
+def test_kernels_that_fail_fall_back_to_each_slower_set_in_turn():
+    kernels, tried = CpuKernels(instruction_sets()[0], 3), []
+    while kernels:
+        tried.append((kernels.instruction_set, kernels.threads))
+        kernels = kernels.fallback(["products"])
+    assert tried == [(isa, 3) for isa in instruction_sets()]
+
+
+def test_the_environment_can_choose_a_slower_set(monkeypatch):
+    attributes = CpuKernels("portable", 1).attributes()
+    monkeypatch.setenv("HLOSERVE_INSTRUCTION_SET", "portable")
+    assert instruction_sets() == ("portable",)
+    assert CpuKernels("portable", 1).attributes() == attributes
+    monkeypatch.setenv("HLOSERVE_INSTRUCTION_SET", "mmx")
+    with pytest.raises(InputError, match=r"'mmx', and this processor runs .*portable"):
+        instruction_sets()
+
+
 @every_isa
 @every_format
 def test_agrees_with_the_xla_twin(isa, name):
     inputs = random_inputs([name, name], 29, 77, awkward_columns(name))
     expected = jax.jit(lambda *inputs: all_layers(XlaLinear(), *inputs))(*inputs)
-    # Quantised kernels round the activations to 8 bits.
-    tolerance = 0.03 if FORMATS[name].is_quantised else 2e-6
     for actual, wanted in zip(tuned(isa)(29, *inputs), expected, strict=True):
-        assert row_errors(actual, wanted).max() < tolerance
+        assert row_errors(actual, wanted).max() < product_error(name, isa)
 
 
 @every_isa
@@ -88,10 +105,14 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(isa, name):
 
 
 @every_isa
-def test_many_tokens_go_through_in_slabs(isa):
-    inputs = random_inputs(["bfloat16"] * 2, 130, 40, 2048)
-    for actual, wanted in zip(tuned(isa)(130, *inputs), all_layers(XlaLinear(), *inputs), strict=True):
-        assert row_errors(actual, wanted).max() < 5e-6
+@pytest.mark.parametrize("name", ["bfloat16", "q4_0"])
+def test_many_tokens_go_through_in_slabs(isa, name):
+    x, residual, *weights = random_inputs([name] * 2, 230, 40, 2112)
+    together = tuned(isa)(230, x, residual, *weights)
+    for actual, wanted in zip(together, all_layers(XlaLinear(), x, residual, *weights), strict=True):
+        assert row_errors(actual, wanted).max() < 2.5 * product_error(name, isa)
+    for actual, wanted in zip(tuned(isa, threads=5)(101, x, residual, *weights), together, strict=True):
+        np.testing.assert_array_equal(np.asarray(actual)[:101], np.asarray(wanted)[:101])
 
 
 @every_isa

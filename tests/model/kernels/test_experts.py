@@ -12,7 +12,7 @@ from model.spec import Routing
 from model.weights.formats import FORMATS
 from model.weights.packed import PackedMatrix
 from tests.model.kernels.test_cpu_linear import row_errors
-from tests.model.quantised import random_matrix
+from tests.model.quantised import product_error, random_matrix
 
 EXPERTS, TOKENS = 7, 45
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
@@ -63,7 +63,7 @@ def test_agrees_with_the_definition(isa, names, chosen, renormalise):
     routing = Routing(experts=EXPERTS, chosen=chosen, renormalise=renormalise)
     run = routed(CpuKernels(isa, 2).linear if isa in instruction_sets() else lambda _: XlaLinear(), routing)
     added = run(TOKENS, x, scores, weight, experts) - x
-    tolerance = 0.04 if FORMATS[names[0]].is_quantised else 1e-5
+    tolerance = 0.04 if FORMATS[names[0]].is_quantised else max(1e-5, product_error(names[0], isa))
     assert row_errors(added, definition(routing, x, scores, weight, values)).max() < tolerance
 
 

@@ -1,4 +1,4 @@
-"""The kernels built for other processors and run under emulation, and built with AddressSanitizer."""
+"""The kernels built for other processors and run under emulation or a model, and built with AddressSanitizer."""
 
 import math
 import os
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,18 +18,32 @@ from model.kernels.cpu import instruction_sets
 from model.weights import strips
 from model.weights.formats import FORMATS
 from model.weights.packed import pack_tiles
-from tests.model.quantised import random_tensor, through_q8_0
+from tests.model.quantised import product_error, random_tensor, through_q8_0
 
 ROOT = Path(__file__).parents[3]
 ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
-# The emulator, the build, and the instruction set that must be chosen there.
+X86 = ("-DHLOSERVE_MODELLED=ON",) if platform.machine() == "x86_64" else ()
+MODELLED_SETS = ("amx", "avx512_bf16", "avx_vnni")  # See x86_model.h.
+
+
+class Processor(NamedTuple):
+    isa: str
+    emulator: tuple[str, ...] = ()
+    options: tuple[str, ...] = X86
+    faster_sets: tuple[str, ...] = ()  # That an emulated processor must be found to have.
+
+
 PROCESSORS = {
-    "this": ([], (), instruction_sets()[0] if instruction_sets() else None),
-    "neoverse-n1": (["qemu-aarch64", "-cpu", "neoverse-n1"], ARM, "neon_dot"),
-    "cortex-a72": (["qemu-aarch64", "-cpu", "cortex-a72"], ARM, "portable"),
-    "haswell": (["qemu-x86_64", "-cpu", "Haswell"], (), "avx2"),
-    "nehalem": (["qemu-x86_64", "-cpu", "Nehalem"], (), "portable"),
+    "this": Processor(next((each for each in instruction_sets() if each not in MODELLED_SETS), "portable")),
+    **{isa: Processor(isa) for isa in MODELLED_SETS},
+    "arm with bf16": Processor("neon_bf16", ("qemu-aarch64", "-cpu", "max"), ARM),
+    "arm with i8mm": Processor("neon_i8mm", ("qemu-aarch64", "-cpu", "max"), ARM, ("neon_bf16",)),
+    "neoverse-n1": Processor("neon_dot", ("qemu-aarch64", "-cpu", "neoverse-n1"), ARM),
+    "cortex-a72": Processor("portable", ("qemu-aarch64", "-cpu", "cortex-a72"), ARM),
+    "haswell": Processor("avx2", ("qemu-x86_64", "-cpu", "Haswell")),
+    "nehalem": Processor("portable", ("qemu-x86_64", "-cpu", "Nehalem")),
 }
+needs_vnni = pytest.mark.skipif("avx512_vnni" not in instruction_sets(), reason="the model needs AVX-512 with VNNI")
 
 
 def require(*programs):
@@ -51,36 +66,46 @@ def build(tmp_path_factory):
     return make
 
 
-@pytest.fixture(params=PROCESSORS)
-def run_tiles(request, build):
-    emulator, options, isa = PROCESSORS[request.param]
+@pytest.fixture(params=[pytest.param(name, marks=[needs_vnni] * (name in MODELLED_SETS)) for name in PROCESSORS])
+def processor(request):
+    return PROCESSORS[request.param]
+
+
+@pytest.fixture
+def run_tiles(processor, build):
+    isa, emulator, options, faster_sets = processor
     if emulator and platform.machine() != "x86_64":
         pytest.skip("other processors are emulated on x86-64")
-    require("cmake", *emulator[:1], *["aarch64-linux-gnu-g++"] * bool(options))
+    require("cmake", *emulator[:1], *["aarch64-linux-gnu-g++"] * (options == ARM))
     program = build("run_tiles", "-DCMAKE_BUILD_TYPE=Release", *options) / "run_tiles"
 
     def run(arguments, arrays):
         data = b"".join(array.tobytes() for array in arrays)
-        result = subprocess.run([*emulator, program, *map(str, arguments)], input=data, capture_output=True, check=True)
-        assert result.stderr.decode().endswith(isa)
+        result = subprocess.run([*emulator, program, isa, *map(str, arguments)], input=data, capture_output=True)
+        assert result.returncode == 0, result.stderr
+        found = [line for line in result.stderr.decode().splitlines() if not line.startswith("qemu")]
+        assert not emulator or found[: found.index(isa)] == list(faster_sets)
         return np.frombuffer(result.stdout, np.float32)
 
     return run
 
 
-def test_linear(run_tiles):
+def test_linear(run_tiles, processor):
     rng = np.random.default_rng(0)
     for name, format in FORMATS.items():
-        for tokens in (1, 7, 14):
-            tensor, weights = random_tensor(rng, name, 32, 3 * format.columns)
-            norm, x = rng.random(3 * format.columns, np.float32), rng.standard_normal((tokens, 3 * format.columns), "f")
-            products, gated = run_tiles(["linear", format.code, 3, tokens], [pack_tiles(tensor), norm, x]).reshape(
-                2, -1
-            )
-            expected = (x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * norm @ weights.T).ravel()
-            error = np.linalg.norm(products - expected) / np.linalg.norm(expected)
-            assert error < (0.015 if format.is_quantised else 2e-6), (name, tokens)
-            np.testing.assert_allclose(gated, products**2 / (1 + np.exp(-products)), rtol=2e-6)
+        tensor, weights = random_tensor(rng, name, 32, 3 * format.columns)
+        norm, x = rng.random(3 * format.columns, np.float32), rng.standard_normal((39, 3 * format.columns), "f")
+        results = [
+            run_tiles(["linear", format.code, 3, tokens], [pack_tiles(tensor), norm, x[:tokens]]).reshape(2, -1)
+            for tokens in (39, 21, 7, 1)
+        ]
+        products, gated = results[0]
+        expected = (x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * norm @ weights.T).ravel()
+        error = np.linalg.norm(products - expected) / np.linalg.norm(expected)
+        assert error < product_error(name, processor.isa) / 2 + 1e-6, name
+        np.testing.assert_allclose(gated, products**2 / (1 + np.exp(-products)), rtol=2e-6)
+        for fewer, _ in results[1:]:
+            np.testing.assert_array_equal(fewer, products[: len(fewer)], err_msg=name)
 
 
 def test_attention(run_tiles):
@@ -112,6 +137,26 @@ def test_many_rows(run_tiles):
         np.testing.assert_allclose(mixed, weights / weights.sum(axis=1, keepdims=True) @ out, atol=5e-6)
 
 
+def run_tests_with(library, chosen, names, **environment):
+    """Runs some of the tests in this folder on another build of the library."""
+    script = (
+        f"import pathlib, sys, pytest, model.kernels.cpu as cpu; cpu.LIBRARY = pathlib.Path({str(library)!r});"
+        "code = pytest.main(); assert str(cpu.LIBRARY) in open('/proc/self/maps').read(); sys.exit(code)"
+    )
+    tests = map(Path(__file__).with_name, names)
+    command = [sys.executable, "-c", script, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen, *tests]
+    result = subprocess.run(command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+
+
+@needs_vnni
+@pytest.mark.slow
+def test_the_handlers_on_the_modelled_sets(build):
+    require("cmake")
+    library = build("hloserve_kernels", "-DCMAKE_BUILD_TYPE=Release", *X86) / "libhloserve_kernels.so"
+    run_tests_with(library, " or ".join(MODELLED_SETS), ["test_cpu_linear.py", "test_experts.py"])
+
+
 @pytest.mark.slow
 def test_the_handlers_under_address_sanitizer(build):
     require("cmake", "g++")
@@ -119,16 +164,9 @@ def test_the_handlers_under_address_sanitizer(build):
     flags = f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address {as_calls} -D_GLIBCXX_ASSERTIONS"
     library = build("hloserve_kernels", "-DCMAKE_CXX_COMPILER=g++", flags) / "libhloserve_kernels.so"
     runtimes = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
-    script = (
-        f"import pathlib, sys, pytest, model.kernels.cpu as cpu; cpu.LIBRARY = pathlib.Path({str(library)!r});"
-        "code = pytest.main(); assert str(cpu.LIBRARY) in open('/proc/self/maps').read(); sys.exit(code)"
+    chosen = (
+        "(twin or slabs or chunking or share or definition or windows or strides or codes)"
+        " and not (plain or xla_linear)"
     )
-    chosen = "(twin or slabs or chunking or definition or windows or strides or codes) and not (plain or xla_linear)"
-    tests = [
-        Path(__file__).with_name(name)
-        for name in ("test_cpu_linear.py", "test_experts.py", "test_paged_attention.py", "test_many_rows.py")
-    ]
-    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-c", script, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen, *tests]
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    names = ["test_cpu_linear.py", "test_experts.py", "test_paged_attention.py", "test_many_rows.py"]
+    run_tests_with(library, chosen, names, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")

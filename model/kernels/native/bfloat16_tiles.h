@@ -1,0 +1,33 @@
+// Products in bfloat16, for instruction sets that have a dot product of pairs. The activations are rounded to bfloat16.
+#pragma once
+
+#include "linear_tiles.h"
+
+namespace hloserve {
+namespace {
+
+// Each lane holds two weights, and meets the same two activations.
+INLINE Floats dot_pairs(Floats sum, Ints weights, Ints activations);
+
+// To nearest, and ties to even.
+void round_to_bfloat16(const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) {
+  for (int64_t block = 0; block < blocks; ++block, x += kBlock, out += out_stride) {
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      const Words bits = load<Words>(x + i), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      save(out + i, __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? (Words)splat(0x7fc0) : rounded, Halves));
+    }
+  }
+}
+
+// The counterpart of WidenedFloats.
+struct Bfloat16Pairs {
+  using Element = uint16_t;
+  static constexpr Format kFormat = Format::kBfloat16;
+  static constexpr int kColumns = 2;
+
+  static INLINE Floats weights(const uint8_t* pairs, int, int row) { return load<Floats>(pairs + 4 * row); }
+  static INLINE Floats add(Floats sum, Floats weights, const uint16_t* x) { return dot_pairs(sum, (Ints)weights, splat(load<int32_t>(x))); }
+};
+
+}  // namespace
+}  // namespace hloserve

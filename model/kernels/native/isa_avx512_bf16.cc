@@ -1,0 +1,25 @@
+// AVX-512 with VNNI and the dot product of bfloat16 pairs, as on AMD's Zen 4 and later.
+#include "avx512_vnni.h"
+#include "bfloat16_tiles.h"
+
+namespace hloserve {
+namespace {
+
+INLINE Floats dot_pairs(Floats sum, Ints weights, Ints activations) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)activations);
+}
+
+}  // namespace
+
+Isa avx512_bf16() {
+  Isa isa = kAvx512Vnni;
+  isa.name = "avx512_bf16";
+  isa.multiply = [](const Product& product) {
+    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs>(product) : kAvx512Vnni.multiply(product);
+  };
+  isa.round_to_bfloat16 = round_to_bfloat16;
+  isa.bfloat16_group = kFloatGroup;
+  return isa;
+}
+
+}  // namespace hloserve

@@ -1,0 +1,181 @@
+// The inner loops of a product with quantised weights, for any vector width.
+//
+// A block of weights is unpacked once into registers, and the tokens stream past it. Its integer sums are exact, and
+// they are scaled and added in the order of the blocks. So any way of making them gives the same bits.
+#pragma once
+
+#include "isa.h"
+#include "vectors.h"
+
+namespace hloserve {
+namespace {
+
+// Of the codes that go into dot_bytes.
+constexpr uint32_t zero_point_of(Format format) { return layout_of(format).bits == 8 ? kByteZeroPoint : layout_of(format).zero_point; }
+
+void quantise(Format format, const float* x, int64_t blocks, QuantisedBlock* out, int64_t out_stride) {
+  const Layout layout = layout_of(format);
+  const uint32_t zero_point = zero_point_of(format);
+  // In two passes, because one long chain of dependent instructions for each block would leave the processor idle.
+  for (int64_t block = 0; block < blocks; ++block) {
+    Ints magnitude{};  // Compared as integers, a NaN is the largest of all, and so it reaches the output.
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      magnitude = larger(magnitude, load<Ints>(x + block * kBlock + i) & 0x7fffffff);
+    }
+    save(&out[block * out_stride].scale, largest_lane<int32_t>(magnitude));
+  }
+  for (int64_t block = 0; block < blocks; ++block, x += kBlock, out += out_stride) {
+    const float largest = out->scale, inverse = 127.0f / (largest > 1e-30f ? largest : 1e-30f);
+    Words halves[2] = {};
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      const Ints codes = nearest_integer(load<Floats>(x + i) * inverse);
+      halves[2 * i / kBlock] += (Words)codes;
+      save(out->codes + i, narrow_int8(codes));
+    }
+    const uint32_t sum = sum_lanes<uint32_t>(halves[0] + halves[1]);
+    const uint32_t second = layout.subscales == 2 ? sum_lanes<uint32_t>(halves[1]) : 0;
+    out->scale = largest * (1.0f / 127);
+    out->total = out->scale * static_cast<int32_t>(sum);
+    out->starts[0] = static_cast<int32_t>(load<uint32_t>(&kRounder) - (sum - second) * zero_point);
+    out->starts[1] = static_cast<int32_t>(load<uint32_t>(&kRounder) - second * zero_point);
+  }
+}
+
+// Integer dot products times their weights' scales. A sum starts from the bits of kRounder, less what the weights' zero
+// point adds, and so it ends as the float kRounder + dot. A scale times kRounder is exact, so one fused multiply-add
+// both converts the sum and scales it.
+INLINE Floats scale_dots(Ints dots, Floats scales) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_DOTPROD)
+  return multiply_add((Floats)dots, scales, scales * -kRounder);
+#else
+  return ((Floats)dots - kRounder) * scales;
+#endif
+}
+
+// Columns 4 * quad to 4 * quad + 3 of a vector of rows, a byte each.
+template <int Bits>
+INLINE Ints unpack_quad(const uint8_t* codes, int quad) {
+  const auto plane = [codes](int index) { return load<Words>(codes + 4 * kPanel * index); };
+  if constexpr (Bits == 8) return (Ints)(plane(quad) ^ kByteZeroPoint * 0x01010101u);
+  const Words low = plane(quad / 2) >> (quad % 2 * 4) & 0x0f0f0f0f;
+  if constexpr (Bits == 4) return (Ints)low;
+  const int bit = quad * (Bits - 4), shift = bit % 8;
+  const Words high = shift < 4 ? plane(4 + bit / 8) << (4 - shift) : plane(4 + bit / 8) >> (shift - 4);
+  return (Ints)(low | (high & (Bits == 5 ? 0x10101010 : 0x30303030)));
+}
+
+// Some rows of one block of a quantised matrix, unpacked into registers.
+template <Format F>
+struct HeldBlock {
+  static constexpr Format kFormat = F;
+  static constexpr Layout kLayout = layout_of(F);
+  static constexpr int kParts = kLayout.subscales == 2 ? 2 : 1;  // Runs of columns with a scale of their own.
+  static constexpr int kQuads = kBlock / 4 / kParts;             // In a part.
+  static constexpr int kTokens = kHeldTokens / kParts;           // That go through it at once.
+
+  Ints codes[kParts][kQuads][kHeldVectors];
+  Floats scales[kParts][kHeldVectors], minimums[kHeldVectors];
+
+  INLINE HeldBlock(const uint8_t* panel, uint64_t block, int row) {
+    const uint8_t* tile = panel + block / kLayout.blocks * tile_bytes(F);
+    const int index = block % kLayout.blocks;
+    UNROLL for (int v = 0; v < kHeldVectors; ++v, row += kLanes) {
+      // The scales, and the minimums after them, are a float16 for each row and then their 8-bit factors.
+      const auto factor = [=](const uint8_t* header, int part) {
+        const Floats whole = widen_float16(load<Halves>(header + 2 * row));
+        if constexpr (kLayout.subscales == 0) return whole;
+        return whole * __builtin_convertvector(widen_int8(header + (2 + index * kParts + part) * kPanel + row), Floats);
+      };
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        scales[part][v] = factor(tile, part);
+        UNROLL for (int i = 0; i < kQuads; ++i) {
+          codes[part][i][v] = unpack_quad<kLayout.bits>(tile + header_bytes(F) + index * block_bytes(F) + 4 * row, part * kQuads + i);
+        }
+      }
+      if constexpr (kLayout.has_minimums) minimums[v] = -factor(tile + header_bytes(F) / 2, 0);
+    }
+  }
+
+  static INLINE Ints start(const QuantisedBlock& x, int part) {
+    return zero_point_of(F) ? splat(x.starts[part]) : (Ints)splat(kRounder);  // A constant saves a load.
+  }
+
+  template <int Tokens>
+  INLINE void dot(const QuantisedBlock* x, int part, Ints (&dots)[Tokens][kHeldVectors]) const {
+#ifdef SUMS_IN_SHORTS
+    constexpr int kQuadsInShorts = 128 >> kLayout.bits;  // Times 2 * 127 * (2^bits - 1), this stays below 2^15.
+    Ints partial[Tokens][kHeldVectors] = {};
+#endif
+    UNROLL for (int t = 0; t < Tokens; ++t) {
+      UNROLL for (int v = 0; v < kHeldVectors; ++v) dots[t][v] = start(x[t], part);
+    }
+    UNROLL for (int i = 0; i < kQuads; ++i) {
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Ints activations = splat(load<int32_t>(x[t].codes + 4 * (part * kQuads + i)));
+        UNROLL for (int v = 0; v < kHeldVectors; ++v) {
+#ifdef SUMS_IN_SHORTS
+          if constexpr (kLayout.bits < 8) {
+            partial[t][v] = dot_codes(partial[t][v], codes[part][i][v], activations);
+            if ((i + 1) % kQuadsInShorts == 0) dots[t][v] += add_pairs(partial[t][v]), partial[t][v] = Ints{};
+            continue;
+          }
+#endif
+          dots[t][v] = dot_bytes(dots[t][v], codes[part][i][v], activations);
+        }
+      }
+    }
+  }
+
+  // Adds one part of one token's product to a vector of its sums.
+  INLINE void accumulate(Ints dots, const QuantisedBlock& x, int part, int v, float* sums) const {
+    Floats sum = multiply_add(scale_dots(dots, scales[part][v]), splat(x.scale), load<Floats>(sums));
+    if constexpr (kLayout.has_minimums) sum = multiply_add(minimums[v], splat(x.total), sum);
+    save(sums, sum);
+  }
+};
+
+template <int Tokens, typename Block>
+INLINE void add_tokens(const Block& held, const QuantisedBlock* __restrict x, float* __restrict sums) {
+  UNROLL for (int part = 0; part < Block::kParts; ++part) {
+    Ints dots[Tokens][kHeldVectors];
+    held.dot(x, part, dots);
+    UNROLL for (int t = 0; t < Tokens; ++t) {
+      UNROLL for (int v = 0; v < kHeldVectors; ++v) held.accumulate(dots[t][v], x[t], part, v, sums + t * kPanel + v * kLanes);
+    }
+  }
+}
+
+// Adds the products of a held block and `count` tokens to their sums, [count][kPanel].
+template <typename Block>
+INLINE void add_block(const Block& held, const QuantisedBlock* x, unsigned count, float* sums) {
+  const QuantisedBlock *end_of_whole = x + count / Block::kTokens * Block::kTokens, *end = x + count;
+  for (; x < end_of_whole; x += Block::kTokens, sums += Block::kTokens * kPanel) add_tokens<Block::kTokens>(held, x, sums);
+  _Pragma("GCC unroll 1") for (; x < end; ++x, sums += kPanel) add_tokens<1>(held, x, sums);
+}
+
+// Calls add(held, x, count, sums), which does what add_block does, for each Block of the panel.
+template <typename Block, typename Add>
+INLINE void for_each_block(const Product& product, Add add) {
+  constexpr int kBytes = tile_bytes(Block::kFormat) / Block::kLayout.blocks * kHeldVectors * kLanes / kPanel;
+  const int tokens = product.tokens;
+  const auto* x = static_cast<const QuantisedBlock*>(product.activations);
+  const uint8_t *panel = product.panel, *prefetch = panel + kLookahead;
+  float* out = product.out;
+  for (int i = 0; i < tokens * kPanel; i += kLanes) save(out + i, Floats{});
+  for (uint64_t block = 0, blocks = product.tiles * Block::kLayout.blocks; block < blocks; ++block, x += tokens) {
+    _Pragma("GCC unroll 1") for (int row = 0; row < kPanel; row += kHeldVectors * kLanes, prefetch += kBytes) {
+      UNROLL for (int offset = 0; offset < kBytes; offset += kLine) __builtin_prefetch(prefetch + offset);
+      add(Block(panel, block, row), x, tokens, out + row);
+    }
+  }
+}
+
+template <typename Block>
+OWN_FUNCTION void multiply_quantised(const Product& product) {
+  for_each_block<Block>(product, [](const Block& held, const QuantisedBlock* x, int count, float* sums) __attribute__((always_inline)) {
+    add_block(held, x, count, sums);
+  });
+}
+
+}  // namespace
+}  // namespace hloserve

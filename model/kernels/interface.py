@@ -126,10 +126,6 @@ class Kernels(ABC):
         """The size of one page of one layer's KV cache."""
         return math.prod(self.cache_shape(spec, 1)) * dtype.itemsize
 
-    def attention_bytes(self, spec: ModelSpec, limits: Limits) -> int:
-        """The size of the temporaries of one layer's attention."""
-        return 0
-
     def fallback(self, failed: Collection[KernelName]) -> "Kernels | None":
         """The kernels to try next, given those that failed the self-check. None if only plain XLA is left.
 

@@ -1,10 +1,11 @@
-"""A mixture of experts in plain XLA, which multiplies only by the experts that tokens chose.
+"""A mixture of experts that multiplies only by the experts that tokens chose.
 
-Shapes must be static, so the choices are sorted by expert and cut into blocks of one size. A loop of fixed length
-then takes each block through its expert's weights.
+Shapes must be static, so the choices are sorted by expert, and each expert's are padded to whole blocks of one size.
+Plain XLA takes the blocks through their experts' weights in a loop, and an accelerator's kernel does so in its grid.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,14 @@ import jax.numpy as jnp
 from model.spec import Routing
 
 _LEAST_BLOCK = 16  # With fewer rows than this, a product waits for its weights and not for arithmetic.
+
+
+class Groups(NamedTuple):
+    """The tokens' choices, as rows in blocks. A row that no choice fills has the first token."""
+
+    token_of_row: jax.Array  # [blocks * block]
+    row_of_choice: jax.Array  # [tokens, chosen]
+    expert_of_block: jax.Array  # [blocks], and -1 for a block that no choice fills
 
 
 def choose_experts(scores: jax.Array, routing: Routing) -> tuple[jax.Array, jax.Array]:
@@ -22,25 +31,41 @@ def choose_experts(scores: jax.Array, routing: Routing) -> tuple[jax.Array, jax.
     return experts, jnp.exp(-negated - total)
 
 
+def group_by_expert(experts: jax.Array, routing: Routing, block: int, live: jax.Array | None = None) -> Groups:
+    """`experts` is [tokens, chosen]. Tokens past the first `live` get no rows of their own, and so cost nothing."""
+    choices = experts.size
+    blocks = min(choices, routing.experts)
+    if block < len(experts):  # Or no expert could need a second.
+        blocks += (choices - 1) // block
+
+    tokens = jnp.arange(choices, dtype=jnp.int32) // routing.chosen
+    is_chosen = experts.reshape(-1, 1) == jnp.arange(routing.experts, dtype=jnp.int32)
+    if live is not None:
+        is_chosen &= tokens[:, None] < live
+    chosen = is_chosen.astype(jnp.int32)  # [choices, experts]
+    earlier = jnp.cumsum(chosen, axis=0, dtype=jnp.int32) - chosen
+    blocks_of_expert = (chosen.sum(axis=0, dtype=jnp.int32) + block - 1) // block
+    first_block = jnp.cumsum(blocks_of_expert, dtype=jnp.int32) - blocks_of_expert
+    rows = (chosen * (first_block * block + earlier)).sum(axis=1, dtype=jnp.int32)
+
+    written = rows if live is None else jnp.where(tokens < live, rows, blocks * block)
+    return Groups(
+        token_of_row=jnp.zeros(blocks * block, jnp.int32).at[written].set(tokens, mode="drop"),
+        row_of_choice=rows.reshape(experts.shape),
+        expert_of_block=jnp.full(blocks, -1, jnp.int32).at[written // block].set(experts.reshape(-1), mode="drop"),
+    )
+
+
 def mix_experts(
     x: jax.Array, scores: jax.Array, routing: Routing, run_expert: Callable[[jax.Array, jax.Array], jax.Array]
 ) -> jax.Array:
     """`x` is [tokens, hidden]. `run_expert` takes an expert's index and some rows."""
     experts, weights = choose_experts(scores, routing)
-    choices = experts.size
     # Twice an expert's fair share, so that most need one block and their weights are read once.
-    block = min(len(x), max(_LEAST_BLOCK, -(-2 * choices // routing.experts)))
-    blocks = min(choices, routing.experts) + (choices - 1) // block * (block < len(x))
-
-    is_chosen = (experts.reshape(-1, 1) == jnp.arange(routing.experts, dtype=jnp.int32)).astype(jnp.int32)
-    earlier = jnp.cumsum(is_chosen, axis=0, dtype=jnp.int32) - is_chosen  # [choices, experts]
-    blocks_of_expert = (is_chosen.sum(axis=0, dtype=jnp.int32) + block - 1) // block
-    first_block = jnp.cumsum(blocks_of_expert, dtype=jnp.int32) - blocks_of_expert
-    rows = (is_chosen * (first_block * block + earlier)).sum(axis=1, dtype=jnp.int32)  # Of each choice.
-
-    # What no choice fills is computed all the same: with the first token, and an expert that is in use anyway.
-    tokens = jnp.arange(choices, dtype=jnp.int32) // routing.chosen
-    token_of_row = jnp.zeros(blocks * block, jnp.int32).at[rows].set(tokens).reshape(blocks, block)
-    expert_of_block = jnp.full(blocks, experts[0, 0]).at[rows // block].set(experts.reshape(-1))
-    results = jax.lax.map(lambda each: run_expert(each[0], x[each[1]]), (expert_of_block, token_of_row))
-    return (results.reshape(blocks * block, -1)[rows].reshape(*experts.shape, -1) * weights[..., None]).sum(axis=1)
+    block = min(len(x), max(_LEAST_BLOCK, -(-2 * experts.size // routing.experts)))
+    groups = group_by_expert(experts, routing, block)
+    # An empty block is computed all the same, with an expert that is in use anyway.
+    expert_of_block = jnp.where(groups.expert_of_block < 0, experts[0, 0], groups.expert_of_block)
+    tokens_of_block = groups.token_of_row.reshape(-1, block)
+    results = jax.lax.map(lambda each: run_expert(each[0], x[each[1]]), (expert_of_block, tokens_of_block))
+    return (jax.lax.collapse(results, 0, 2)[groups.row_of_choice] * weights[..., None]).sum(axis=1)

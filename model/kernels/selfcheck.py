@@ -1,102 +1,180 @@
-"""A quick comparison of tuned kernels with plain XLA, on the device and in the formats about to be served."""
+"""Compares tuned kernels with plain XLA, on the device and in the formats that are about to be served."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.kernels.interface import Experts, Kernels, Linear, Norm, Projection, Residual
+from model.kernels.interface import Experts, KernelName, Kernels, Norm, Projection, Residual
 from model.kernels.xla import XlaKernels
-from model.paging import Step
+from model.paging import Q8_0_CACHE, Step, pages_for
 from model.rope import rope_table
-from model.spec import ModelSpec
-from model.weights.packed import PANEL, Matrix, PackedMatrix
+from model.spec import ModelSpec, Shape
+from model.weights.formats import Format, Tensor
+from model.weights.packed import Matrix, PackedMatrix, pack_tiles
+from model.weights.synthetic import random_tensor
+from model.weights.tiled import is_tiled, tile_matrix
+
+TOLERANCE = 0.05  # Of a result's norm. Rounding activations to 8 bits accounts for about 0.01.
 
 _TOKENS = 21  # More than a page, and no whole number of any kernel's groups.
-_TABLE_PAGES = 16
+_LONG_PROMPT = 150  # Enough for an accelerator to take its largest blocks, and to cut the context into pieces.
+_TABLE_PAGES = pages_for(_LONG_PROMPT + _TOKENS)
 _WINDOW = 5
-# The check runs once, so compiling it quickly matters more than running it quickly.
-_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-_TOLERANCE = 0.05  # Of a result's norm. Rounding activations to 8 bits accounts for about 0.01.
+_MATRIX, _EXPERTS = (288, 768), (4, 256, 256)  # More than one tile each way, and a square for each expert.
+# On a processor this leaves the kernels as they are, and compiles the rest more quickly.
+_COMPILE_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 
 
-def kernels_agree(
-    kernels: Kernels, spec: ModelSpec, weights: Iterable[Matrix], cache: np.dtype, device: jax.Device
-) -> bool:
-    """Tries each kind of layer that the model has, on a panel of its own weights in each packed format."""
+@dataclass(frozen=True)
+class Check:
+    """The outcome of comparing one kernel with plain XLA."""
+
+    kernel: KernelName
+    error: float | None  # The largest of any result, as a share of that result's norm. None if the kernel did not run.
+    failure: str = ""  # Why it did not.
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= TOLERANCE
+
+    @property
+    def problem(self) -> str:
+        """A phrase to follow the kernel's name."""
+        if self.error is None:
+            return f"fails on this device ({self.failure})"
+        return "" if self.passed else f"differs from plain XLA by {self.error:.2g} of its result"
+
+
+def check_kernels(
+    kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Format], cache: np.dtype, device: jax.Device
+) -> list[Check]:
+    """Tries each kind of layer that the model has. `formats` gives that of each weight, whose values are made up."""
+    return [check_attention(kernels, spec, cache, device), check_products(kernels, spec, formats, device)]
+
+
+def check_attention(kernels: Kernels, spec: ModelSpec, cache: np.dtype, device: jax.Device) -> Check:
+    """`cache` is the type of the KV cache."""
     rng = np.random.default_rng(0)
-    by_format = {matrix.format: matrix for matrix in weights if isinstance(matrix, PackedMatrix)}
-    matrices = [_first_panel(matrix, device) for matrix in by_format.values()]
-    inputs = [rng.standard_normal((_TOKENS, matrix.columns), np.float32) for matrix in matrices]
-    steps = _steps(3 if kernels.is_accelerated else 1)
-    qkvs = [
-        [
-            rng.standard_normal((len(step.positions), heads, spec.head_dim), np.float32)
-            for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
-        ]
-        for step in steps
-    ]
+    steps = _accelerator_steps() if kernels.is_accelerated else [_step(range(_TOKENS))]
+    head_counts = spec.heads, spec.kv_heads, spec.kv_heads
+    qkvs = [[_normal(rng, len(step.positions), heads, spec.head_dim) for heads in head_counts] for step in steps]
     # A window is shortened until it matters among so few tokens, and a scale until scores are of the usual size.
     layers = dict.fromkeys(
         replace(layer, window=layer.window and min(layer.window, _WINDOW), score_scale=spec.head_dim**-0.5)
         for layer in spec.layers
     )
 
-    def run(kernels: Kernels, steps: list[Step], matrices: list[PackedMatrix], inputs: list, qkvs: list) -> list:
+    def attend(kernels: Kernels, cache: np.dtype, steps: list[Step], qkvs: list[list[jax.Array]]) -> list[jax.Array]:
         results = []
         for layer in layers:
-            table = jnp.asarray(rope_table(layer.rope, 2 * _TOKENS)) if layer.rope else None
+            table = jnp.asarray(rope_table(layer.rope, _LONG_PROMPT + _TOKENS)) if layer.rope else None
             pages = kernels.empty_cache(spec, 2 * _TABLE_PAGES, cache)
             for step, (q, k, v) in zip(steps, qkvs, strict=True):
-                attend = kernels.attention(step, layer, None if table is None else table[step.positions])
-                mixed, pages = attend(q, k, v, pages)
+                rotations = None if table is None else table[step.positions]
+                mixed, pages = kernels.attention(step, layer, rotations)(q, k, v, pages)
                 results.append(mixed)
-        for matrix, x in zip(matrices, inputs, strict=True):
-            results += _products(kernels.linear(steps[0].live), spec, matrix, x)
         return results
 
-    both = jax.jit(lambda *arguments: [run(each, *arguments) for each in (kernels, XlaKernels())])
-    arguments = jax.device_put((steps, matrices, inputs, qkvs), device)
-    tuned, plain = both.lower(*arguments).compile(_QUICKLY)(*arguments)
-    return all(
-        np.linalg.norm(np.subtract(a, b)) <= _TOLERANCE * np.linalg.norm(b) for a, b in zip(tuned, plain, strict=True)
+    def both(*arguments: Any) -> _Results:
+        plain_cache = np.dtype(np.float32) if cache == Q8_0_CACHE else cache
+        return _Results(attend(kernels, cache, *arguments), attend(XlaKernels(), plain_cache, *arguments))
+
+    return _compare("attention", both, (steps, qkvs), device)
+
+
+def check_products(kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Format], device: jax.Device) -> Check:
+    """Plain XLA gets each matrix in float32, as `gguf` decodes it, so the packing is checked too."""
+    rng = np.random.default_rng(0)
+    shapes = {2: _MATRIX, 3: _EXPERTS}
+    kinds = dict.fromkeys(
+        (formats[name], shapes[len(weight.shape)]) for name, weight in spec.weights.items() if len(weight.shape) > 1
     )
+    tensors = [random_tensor(rng, format, shape) for format, shape in kinds]
+    packed = [_lay_out(kernels, tensor, shape) for tensor, (_, shape) in zip(tensors, kinds, strict=True)]
+    floats = [tensor.floats().astype(np.float32) for tensor in tensors]
+    token_counts = (8, _TOKENS, _LONG_PROMPT) if kernels.is_accelerated else (_TOKENS,)
+    inputs = [_normal(rng, count, _MATRIX[-1]) for count in token_counts]
+
+    def multiply(kernels: Kernels, matrices: list[Matrix], inputs: list[jax.Array]) -> list[jax.Array]:
+        results = []
+        for matrix, (_, shape) in zip(matrices, kinds, strict=True):
+            apply = _routed_layer if shape == _EXPERTS else _dense_layers
+            for x in inputs:
+                results += apply(kernels, spec, matrix, x)
+        return results
+
+    def both(packed: list[Matrix], floats: list[Matrix], inputs: list[jax.Array]) -> _Results:
+        return _Results(multiply(kernels, packed, inputs), multiply(XlaKernels(), floats, inputs))
+
+    return _compare("products", both, (packed, floats, inputs), device)
 
 
-def _first_panel(matrix: PackedMatrix, device: jax.Device) -> PackedMatrix:
-    panel = np.asarray(matrix.tiles).reshape(-1, *matrix.tiles.shape[-2:])[:1]
-    return replace(matrix, tiles=jax.device_put(panel, device), rows=min(matrix.rows, PANEL))
+class _Results(NamedTuple):
+    tuned: list[jax.Array]
+    plain: list[jax.Array]
 
 
-def _products(linear: Linear, spec: ModelSpec, matrix: PackedMatrix, x: jax.Array) -> list[jax.Array]:
-    norm, projection, layer = Norm(x[0], spec.norm_eps), Projection(matrix), spec.layers[-1]
+def _compare(kernel: KernelName, both: Callable[..., _Results], arguments: tuple, device: jax.Device) -> Check:
+    try:
+        run = jax.jit(both, compiler_options=_COMPILE_QUICKLY if device.platform == "cpu" else None)
+        results = jax.device_get(run(*jax.device_put(arguments, device)))
+    except Exception as error:  # A device that the kernels have not met may refuse them in any way.
+        return Check(kernel, None, str(error).strip().partition("\n")[0] or type(error).__name__)
+    errors = [np.linalg.norm(tuned - plain) / np.linalg.norm(plain) for tuned, plain in zip(*results, strict=True)]
+    return Check(kernel, float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max()))
+
+
+def _lay_out(kernels: Kernels, tensor: Tensor, shape: Shape) -> Any:
+    """The matrix or stack as these kernels are given it when they serve."""
+    if kernels.tiles_weights and is_tiled(tensor.format, shape):
+        return tile_matrix(tensor, tensor.format, shape[-1])
+    if not kernels.packs_floats and not tensor.format.is_quantised:
+        return tensor.data
+    tiles = pack_tiles(Tensor(tensor.format, tensor.data.reshape(-1, tensor.data.shape[-1])))
+    return PackedMatrix(jnp.asarray(tiles.reshape(*shape[:-2], -1, *tiles.shape[1:])), tensor.format, *shape[-2:])
+
+
+def _dense_layers(kernels: Kernels, spec: ModelSpec, matrix: Matrix, x: jax.Array) -> list[jax.Array]:
+    linear, layer = kernels.linear(jnp.int32(len(x))), spec.layers[-1]
+    norm, projection = Norm(x[0], spec.norm_eps), Projection(matrix)
     (projected,) = linear.project(x, norm, [projection], spec.logit_scale, spec.logit_cap)
     results = [
         projected,
         linear.gated(x, norm, projection, projection, layer.activation),
         linear.accumulate(x, projection, Residual(projected, layer.residual_scale)),
+        kernels.linear(jnp.int32(1)).accumulate(x, projection, None)[:1],  # One token may take other loops.
     ]
     if layer.qk_norm or layer.norm_after:
         results.append(linear.normalise(x, norm, Residual(x)))
-    if routing := next((each.routing for each in spec.layers if each.routing), None):
-        # Two square experts, cut from the panel's first and last tiles.
-        size = matrix.format.columns
-        tiles = jnp.repeat(jnp.stack([matrix.tiles[:, :1], matrix.tiles[:, -1:]]), size // PANEL, axis=1)
-        stack, rows = PackedMatrix(tiles, matrix.format, size, size), jnp.resize(x, (len(x), size))
-        experts, pair = Experts(stack, stack, stack), replace(routing, experts=2, chosen=1)
-        results.append(linear.routed(rows, None, rows[:, :2], experts, pair, layer.activation, None))
     return results
 
 
-def _steps(count: int) -> list[Step]:
+def _routed_layer(kernels: Kernels, spec: ModelSpec, stack: Matrix, x: jax.Array) -> list[jax.Array]:
+    count, _, size = _EXPERTS
+    layer = next(layer for layer in spec.layers if layer.routing)
+    assert layer.routing
+    routing = replace(layer.routing, experts=count, chosen=2)
+    linear, experts = kernels.linear(jnp.int32(len(x))), Experts(stack, stack, stack)
+    return [linear.routed(x[:, :size], None, x[:, -count:], experts, routing, layer.activation, None)]
+
+
+def _accelerator_steps() -> list[Step]:
     """A prompt; more of it beside a second one; then a token of each."""
+    end = _LONG_PROMPT + 8
+    return [_step(range(_LONG_PROMPT)), _step(range(_LONG_PROMPT, end), range(13)), _step([end], [13])]
+
+
+def _step(*spans: Sequence[int]) -> Step:
+    """`spans` has the positions of one or two sequences."""
     table = np.arange(2 * _TABLE_PAGES, dtype=np.int32)[::-1].reshape(2, -1)
-    steps = []
-    for spans in ([range(_TOKENS)], [range(_TOKENS, _TOKENS + 8), range(13)], [[_TOKENS + 8], [13]])[:count]:
-        positions = np.concatenate(spans, dtype=np.int32)
-        sequences = np.repeat(np.arange(len(spans), dtype=np.int32), list(map(len, spans)))
-        steps.append(Step._make((np.int32(len(positions)), positions, sequences, table)))
-    return steps
+    positions = np.concatenate(spans, dtype=np.int32)
+    sequences = np.repeat(np.arange(len(spans), dtype=np.int32), [len(span) for span in spans])
+    return Step._make((np.int32(len(positions)), positions, sequences, table))
+
+
+def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)

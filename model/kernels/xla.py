@@ -15,10 +15,11 @@ from model.paging import PAGE, Limits, Step, StepShape, whole_table_shapes
 from model.rope import rotate
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
 from model.weights.adapters import Selection
-from model.weights.packed import PackedMatrix
+from model.weights.packed import Matrix, PackedMatrix
+from model.weights.tiled import TiledMatrix
 
 _CHUNK_PAGES = 8
-_ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "silu": lambda x: x * jax.lax.logistic(x),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
@@ -43,7 +44,9 @@ def _scaled(x: jax.Array, scale: float) -> jax.Array:
 
 @dataclass(frozen=True)
 class XlaLinear:
-    unpacked: DTypeLike = np.float32  # What a quantised matrix becomes on its way into a product.
+    """Linear layers in plain XLA. See `Linear` for what each method does."""
+
+    unpacked: DTypeLike = np.float32  # What a packed matrix of fewer bits becomes on its way into a product.
     adapters: Selection | None = None
 
     def project(
@@ -61,7 +64,7 @@ class XlaLinear:
         self, x: jax.Array, norm: Norm | None, gate: Projection, up: Projection, activation: Activation
     ) -> jax.Array:
         gates, ups = self.project(x, norm, [gate, up])
-        return _ACTIVATIONS[activation](gates) * ups
+        return ACTIVATIONS[activation](gates) * ups
 
     def accumulate(self, x: jax.Array, projection: Projection, residual: Residual | None) -> jax.Array:
         return add_residual(self._apply(x, projection), residual)
@@ -88,10 +91,15 @@ class XlaLinear:
     def normalise(self, x: jax.Array, norm: Norm, residual: Residual | None = None) -> jax.Array:
         return add_residual(rms_norm(x.reshape(*x.shape[:-1], -1, len(norm.weight)), norm).reshape(x.shape), residual)
 
+    def multiply(self, x: jax.Array, matrix: Matrix) -> jax.Array:
+        """x @ matrix.T, in float32."""
+        if isinstance(matrix, PackedMatrix | TiledMatrix):
+            matrix = matrix.unpack().astype(self.unpacked if matrix.format.bits < 32 else np.float32)
+        return jnp.einsum("...i,oi->...o", x.astype(matrix.dtype), matrix, preferred_element_type=jnp.float32)
+
     def _apply(self, x: jax.Array, projection: Projection) -> jax.Array:
         matrix, bias, low_rank = projection
-        weight = matrix.unpack().astype(self.unpacked) if isinstance(matrix, PackedMatrix) else matrix
-        product = jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+        product = self.multiply(x, matrix)
         if low_rank and self.adapters:
             product += low_rank.apply(x, self.adapters)
         return product if bias is None else product + bias

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from model.weights.formats import BLOCK, Format, Tensor, split_fields
+from model.weights.tiled import TiledMatrix
 
 PANEL = 32
 _QUADS = BLOCK // 4
@@ -146,8 +147,10 @@ def _codes(planes: jax.Array, bits: int) -> jax.Array:
     return codes
 
 
-Matrix = jax.Array | PackedMatrix
+Matrix = jax.Array | PackedMatrix | TiledMatrix
 
 
 def take_rows(matrix: Matrix, indices: jax.Array) -> jax.Array:
-    return matrix.take_rows(indices) if isinstance(matrix, PackedMatrix) else matrix[indices].astype(jnp.float32)
+    if isinstance(matrix, PackedMatrix | TiledMatrix):
+        return matrix.take_rows(indices)
+    return matrix[indices].astype(jnp.float32)

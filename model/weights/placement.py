@@ -14,12 +14,15 @@ from model.spec import ModelSpec, Shape
 from model.weights.formats import Format, Tensor
 from model.weights.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
 from model.weights.shards import shard_tensor
+from model.weights.tiled import TiledMatrix, is_tiled, tile_matrix
 
 _ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 _CHUNK_ELEMENTS = 1 << 19  # Converted at a time, so that the temporaries stay in the processor's cache.
 
 
-def placed_bytes(format: Format, shape: Shape) -> int:
+def placed_bytes(format: Format, shape: Shape, *, tile: bool = False) -> int:
+    if tile and is_tiled(format, shape):
+        return TiledMatrix.abstract(format, shape).nbytes
     return math.prod(packed_shape(format, *shape)) if len(shape) > 1 else math.prod(shape) * format.bits // 8
 
 
@@ -31,13 +34,17 @@ def place_weights(
     *,
     pack_floats: bool,
     threads: int,
+    tile: bool = False,
 ) -> list[dict[str, Matrix]]:
-    """For each device of this process, its shard in its format. `spec` is a shard's."""
+    """For each device of this process, its shard in its format. `spec` is a shard's.
+
+    With `tile`, quantised matrices and experts take the accelerators' layout.
+    """
     shapes = {name: weight.shape for name, weight in spec.weights.items()}
     packed = {
         name: placed_bytes(formats[name], shape)
         for name, shape in shapes.items()
-        if len(shape) > 1 and (pack_floats or formats[name].is_quantised)
+        if len(shape) > 1 and not tile and (pack_floats or formats[name].is_quantised)
     }
     shards: dict[jax.Device, dict[str, Matrix]] = {device: {} for device in own_devices(devices)}
     # A processor reads the packed weights where they are. For an accelerator they only pass through the host.
@@ -45,6 +52,8 @@ def place_weights(
 
     def place(name: str, tensor: Tensor, device: jax.Device) -> Matrix:
         format, shape = formats[name], shapes[name]
+        if tile and is_tiled(format, shape):
+            return jax.block_until_ready(jax.device_put(tile_matrix(tensor, format, shape[-1], pool.map), device))
         if name not in packed:
             return jax.device_put(tensor.convert(format).trimmed(shape[-1]).data, device).block_until_ready()
         memory = arena.take(packed[name]) if arena else np.empty(packed[name], np.uint8)

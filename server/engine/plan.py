@@ -106,7 +106,8 @@ class Plan:
         """By the name of the format."""
         sizes: Counter[str] = Counter()
         for name, weight in self.shard.weights.items():
-            sizes[self.formats[name].name] += placed_bytes(self.formats[name], weight.shape)
+            format = self.formats[name]
+            sizes[format.name] += placed_bytes(format, weight.shape, tile=self.kernels.tiles_weights)
         if self.adapters:
             sizes[self.adapter_dtype.name] += lay_out(self.adapters, self.shard)[1] * self.adapter_dtype.itemsize
         return sizes
@@ -137,8 +138,9 @@ class Plan:
         quantised = [
             math.prod(each.shape[-2:]) for name, each in shard.weights.items() if self.formats[name].is_quantised
         ]
-        unpacked = 0 if self.kernels.packs_floats else max(quantised, default=0)  # XLA expands one at a time.
-        return 4 * (floats + unpacked) + self.kernels.attention_bytes(shard, limits)
+        reads_quantised = self.kernels.packs_floats or self.kernels.tiles_weights
+        unpacked = 0 if reads_quantised else max(quantised, default=0)  # XLA expands one at a time.
+        return 4 * (floats + unpacked)
 
     @property
     def total_bytes(self) -> int:

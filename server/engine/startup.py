@@ -14,7 +14,8 @@ from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.gpu import GpuKernels
 from model.kernels.interface import Kernels
-from model.kernels.selfcheck import kernels_agree
+from model.kernels.selfcheck import check_kernels
+from model.kernels.tpu import TpuKernels
 from model.kernels.xla import XlaKernels
 from model.weights.placement import place_weights
 from server.engine.decoder_runner import DecoderRunner
@@ -28,10 +29,8 @@ logger = logging.getLogger("hloserve")
 
 def choose_kernels(platform: str, options: Options) -> Kernels:
     if platform == "tpu":
-        from model.kernels.tpu import TpuKernels  # Pallas takes a while to import.
-
         return TpuKernels()
-    if platform == "cuda" and options.dtype != "float32":  # Which cuDNN's attention does not take.
+    if platform == "cuda" and options.dtype != "float32":  # Whose blocks would not fit in a GPU's shared memory.
         return GpuKernels()
     if platform == "cpu" and instruction_sets():
         return CpuKernels(instruction_sets()[0], options.threads or machine.usable_threads())
@@ -82,9 +81,9 @@ def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -
     try:
         with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
             device = own_devices(peers.devices)[0]
-            check = pool.submit(kernels_agree, kernels, plan.shard, shards[0].values(), plan.cache_dtype, device)
+            check = pool.submit(check_kernels, kernels, plan.shard, plan.formats, plan.cache_dtype, device)
             runner.compile()
-        problem = None if check.result() else "disagree with plain XLA on this device"
+        problem = None if all(each.passed for each in check.result()) else "disagree with plain XLA on this device"
     except Exception as error:  # A device that they have not met may refuse them in any way.
         problem = f"fail on this device ({first_line(error) or type(error).__name__})"
     if not any(peers.gather(bool(problem))):
@@ -101,7 +100,13 @@ def _load_weights(checkpoint: Checkpoint, plan: Plan, options: Options, peers: P
     def place() -> list[Weights]:
         tensors = checkpoint.read_tensors()
         return place_weights(
-            tensors, plan.shard, plan.formats, peers.devices, pack_floats=kernels.packs_floats, threads=threads
+            tensors,
+            plan.shard,
+            plan.formats,
+            peers.devices,
+            pack_floats=kernels.packs_floats,
+            threads=threads,
+            tile=kernels.tiles_weights,
         )
 
     if isinstance(kernels, CpuKernels) and len(peers.devices) == 1:

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from model.kernels.gpu import GpuKernels
+from model.kernels.xla import XlaKernels
 from model.spec import WeightSpec
 from model.weights.formats import FORMATS, Tensor
 from model.weights.shards import shard_format, shard_tensor
@@ -48,7 +48,7 @@ def test_the_real_model_on_three_devices_gives_the_tokens_of_one(smollm):
 def test_sizes_that_do_not_divide_on_the_accelerated_path(tmp_path):
     saved = models.save_tiny(tmp_path, "qwen2", intermediate_size=97, vocab_size=301)
     with test_accelerated.start(
-        saved.folder, GpuKernels("xla"), dtype="float32", tensor_parallel=2, max_batch=1
+        saved.folder, XlaKernels(is_accelerated=True), dtype="float32", tensor_parallel=2, max_batch=1
     ) as engine:
         assert engine.facts.kernels != "plain XLA"
         assert_follows_transformers(engine, saved, 1e-4)

@@ -1,0 +1,38 @@
+"""Whole models served through the accelerators' kernels, in Pallas' interpreter, against transformers."""
+
+import numpy as np
+import pytest
+
+from model.kernels.gpu import GpuKernels
+from model.kernels.tpu import TpuKernels
+from tests.families import save_random
+from tests.server.engine.test_accelerated import start
+from tests.server.engine.test_engine import PROMPT, assert_follows_transformers
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernels", "options"),
+    [
+        ("gemma2", GpuKernels(interpret=True), {"quant": "q8_0"}),
+        ("qwen3_moe", GpuKernels(interpret=True), {"dtype": "float32", "tensor_parallel": 2}),
+        ("mixtral", TpuKernels(["products"], interpret=True), {"dtype": "float32"}),
+    ],
+)
+def test_a_family_gives_the_log_probabilities_of_transformers(kind, kernels, options, tmp_path):
+    saved = save_random(tmp_path, kind, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    with start(tmp_path, kernels, max_batch=1, max_context=100, **options) as engine:
+        assert engine.facts.kernels == kernels.name
+        reply = engine.generate(PROMPT[:60], max_new_tokens=8, ignore_eos=True)
+    logits = saved.logits(PROMPT[:60] + reply.token_ids)[59:-1]
+    expected = logits[np.arange(8), reply.token_ids] - np.logaddexp.reduce(logits, axis=1)
+    actual = [token.logprob for token in reply.tokens]
+    np.testing.assert_allclose(actual, expected, atol=0.15 if "quant" in options else 1e-3)
+
+
+def test_a_processor_refuses_the_gpus_kernels_so_plain_xla_serves_and_says_so(tiny, caplog):
+    with start(tiny.folder, GpuKernels(), quant="q8_0") as engine:
+        assert (engine.facts.kernels, engine.facts.dtype) == ("plain XLA", "q8_0")
+        assert "Triton kernels" in caplog.text
+        assert_follows_transformers(engine, tiny, 0.3)

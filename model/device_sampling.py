@@ -1,55 +1,162 @@
-"""Chooses tokens on the device, so that the next step can start before the host has seen this one."""
+"""Chooses tokens on the device, so that the next step can start before the host has seen this one.
 
-from functools import partial
+The host describes each row of logits as a row of int32: its settings, and in the `ADJUSTED` mode also its logit
+biases, a bit for each allowed token, and the text so far, from which the device counts the penalties.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.sampling import TEMPERATURES, Sampling
+from model.sampling import Sampling
 
-FIELDS = 6
-
-
-def describe_draw(sampling: Sampling, position: int) -> np.ndarray:
-    """One row's settings as int32. The seed and the position fix the random number, whatever else is in the batch."""
-    temperature = sampling.temperature and np.clip(sampling.temperature, *TEMPERATURES)
-    floats = np.array([temperature, max(sampling.top_p, 1e-30)], np.float32).view(np.int32)
-    seed = np.array(divmod(sampling.seed or 0, 2**32), np.uint32).view(np.int32)
-    return np.concatenate([floats, seed, [min(sampling.top_k or 0, 2**31 - 1), position]], dtype=np.int32)
+MAX_BIASES = 512  # In a request's `logit_bias`. OpenAI allows 300.
+_FLOATS, _INTEGERS = 6, 5  # A row's settings; see `Layout.write`.
 
 
-@partial(jax.jit, static_argnames=("choices", "samples"))
-def choose(logits: jax.Array, draws: jax.Array, *, choices: int, samples: bool) -> tuple[jax.Array, jax.Array]:
-    """Ids among the first `choices`, and their log-probabilities, padded to as many rows as `draws` has."""
-    ids = jnp.argmax(logits[:, :choices], axis=1).astype(jnp.int32)
-    if samples:
-        ids = jax.vmap(_sample)(logits[:, :choices], draws[: len(logits)], ids)
+class Mode(IntEnum):
+    """Each is a program of its own, so that a step pays only for what its requests use."""
+
+    GREEDY = 0
+    SAMPLED = 1
+    ADJUSTED = 2  # With penalties, biases and masks.
+
+
+class Draw(NamedTuple):
+    """The choice of one token. The seed and the text's length fix its random numbers, whatever else is in the batch."""
+
+    sampling: Sampling
+    tokens: Sequence[int]  # The text before it.
+    prompt_length: int = 0
+    allowed: np.ndarray | None = None  # A bool for each id.
+
+    @property
+    def mode(self) -> Mode:
+        if self.sampling.adjusts_logits or self.allowed is not None:
+            return Mode.ADJUSTED
+        return Mode.SAMPLED if self.sampling.temperature else Mode.GREEDY
+
+
+def supports(sampling: Sampling) -> bool:
+    is_typical = sampling.temperature > 0 and sampling.typical_p < 1
+    return not is_typical and len(sampling.logit_bias) <= MAX_BIASES
+
+
+class _Row(NamedTuple):
+    """The parts of one row's description."""
+
+    floats: jax.Array | np.ndarray
+    integers: jax.Array | np.ndarray
+    bias_ids: jax.Array | np.ndarray
+    bias_values: jax.Array | np.ndarray
+    barred: jax.Array | np.ndarray  # A bit for each id.
+    text: jax.Array | np.ndarray
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one program reads its rows. Only the first `choices` ids are ever chosen."""
+
+    mode: Mode
+    choices: int
+    max_context: int
+
+    @property
+    def width(self) -> int:
+        return sum(self._lengths)
+
+    @property
+    def _lengths(self) -> tuple[int, ...]:
+        if self.mode != Mode.ADJUSTED:
+            return _FLOATS, _INTEGERS, 0, 0, 0, 0
+        return _FLOATS, _INTEGERS, MAX_BIASES, MAX_BIASES, -(-self.choices // 32), self.max_context
+
+    def write(self, draw: Draw, description: np.ndarray) -> None:
+        """Fills in one row of zeros. A row that is left as it is chooses greedily."""
+        sampling, row = draw.sampling, self.split(description)
+        floats, integers, bias_ids, bias_values, barred, text = map(np.asarray, row)
+        floats.view(np.float32)[:] = (
+            sampling.bounded_temperature,
+            max(sampling.top_p, 1e-30),
+            sampling.min_p,
+            sampling.repetition_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+        top_k = min(sampling.top_k or self.choices, self.choices)
+        integers.view(np.uint32)[:] = (*divmod(sampling.seed or 0, 2**32), top_k, len(draw.tokens), draw.prompt_length)
+        if sampling.adjusts_logits:
+            text[: len(draw.tokens)] = draw.tokens
+            bias_ids[: len(sampling.logit_bias)] = list(sampling.logit_bias)
+            bias_values.view(np.float32)[: len(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        if draw.allowed is not None:
+            bits = np.packbits(~draw.allowed[: self.choices], bitorder="little")
+            barred.view(np.uint8)[: len(bits)] = bits
+
+    def split(self, description: jax.Array | np.ndarray) -> _Row:
+        parts, start = [], 0
+        for length in self._lengths:
+            parts.append(description[start : start + length])
+            start += length
+        return _Row(*parts)
+
+
+def choose(layout: Layout, padded_rows: int, logits: jax.Array, descriptions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's id, and its log-probability by the model's own distribution, padded to `padded_rows`."""
+
+    def choose_one(logits: jax.Array, description: jax.Array) -> jax.Array:
+        row = layout.split(description)
+        if layout.mode == Mode.ADJUSTED:
+            logits = _adjust(logits, row)
+        return jnp.argmax(logits) if layout.mode == Mode.GREEDY else _sample(logits, row)
+
+    ids = jax.vmap(choose_one)(logits[:, : layout.choices], descriptions).astype(jnp.int32)
     logprobs = jnp.take_along_axis(logits, ids[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
-    padding = (0, len(draws) - len(logits))
+    padding = (0, padded_rows - len(logits))
     return jnp.pad(ids, padding), jnp.pad(logprobs, padding)
 
 
-def _sample(logits: jax.Array, draw: jax.Array, best: jax.Array) -> jax.Array:
-    (temperature, top_p), seed, (top_k, position) = draw[:2].view(jnp.float32), draw[2:4].view(jnp.uint32), draw[4:]
-    ranks = _ranks(logits)
-    kept = ranks >= _floor(ranks, jnp.ones_like(ranks, jnp.int32), jnp.where(top_k > 0, top_k, len(logits)))
-    weights = jnp.where(kept, jnp.exp((logits - logits[best]) / temperature), 0)
-    weights = jnp.where((top_p == 1) | (ranks >= _floor(ranks, weights, top_p * weights.sum())), weights, 0)
-    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-    running = jnp.cumsum(weights)
-    # The first weight whose running sum passes the target. Rounding must not land on one that was cut.
-    passes = (running > jax.random.uniform(key) * running[-1]) & (weights > 0)
-    return jnp.where((temperature > 0) & passes.any(), jnp.argmax(passes).astype(jnp.int32), best)
+def _adjust(logits: jax.Array, row: _Row) -> jax.Array:
+    """As `Sampler.adjust` does on the host, and then the mask."""
+    *_, repetition, frequency, presence = row.floats.view(jnp.float32)
+    *_, length, prompt_length = row.integers
+    positions = jnp.arange(len(row.text))
+    text = jnp.where(positions < length, row.text, len(logits))
+    is_seen = jnp.zeros(len(logits), bool).at[text].set(True, mode="drop")
+    counts = jnp.zeros(len(logits), jnp.int32).at[text].add(jnp.int32(positions >= prompt_length), mode="drop")
+    logits *= jnp.where(is_seen, jnp.where(logits > 0, 1 / repetition, repetition), 1)
+    logits -= jnp.where(counts > 0, counts * frequency + presence, 0)
+    logits = logits.at[row.bias_ids].add(row.bias_values.view(jnp.float32))
+    is_barred = (row.barred[:, None] >> jnp.arange(32)) & 1
+    return jnp.where(is_barred.reshape(-1)[: len(logits)], -jnp.inf, logits)
+
+
+def _sample(logits: jax.Array, row: _Row) -> jax.Array:
+    temperature, top_p, min_p, *_ = row.floats.view(jnp.float32)
+    seed, (top_k, length) = jnp.asarray(row.integers[:2]).view(jnp.uint32), row.integers[2:4]
+    ranks, scaled = _ranks(logits), (logits - logits.max()) / temperature
+    is_kept = ranks >= _lowest_rank(ranks, jnp.ones_like(ranks, jnp.int32), jnp.asarray(top_k))
+    weights = jnp.where(is_kept, jnp.exp(scaled), 0)
+    is_kept &= (top_p == 1) | (ranks >= _lowest_rank(ranks, weights, top_p * weights.sum()))
+    is_kept &= weights >= min_p  # The likeliest has a weight of 1.
+    # The Gumbel-max trick. Each id has its own noise, so a draft model with a like distribution picks the same one.
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), length)
+    noisy = jnp.where(is_kept, scaled + jax.random.gumbel(key, logits.shape, jnp.float32, mode="high"), -jnp.inf)
+    return jnp.argmax(jnp.where(temperature > 0, noisy, logits))
 
 
 def _ranks(logits: jax.Array) -> jax.Array:
-    """Unsigned integers in the same order."""
+    """Unsigned integers in the same order as the logits."""
     bits = logits.view(jnp.uint32)
     return jnp.where(bits >> 31, ~bits, bits | np.uint32(1 << 31))
 
 
-def _floor(ranks: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
+def _lowest_rank(ranks: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
     """The highest rank from which upwards the weights hold `wanted`. A search by bits is far faster than a sort."""
 
     def try_bit(index: jax.Array, floor: jax.Array) -> jax.Array:

@@ -50,7 +50,6 @@ class StepShape(NamedTuple):
     tokens: int
     sequences: int
     pages: int  # For each sequence.
-    is_decode: bool = False  # Whether each sequence must have only one token.
 
 
 def whole_table_shapes(limits: Limits, sizes: Iterable[int]) -> list[StepShape]:

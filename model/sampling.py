@@ -4,21 +4,26 @@ This runs on the host. There it costs tens of microseconds, needs no compiling, 
 the batch. Accelerators use `device_sampling` where they can.
 """
 
+import hashlib
 import math
+import secrets
+import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
 from model.errors import InputError
 
-TEMPERATURES = (1e-20, 1e20)  # They keep a quotient a number; beyond them the weights no longer change anyway.
 _STRIPES = 512
 NOT_FINITE = "the model produced logits that are not finite"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """A request's sampling settings."""
+
     temperature: float = 0.0  # 0 is greedy.
     top_k: int | None = None
     top_p: float = 1.0
@@ -37,29 +42,31 @@ class Sampling:
             raise InputError(f"top_k must be an integer of at least 1, not {self.top_k!r}")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
-        if self.seed is not None and not 0 <= self.seed < 2**64:
-            raise InputError(f"seed must be between 0 and 2^64 - 1, not {self.seed}")
+        if self.seed is not None and not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**64):
+            raise InputError(f"seed must be an integer between 0 and 2^64 - 1, not {self.seed!r}")
 
     @property
     def adjusts_logits(self) -> bool:
         return any((self.repetition_penalty != 1, self.frequency_penalty, self.presence_penalty, self.logit_bias))
 
     @property
-    def needs_host(self) -> bool:
-        """Whether it asks for more than `device_sampling` does."""
-        return self.adjusts_logits or (self.temperature > 0 and (self.min_p > 0 or self.typical_p < 1))
+    def bounded_temperature(self) -> float:
+        """The temperature within the range where dividing by it gives a number. Beyond that it changes nothing."""
+        return self.temperature and min(max(self.temperature, 1e-20), 1e20)
 
 
 class Sampler:
-    """Draws one random number for each token, so a seed fixes the whole text."""
+    """Samples with random numbers that depend only on the seed, the position and the token's id.
+
+    So a seed fixes the whole text, and a draft model with a similar distribution mostly picks the same token.
+    """
 
     def __init__(self, settings: Sampling) -> None:
-        self._settings = settings
-        self._random = np.random.default_rng(settings.seed)
+        self.settings = replace(settings, seed=secrets.randbits(64)) if settings.seed is None else settings
 
     def adjust(self, logits: np.ndarray, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
         """The logits with penalties and biases, given the tokens so far."""
-        settings = self._settings
+        settings = self.settings
         if not settings.adjusts_logits:
             return logits
         logits = logits.copy()
@@ -72,8 +79,9 @@ class Sampler:
         logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
         return logits
 
-    def choose(self, logits: np.ndarray) -> int:
-        settings = self._settings
+    def choose(self, logits: np.ndarray, position: int) -> int:
+        """The token for this position in the text."""
+        settings = self.settings
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise FloatingPointError(NOT_FINITE)
@@ -81,10 +89,7 @@ class Sampler:
             return best
         ids = most_likely(logits, settings.top_k) if settings.top_k else np.arange(len(logits))
         candidates = logits[ids] if settings.top_k else logits
-        weights = np.exp(
-            (candidates - logits[best])
-            * np.float32(1 / min(max(settings.temperature, TEMPERATURES[0]), TEMPERATURES[1]))
-        )
+        weights = np.exp((candidates - logits[best]) * np.float32(1 / settings.bounded_temperature))
         if settings.top_p < 1:
             kept = _nucleus(weights, settings.top_p)
             ids, weights = ids[kept], weights[kept]
@@ -94,8 +99,23 @@ class Sampler:
         if settings.typical_p < 1:
             kept = _typical(weights, settings.typical_p)
             ids, weights = ids[kept], weights[kept]
-        running = weights.cumsum(dtype=np.float64)
-        return int(ids[running.searchsorted(self._random.random() * running[-1], side="right")])
+        # An exponential race, which is the Gumbel-max trick: -log(uniform) / weight is each id's time.
+        uniforms = (_multipliers(len(logits))[ids] * self._key(position)) * 2.0**-64
+        return int(ids[(weights / np.log(uniforms)).argmin()])
+
+    def _key(self, position: int) -> np.uint64:
+        """An odd number that the seed and the position fix."""
+        digest = hashlib.blake2b(struct.pack("<QQ", self.settings.seed, position), digest_size=8).digest()
+        return np.uint64(int.from_bytes(digest) | 1)
+
+
+@cache
+def _multipliers(vocabulary: int) -> np.ndarray:
+    """A fixed random number for each id. Times a random key, modulo 2^64, they give each id a uniform number.
+
+    This is multiply-shift hashing, and so only the ids that are still in the race need their numbers computed.
+    """
+    return np.random.PCG64(0).random_raw(vocabulary) | np.uint64(1)
 
 
 def most_likely(logits: np.ndarray, count: int) -> np.ndarray:
@@ -131,7 +151,7 @@ def _typical(weights: np.ndarray, mass: float) -> np.ndarray:
 
 
 def log_normaliser(logits: np.ndarray) -> float:
-    """Subtracted from a logit, this gives its log-probability."""
+    """The log of the sum of exp(logits). A logit less this is its log-probability."""
     peak = logits.max()
     if not math.isfinite(peak):
         raise FloatingPointError(NOT_FINITE)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from model.kernels.interface import Experts, Linear, Norm, Projection, Residual
 from model.kernels.xla import add_residual
@@ -25,6 +25,11 @@ def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
 
 
+def replicated(devices: Sequence[jax.Device]) -> Sharding:
+    """The sharding of an array that each device has whole."""
+    return NamedSharding(mesh_of(devices), PartitionSpec()) if len(devices) > 1 else SingleDeviceSharding(devices[0])
+
+
 def join(devices: Sequence[jax.Device], *parts: jax.Array) -> jax.Array:
     """One array that gives each device its own part. `parts` are those of this process, and are not copied."""
     if len(devices) == 1:
@@ -34,7 +39,7 @@ def join(devices: Sequence[jax.Device], *parts: jax.Array) -> jax.Array:
 
 
 def embed(model: "Decoder", tokens: jax.Array, rows: int) -> jax.Array:
-    """Each shard has `rows` of the table."""
+    """The tokens' embeddings, from a table of which each device has `rows`."""
     own = tokens - jax.lax.axis_index(AXIS) * rows
     is_own = (own >= 0) & (own < rows)
     return jax.lax.psum(jnp.where(is_own[:, None], model.embedding(own * is_own), 0), AXIS)
@@ -79,7 +84,7 @@ class ShardedLinear:
         activation: Activation,
         residual: Residual | None,
     ) -> jax.Array:
-        """Each device has a slice of every expert, so all do the same amount of work whichever are chosen."""
+        """The experts' sum. Each device has a slice of every expert, so all work equally whichever are chosen."""
         part = self.own.routed(x, norm, scores, experts, routing, activation, None)
         return add_residual(jax.lax.psum(part, AXIS), residual)
 

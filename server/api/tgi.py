@@ -251,5 +251,7 @@ async def info(http: fastapi.Request) -> dict[str, Any]:
         "validation_workers": 1,
         "device": engine.facts.device,
         "kernels": engine.facts.kernels,
+        "kv_cache": engine.facts.kv_cache,
+        "draft_model": engine.facts.draft,
         "has_chat_template": bool(engine.tokenizer.chat_template),
     }

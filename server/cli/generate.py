@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from hlo.command import DeviceOption, TokenizerOption, WeightsOption
-from server.cli.options import DtypeOption, QuantOption, RevisionOption, Source, TensorParallel, Threads
+from server.cli.options import (
+    DraftOption,
+    DtypeOption,
+    KvCacheOption,
+    QuantOption,
+    RevisionOption,
+    Source,
+    TensorParallel,
+    Threads,
+)
 from server.engine.options import DEFAULT_SOURCE
 
 
@@ -22,6 +31,8 @@ def generate(
     revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
+    kv_cache: KvCacheOption = None,
+    draft: DraftOption = None,
     threads: Threads = None,
     device: DeviceOption = None,
     tensor_parallel: TensorParallel = 1,
@@ -36,6 +47,8 @@ def generate(
         quant=quant,
         dtype=dtype,
         threads=threads,
+        kv_cache=kv_cache,
+        draft=draft,
         device=device,
         tensor_parallel=tensor_parallel,
         revision=revision,

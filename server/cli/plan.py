@@ -7,7 +7,9 @@ import typer
 
 from hlo.command import DeviceOption, WeightsOption
 from server.cli.options import (
+    DraftOption,
     DtypeOption,
+    KvCacheOption,
     MaxBatch,
     MaxContext,
     QuantOption,
@@ -27,6 +29,8 @@ def plan(
     revision: RevisionOption = None,
     quant: QuantOption = None,
     dtype: DtypeOption = None,
+    kv_cache: KvCacheOption = None,
+    draft: DraftOption = None,
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
     device: DeviceOption = None,
@@ -46,6 +50,8 @@ def plan(
     options = Options(
         quant=quant,
         dtype=dtype,
+        kv_cache=kv_cache,
+        draft=draft,
         device=device,
         tensor_parallel=tensor_parallel,
         max_batch=max_batch,

@@ -13,7 +13,9 @@ from hlo.run.tune.options import Tuning
 from model.errors import InputError
 from server import logs
 from server.cli.options import (
+    DraftOption,
     DtypeOption,
+    KvCacheOption,
     MaxBatch,
     MaxContext,
     RevisionOption,
@@ -41,6 +43,8 @@ def serve(
     revision: RevisionOption = None,
     quant: Annotated[Literal[Quant, "bf16"] | None, option("QUANT", "Quantise the matrices.")] = None,
     dtype: DtypeOption = None,
+    kv_cache: KvCacheOption = None,
+    draft: DraftOption = None,
     lora: Annotated[
         list[str] | None, option("LORA", "Serve this PEFT adapter as the model NAME.", metavar="NAME=SOURCE")
     ] = None,
@@ -81,8 +85,8 @@ def serve(
     """Serve models and modules over HTTP."""
     if bool(coordinator) != (processes > 1) or (process_id and not coordinator):
         raise InputError("several processes need all of --coordinator, --processes and --process-id")
-    if coordinator and (replicas or execute_module or len(sources or ()) > 1):
-        raise InputError("several processes serve one model, without --replicas or --execute-module")
+    if coordinator and (replicas or execute_module or draft or len(sources or ()) > 1):
+        raise InputError("several processes serve one model, without --replicas, --execute-module or --draft")
     options = Options(
         quant=None if quant == "bf16" else quant,
         dtype="bfloat16" if quant == "bf16" else dtype,
@@ -93,6 +97,8 @@ def serve(
         speculate=speculate,
         revision=revision,
         lora=_named_adapters(lora or ()),
+        kv_cache=kv_cache,
+        draft=draft,
         device=device,
         tensor_parallel=tensor_parallel,
     )

@@ -4,18 +4,20 @@ import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 from rich.filesize import decimal
 
 from model import device_sampling, machine
+from model.device_sampling import Draw, Mode
 from model.devices import device_name, own_devices
 from model.errors import InputError
 from model.kernels.cpu import CpuKernels
-from model.paging import pages_for
-from model.sharding import join
+from model.paging import cache_name
+from model.sharding import join, replicated
 from model.weights.adapters import pack_adapters
 from model.weights.packed import Matrix
 from model.weights.placement import place_table
@@ -24,32 +26,46 @@ from server.engine.dispatch import ArgumentDispatch, CommandBufferDispatch, Disp
 from server.engine.peers import Peers
 from server.engine.plan import Plan
 from server.engine.program_cache import ProgramCache
-from server.engine.runner import Facts, Launched
+from server.engine.runner import Facts, Launched, Runner
 from server.engine.scheduler import Chunk
 from server.engine.step import Parameters, StepProgram, rope_tables, with_norm_offset
 from server.engine.windows import Window
 
-_HEADER = 2  # A message's first numbers: its program, and whether any row is sampled.
+
+class _Chooser(NamedTuple):
+    """A program that chooses tokens on the device, from logits of some number of rows."""
+
+    rows: int
+    layout: device_sampling.Layout
 
 
 class DecoderRunner:
-    """`shards` has the weights of each device of this process. Only the first `choices` ids are ever chosen.
+    """Runs a decoder. `shards` has the weights of each device of this process; ids from `choices` on are never chosen.
 
-    It can run once `load_programs` has succeeded, or after `compile`.
+    It can run once `load_programs` has succeeded, or after `compile`. Each run of a program is a message of int32,
+    the program's index and then its description, so that other processes can be sent the same.
     """
 
     def __init__(self, plan: Plan, shards: Sequence[Mapping[str, Matrix]], peers: Peers, choices: int) -> None:
         self.plan, self.limits, self.chooses_tokens = plan, plan.limits, plan.kernels.is_accelerated
-        self._peers, self._choices, devices = peers, choices, peers.devices
+        self._peers, devices = peers, peers.devices
         self.facts = _facts(plan, devices)
+        self._replicated = replicated(devices)
+        self.draft: Runner | None = None
         self.parameters = _parameters(plan, shards, devices)
         self._dispatch: Dispatch = ArgumentDispatch(self.parameters)
         if isinstance(plan.kernels, CpuKernels) and len(devices) == 1:
             self._dispatch = CommandBufferDispatch(self.parameters, devices[0])
-        self._draws = (self.limits.step_logits * self.chooses_tokens, device_sampling.FIELDS)
-        self._chosen: jax.Array | np.ndarray | None
+        self._logits: jax.Array  # Of the last step.
+        self._choices: tuple[jax.Array, jax.Array] | None = None  # The ids and log-probabilities chosen from them.
+        self._chosen: jax.Array | np.ndarray | None = None  # The ids, which the next step may take as its tokens.
         self._reset()
         self.programs = [StepProgram(plan, shape, devices) for shape in plan.kernels.step_shapes(self.limits)]
+        self._choosers = [
+            _Chooser(rows, device_sampling.Layout(mode, choices, plan.max_context))
+            for rows in sorted({each.logit_rows for each in self.programs if self.chooses_tokens})
+            for mode in Mode
+        ]
         # Processes tune and compile together, so one of them alone cannot skip that.
         self._program_cache = ProgramCache(plan, devices, choices) if peers.count == 1 else None
 
@@ -65,27 +81,34 @@ class DecoderRunner:
 
     def compile(self) -> None:
         """Programs compile in parallel, while the next is being traced."""
-        lowered = map(self._dispatch.lower, self.programs)
+        lowered = itertools.chain(map(self._dispatch.lower, self.programs), map(self._lower_chooser, self._choosers))
         # An accelerator would otherwise multiply float32 in fewer bits.
         precision = "highest" if self.plan.cache_dtype == np.float32 else None
         options = dict(self.plan.kernels.compiler_options)
         with ThreadPoolExecutor(machine.usable_threads()) as pool, jax.default_matmul_precision(precision):
             self._use(list(pool.map(lambda each: each.compile(options), lowered)))
 
+    def _lower_chooser(self, chooser: _Chooser) -> Lowered:
+        logits = jax.ShapeDtypeStruct((chooser.rows, self.limits.vocabulary), np.float32, sharding=self._replicated)
+        descriptions = jax.ShapeDtypeStruct((chooser.rows, chooser.layout.width), np.int32, sharding=self._replicated)
+        choose = partial(device_sampling.choose, chooser.layout, self.limits.step_logits)
+        return jax.jit(choose, out_shardings=self._replicated).lower(logits, descriptions)
+
     def _use(self, compiled: list[Compiled]) -> None:
         self._compiled = compiled
-        self._steps = [self._dispatch.caller(each) for each in compiled]
+        self._steps = [self._dispatch.caller(each) for each in compiled[: len(self.programs)]]
 
     def warm_up(self) -> None:
-        """Tries the weights on one token. An accelerator runs every program once, and compiles its choosing."""
+        """Tries the weights on one token. An accelerator runs every program once, which loads its code."""
         chunk = Chunk(scheduler.Sequence([0], pages=[0], window=Window(pages=[0])), 0, [0], 1)
-        runs = itertools.product(range(len(self.programs)), (0, 1)) if self.chooses_tokens else [(0, 0)]
-        for index, samples in runs:
-            logits, _ = self.execute(self._message(index, [chunk], samples))
-            if not np.isfinite(np.asarray(logits)[0]).all():
+        for index in range(len(self.programs) if self.chooses_tokens else 1):
+            self.execute(self._step_message(index, [chunk]))
+            if not np.isfinite(np.asarray(self._logits)[0]).all():
                 raise InputError(
                     "the model's logits are not finite; its weights hold NaN, or are too large for their type"
                 )
+            for mode in Mode if self.chooses_tokens else ():
+                self.execute(self._chooser_message(mode, {}))
 
     def recover(self) -> None:
         if self._peers.count > 1:
@@ -93,41 +116,48 @@ class DecoderRunner:
         self._reset()
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched:
-        tokens, pages = sum(len(each.tokens) for each in chunks), max(pages_for(each.end) for each in chunks)
-        index, program = next(
-            (index, each)
-            for index, each in enumerate(self.programs)
-            if each.shape.tokens >= tokens
-            and each.shape.sequences >= len(chunks)
-            and each.shape.pages >= pages
-            and (tokens == len(chunks) or not each.shape.is_decode)
-        )
-        message = self._message(index, chunks, samples=0)
-        draws, row = message[_HEADER + program.length :].reshape(self._draws), 0
-        for chunk in chunks:
-            row += chunk.logits
-            if chunk.logits and (sampling := chunk.sequence.sampling) and sampling.temperature:
-                draws[row - 1], message[1] = device_sampling.describe_draw(sampling, chunk.end), 1
-        self._peers.send(message)
-        return Launched(chunks, *self.execute(message))
+        tokens = sum(len(each.tokens) for each in chunks)
+        index = next(index for index, each in enumerate(self.programs) if each.shape.tokens >= tokens)
+        self._run_everywhere(self._step_message(index, chunks))
+        return Launched(chunks, self._logits)
 
-    def execute(self, message: np.ndarray) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
-        """Every process does this with the same messages. On an accelerator it does not wait."""
-        end = _HEADER + self.programs[message[0]].length
-        logits = self._steps[message[0]](self._chosen, message[_HEADER:end])
-        if not self.chooses_tokens:
-            return logits, None
-        draws = message[end:].reshape(self._draws)
-        choices = device_sampling.choose(logits, draws, choices=self._choices, samples=bool(message[1]))
+    def choose(self, step: Launched, draws: Mapping[int, Draw]) -> None:
+        mode = max((draw.mode for draw in draws.values()), default=Mode.GREEDY)
+        self._run_everywhere(self._chooser_message(mode, draws))
+        step.device_choices = self._choices
+
+    def execute(self, message: np.ndarray) -> None:
+        """Runs a program. Every process does this with the same messages. On an accelerator it does not wait."""
+        index, description = message[0], message[1:]
+        if index < len(self.programs):
+            self._logits = self._steps[index](self._chosen, description)
+            return
+        self._choices = choices = self._compiled[index](self._logits, description.reshape(len(self._logits), -1))
         self._chosen = choices[0]
         for each in choices:  # Now, or the copy would queue behind the next step.
             each.copy_to_host_async()
-        return logits, choices
 
-    def _message(self, index: int, chunks: Sequence[Chunk], samples: int) -> np.ndarray:
-        message = np.zeros(_HEADER + self.programs[index].length + self._draws[0] * self._draws[1], np.int32)
-        message[:_HEADER] = index, samples
-        self.programs[index].describe(chunks, message[_HEADER:][: self.programs[index].length])
+    def _run_everywhere(self, message: np.ndarray) -> None:
+        self._peers.send(message)
+        self.execute(message)
+
+    def _step_message(self, index: int, chunks: Sequence[Chunk]) -> np.ndarray:
+        message = np.zeros(1 + self.programs[index].length, np.int32)
+        message[0] = index
+        self.programs[index].describe(chunks, message[1:])
+        return message
+
+    def _chooser_message(self, mode: Mode, draws: Mapping[int, Draw]) -> np.ndarray:
+        index, (rows, layout) = next(
+            (index, each)
+            for index, each in enumerate(self._choosers, len(self.programs))
+            if each.rows == len(self._logits) and each.layout.mode == mode
+        )
+        message = np.zeros(1 + rows * layout.width, np.int32)
+        message[0] = index
+        descriptions = message[1:].reshape(rows, layout.width)
+        for row, draw in draws.items():
+            layout.write(draw, descriptions[row])
         return message
 
     def _reset(self) -> None:
@@ -138,7 +168,8 @@ class DecoderRunner:
             with jax.default_device(device):
                 return jax.device_put(plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype), device)
 
-        self._chosen = np.zeros(self._draws[0], np.int32) if self.chooses_tokens else None
+        if self.chooses_tokens:
+            self._chosen = np.zeros(self.limits.step_logits, np.int32)
         self._dispatch.set_caches([])  # The old ones go first, since two sets might not fit.
         self._dispatch.set_caches(
             [join(devices, *(part(pages, device) for device in own_devices(devices))) for pages in plan.layer_pages]
@@ -165,4 +196,4 @@ def _facts(plan: Plan, devices: Sequence[jax.Device]) -> Facts:
     memory = f"{decimal(plan.weight_bytes.total())} of weights and a cache of {decimal(plan.cache_bytes)}"
     if len(devices) > 1:
         device, memory = f"{len(devices)} x {device}", f"{memory} on each"
-    return Facts(device=device, kernels=plan.kernels.name, dtype=plan.main_format, memory=memory)
+    return Facts(device, plan.kernels.name, plan.main_format, memory, cache_name(plan.cache_dtype))

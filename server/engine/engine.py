@@ -3,12 +3,17 @@
 import queue
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+from checkpoints.checkpoint import Checkpoint
+from checkpoints.files import local_path
+from checkpoints.sources import choose_tokenizer, open_checkpoint
 from checkpoints.tokenizer import Tokenizer
+from hlo.formats.sources import is_program
 from model.errors import InputError
 from model.sampling import Sampling
 from server.engine.generation import Deliver, Generation
@@ -29,8 +34,8 @@ DEFAULT_NEW_TOKENS = 100
 class Engine:
     """Loads and compiles a model, then generates. Calls from several threads are batched together.
 
-    `options` are revision, quant, dtype, device, tensor_parallel, max_batch, max_context, max_queue, threads and
-    speculate, as for `hloserve serve`, and lora, which maps each adapter's name to its source.
+    `options` are revision, quant, dtype, kv_cache, device, tensor_parallel, max_batch, max_context, max_queue, threads,
+    speculate and draft, as for `hloserve serve`, and lora, which maps each adapter's name to its source.
     """
 
     def __init__(
@@ -41,24 +46,25 @@ class Engine:
         tokenizer: str | Path | None = None,
         **options: Any,
     ) -> None:
-        from hlo.verify.source import open_source  # It brings Flax, which a server of modules does without.
-
         peers = find_peers(chosen := Options(**options))
-        checkpoint = open_source(source, weights, tokenizer, chosen.revision)
+        checkpoint = _open_decoder(source, weights, tokenizer, chosen.revision)
         self._start(start_runner(checkpoint, chosen, peers), checkpoint.name, checkpoint.tokenizer, chosen, Timeshare())
 
     @classmethod
     def around(
         cls, runner: Runner, name: str, tokenizer: Tokenizer, options: Options, share: Timeshare | None = None
     ) -> Self:
-        """For the server, which has more ways to make a runner, and may have other models to share the cores with."""
+        """An engine for a runner that the server has made. `share` divides the cores among the server's models."""
         engine = cls.__new__(cls)
         engine._start(runner, name, tokenizer, options, share or Timeshare())
         return engine
 
     def _start(self, runner: Runner, name: str, tokenizer: Tokenizer, options: Options, share: Timeshare) -> None:
         self.name, self.tokenizer, self.limits, self.facts = name, tokenizer, runner.limits, runner.facts
-        self._generation = partial(Generation, speculate=options.speculate, on_device=runner.chooses_tokens)
+        self._choices = min(tokenizer.size or self.limits.vocabulary, self.limits.vocabulary)
+        self._generation = partial(
+            Generation, choices=self._choices, lookup=options.speculate, on_device=runner.chooses_tokens
+        )
         self.grammars = GrammarCompiler(tokenizer)
         self.loop = Loop(runner, options.max_queue, name, share)
         self.close = weakref.finalize(self, self.loop.stop)
@@ -70,7 +76,7 @@ class Engine:
         self.close()
 
     def generate(self, prompt: str | Sequence[int], **settings: Any) -> Completion:
-        """Takes the settings of `stream`, and waits for the end."""
+        """The whole completion of a prompt. It takes the settings of `stream`."""
         return Completion(list(self.stream(prompt, **settings)))
 
     def stream(
@@ -86,7 +92,7 @@ class Engine:
         ignore_eos: bool = False,
         adapter: str | None = None,
     ) -> Iterator[Token]:
-        """Greedy unless the temperature is above 0. Leaving the iterator early cancels the request."""
+        """Yields tokens as they come, greedily at temperature 0. Leaving the iterator early cancels the request."""
         if max_new_tokens is not None and _integer("max_new_tokens", max_new_tokens) < 1:
             raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         ids = self.encode(prompt)
@@ -160,12 +166,23 @@ class Engine:
         for token in (min(request.prompt), max(request.prompt)):
             if not 0 <= token < size:
                 raise InputError(f"the prompt has token id {token}, but the vocabulary is 0 to {size - 1}")
-        choices = min(self.tokenizer.size or size, size)
+        choices = self._choices
         for name, ids in (("logit_bias", request.sampling.logit_bias), ("stop_token_ids", request.stop_ids)):
             if outside := [token for token in ids if not 0 <= token < choices]:
                 raise InputError(f"{name} has token id {outside[0]}, but the vocabulary is 0 to {choices - 1}")
         if len(request.stop) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in request.stop):
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters each")
+
+
+def _open_decoder(
+    source: str | Path, weights: str | Path | None, tokenizer: str | Path | None, revision: str | None
+) -> Checkpoint:
+    if weights or is_program(local_path(source)):
+        from hlo.verify.source import open_source  # It brings Flax, which a start from cached programs does without.
+
+        return open_source(source, weights, tokenizer, revision)
+    checkpoint = open_checkpoint(source, revision=revision)
+    return replace(checkpoint, tokenizer=choose_tokenizer(checkpoint.tokenizer, tokenizer))
 
 
 def _integer(name: str, value: object) -> int:

@@ -2,12 +2,13 @@
 
 import codecs
 import contextlib
+import copy
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import llguidance
 import numpy as np
@@ -122,15 +123,20 @@ class Constraint:
     def is_engaged(self) -> bool:
         return self._matcher is not None
 
-    def restrict(self, logits: np.ndarray) -> np.ndarray:
+    def fork(self) -> Self:
+        """A copy that can follow draft tokens. If the grammar has not been triggered, the copy never is."""
+        fork = copy.copy(self)
+        fork._matcher, fork._trigger = self._matcher and self._matcher.deep_copy(), None
+        return fork
+
+    def allowed(self, count: int) -> np.ndarray | None:
+        """Whether the grammar allows each of the first `count` ids next. None until it has been triggered."""
         if not self._matcher:
-            return logits
-        allowed = np.unpackbits(
-            np.frombuffer(self._matcher.compute_bitmask(), np.uint8), count=len(logits), bitorder="little"
-        )
+            return None
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise InputError(f"the schema or pattern cannot be followed any further: {self._matcher.get_error()[:300]}")
-        return np.where(allowed, logits, np.float32(-np.inf))
+        return np.unpackbits(bits, count=count, bitorder="little").view(bool)
 
     def advance(self, token: int, piece: bytes) -> None:
         if self._matcher:

@@ -6,16 +6,16 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from server.engine.generation import Generation
+from server.engine.generation import DraftSource, Generation
 from server.engine.pages import PagePool
-from server.engine.scheduler import Chunk, Scheduler
+from server.engine.scheduler import Scheduler
 
 SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 SIZES = tuple(2**power for power in range(13))
 
 
 class _StepMetrics:
-    """What every kind of model that runs in steps has, under its name."""
+    """The metrics that decoders and encoders both have, labelled with the model's name."""
 
     def __init__(self, model: str) -> None:
         self.registry = registry = CollectorRegistry()
@@ -75,20 +75,26 @@ class Metrics(_StepMetrics):
         self._prompt = counter("prompt_tokens", "Prompt tokens of the requests that have begun.")
         self._reused = counter("prefix_hit_tokens", "Prompt tokens that were found in the cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that were generated.")
+        self._drafted = counter("drafted_tokens", "Draft tokens that were verified.", "source")
+        self._accepted = counter("accepted_tokens", "Draft tokens that were accepted.", "source")
         self._preemptions = counter("preemptions", "Times that a request gave up its pages to be resumed later.")
         self._first_token = histogram("time_to_first_token", "From submission to the first token.")
         self._per_token = histogram("time_per_token", "A request's mean time between tokens.")
         self._duration = histogram("request", "From submission to the end.")
 
-    def record_step(self, chunks: Collection[Chunk], generations: Iterable[Generation]) -> None:
-        self._step_tokens.observe(sum(len(chunk.tokens) for chunk in chunks))
-        self._step_requests.observe(len(chunks))
+    def record_step(self, tokens: int, requests: int, generations: Iterable[Generation]) -> None:
+        self._step_tokens.observe(tokens)
+        self._step_requests.observe(requests)
         for generation in generations:
             if generation.scheduled_at is None:
                 generation.scheduled_at = time.monotonic()
                 self._queue.observe(generation.scheduled_at - generation.submitted_at)
                 self._prompt.inc(len(generation.request.prompt))
                 self._reused.inc(generation.sequence.reused or 0)
+
+    def record_draft(self, source: DraftSource, drafted: int, accepted: int) -> None:
+        self._drafted.labels(source).inc(drafted)
+        self._accepted.labels(source).inc(accepted)
 
     def record_end(self, generation: Generation) -> None:
         now = time.monotonic()

@@ -10,12 +10,13 @@ from hlo.ir.error import relative_error
 from hlo.ir.tensors import ANY
 from hlo.run.model import Model
 from hlo.verify.signature import Port
+from model.device_sampling import Draw
 from model.errors import InputError
 from model.paging import Limits, pages_for
 from server.engine.lookup import MAX_DRAFT
 from server.engine.module_inputs import find_logits, find_roles, length_range, make_inputs
 from server.engine.options import DEFAULT_BATCH, Options
-from server.engine.runner import Facts, Launched
+from server.engine.runner import Facts, Launched, Runner
 from server.engine.scheduler import Chunk
 
 logger = logging.getLogger("hloserve")
@@ -27,6 +28,7 @@ class ModuleRunner:
     """`ports` has what the verifier found the inputs to be, if it got that far."""
 
     chooses_tokens = False
+    draft: Runner | None = None
 
     def __init__(self, model: Model, ports: Mapping[str, Port], options: Options, device: str) -> None:
         self._model, self._roles = model, find_roles(model.required(), ports)
@@ -57,6 +59,9 @@ class ModuleRunner:
 
     def recover(self) -> None:
         pass
+
+    def choose(self, step: Launched, draws: Mapping[int, Draw]) -> None:
+        raise TypeError("a module's tokens are chosen on the host")
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched:
         """Texts share a run only if each would be padded to the same length alone."""

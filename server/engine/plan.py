@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from checkpoints.checkpoint import Checkpoint
 from model.errors import InputError
 from model.kernels.interface import Kernels
-from model.paging import PAGE, Limits, pages_for, window_span
+from model.paging import PAGE, Q8_0_CACHE, Limits, cache_name, pages_for, window_span
 from model.spec import LayerSpec, ModelSpec
 from model.weights.adapters import Adapter, lay_out
 from model.weights.formats import FORMATS, Format
@@ -34,7 +34,7 @@ PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator,
 
 @dataclass(frozen=True)
 class Plan:
-    """Sizes in bytes are those of one device."""
+    """A model's formats and sizes. Sizes in bytes are those of one device, and include the draft model's."""
 
     spec: ModelSpec
     kernels: Kernels
@@ -47,6 +47,19 @@ class Plan:
     adapters: Sequence[Adapter] = ()
     pages: int = 0  # In each layer that attends to the whole text.
     window_pages: int = 0  # In each that attends to a sliding window.
+    draft_weights: "Plan | None" = None  # The draft model's plan, before its cache is sized.
+
+    @cached_property
+    def draft(self) -> "Plan | None":
+        """The plan of the draft model, which caches as many tokens as this one."""
+        if not (draft := self.draft_weights):
+            return None
+        context = min(self.max_context, draft.spec.max_positions, max(self.pages, 1) * PAGE)
+        return replace(draft, max_context=context).with_pages(self.pages, contexts=1)
+
+    @property
+    def without_draft(self) -> "Plan":
+        return replace(self, draft_weights=None)
 
     @property
     def shard(self) -> ModelSpec:
@@ -70,7 +83,9 @@ class Plan:
 
     @property
     def step_logits(self) -> int:
-        return self.max_batch + MAX_DRAFT + 1
+        """A row for each request, and spare ones for drafts. An accelerator gains from drafts in a full batch too."""
+        drafted = 2 * self.max_batch if self.draft_weights and self.kernels.is_accelerated else 0
+        return self.max_batch + MAX_DRAFT + 1 + drafted
 
     @property
     def step_tokens(self) -> int:
@@ -103,19 +118,19 @@ class Plan:
 
     @property
     def weight_bytes(self) -> Counter[str]:
-        """By the name of the format."""
+        """The size of the weights, by the name of the format."""
         sizes: Counter[str] = Counter()
         for name, weight in self.shard.weights.items():
             format = self.formats[name]
             sizes[format.name] += placed_bytes(format, weight.shape, tile=self.kernels.tiles_weights)
         if self.adapters:
             sizes[self.adapter_dtype.name] += lay_out(self.adapters, self.shard)[1] * self.adapter_dtype.itemsize
-        return sizes
+        return sizes + self.draft.weight_bytes if self.draft else sizes
 
     @property
     def main_format(self) -> str:
         """The name of the format that holds most of the weights' bytes."""
-        return self.weight_bytes.most_common(1)[0][0]
+        return self.without_draft.weight_bytes.most_common(1)[0][0]
 
     @property
     def adapter_dtype(self) -> np.dtype:
@@ -123,7 +138,8 @@ class Plan:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(self.layer_pages) * math.prod(self.kernels.cache_shape(self.shard, 1)) * self.cache_dtype.itemsize
+        own = sum(self.layer_pages) * self.kernels.page_bytes(self.shard, self.cache_dtype)
+        return own + self.draft.cache_bytes if self.draft else own
 
     @property
     def scratch_bytes(self) -> int:
@@ -140,7 +156,8 @@ class Plan:
         ]
         reads_quantised = self.kernels.packs_floats or self.kernels.tiles_weights
         unpacked = 0 if reads_quantised else max(quantised, default=0)  # XLA expands one at a time.
-        return 4 * (floats + unpacked)
+        own = 4 * (floats + unpacked)
+        return own + self.draft.scratch_bytes if self.draft else own
 
     @property
     def total_bytes(self) -> int:
@@ -159,11 +176,15 @@ class Plan:
             "max_batch": self.max_batch,
             "max_context": self.max_context,
             "cache_tokens": self.pages * PAGE,
+            **({"draft": self.draft.summary()} if self.draft else {}),
         }
 
     def rows(self) -> list[tuple[str, int, str]]:
         """A label, bytes and a note for each line of the printed plan."""
-        cache = f"{self.pages * PAGE:,} tokens of {self.cache_dtype.name}"
+        if draft := self.draft:
+            note = f"{draft.main_format} weights, and a cache of {decimal(draft.cache_bytes)}"
+            return [*self.without_draft.rows(), ("Draft model", draft.total_bytes, note)]
+        cache = f"{self.pages * PAGE:,} tokens of {cache_name(self.cache_dtype)}"
         if self.window:
             cache += f" ({self.window_pages * PAGE:,} in the window layers)"
         return [
@@ -182,7 +203,8 @@ class Plan:
         else:
             is_smallest = max(self.weight_bytes, key=self.weight_bytes.__getitem__) == "q4_0"
             cure = "use a smaller model" if is_smallest else "quantise the weights with --quant q8_0 or q4_0"
-            cure += ", or spread them over more devices with --tensor-parallel" * self.kernels.is_accelerated
+            if self.kernels.is_accelerated:
+                cure += ", or spread them over more devices with --tensor-parallel"
         return (
             f"the weights ({decimal(self.weight_bytes.total())}) and the cache ({decimal(self.cache_bytes)}) "
             f"do not fit in {decimal(self.memory)} of memory: {cure}"
@@ -194,8 +216,24 @@ def describe_rows(rows: Sequence[tuple[str, int, str]]) -> list[str]:
 
 
 def make_plan(
-    checkpoint: Checkpoint, options: Options, memory: int, kernels: Kernels, adapters: Sequence[Adapter] = ()
+    checkpoint: Checkpoint,
+    options: Options,
+    memory: int,
+    kernels: Kernels,
+    adapters: Sequence[Adapter] = (),
+    draft: Checkpoint | None = None,
 ) -> Plan:
+    plan = _plan_weights(checkpoint, options, memory, kernels, adapters)
+    if draft:
+        alone = replace(options, tensor_parallel=1, max_context=None)
+        plan = replace(plan, draft_weights=_plan_weights(draft, alone, memory, kernels, ()))
+    return _size_cache(plan, options)
+
+
+def _plan_weights(
+    checkpoint: Checkpoint, options: Options, memory: int, kernels: Kernels, adapters: Sequence[Adapter]
+) -> Plan:
+    """A plan with its formats chosen, and no pages yet."""
     spec, float32 = checkpoint.spec, FORMATS["float32"]
     if (options.max_context or 0) > spec.max_positions:
         raise InputError(f"max_context is {options.max_context}, but the model has {spec.max_positions} positions")
@@ -212,14 +250,12 @@ def make_plan(
         return shard_format(stored, weights[name]) if options.tensor_parallel > 1 else stored
 
     formats = {name: format_of(name, stored.format) for name, stored in checkpoint.tensors.items()}
-    is_exact = options.dtype == "float32" or (not options.dtype and set(formats.values()) == {float32})
-    narrow = (options.dtype or "bfloat16") if kernels.is_accelerated else "float16"
     plan = Plan(
         spec=spec,
         kernels=kernels,
         shards=options.tensor_parallel,
         formats=formats,
-        cache_dtype=FORMATS["float32" if is_exact else narrow].dtype,
+        cache_dtype=_cache_dtype(options, kernels, formats),
         max_batch=options.max_batch or DEFAULT_BATCH,
         max_context=options.max_context or spec.max_positions,
         memory=memory,
@@ -228,12 +264,22 @@ def make_plan(
     wide = replace(plan, formats=dict.fromkeys(formats, float32))
     is_plain_cpu = not kernels.is_accelerated and not kernels.packs_floats  # Which is slow on less than float32.
     if is_plain_cpu and not asked and wide.weight_bytes.total() <= memory // 2:
-        plan = wide
-    return _size_cache(plan, options)
+        return wide
+    return plan
+
+
+def _cache_dtype(options: Options, kernels: Kernels, formats: Mapping[str, Format]) -> np.dtype:
+    if options.kv_cache:
+        if not kernels.quantises_cache:
+            raise InputError(f"a {options.kv_cache} KV cache needs the CPU kernels, and this runs on {kernels.name}")
+        return Q8_0_CACHE
+    if options.dtype == "float32" or (not options.dtype and set(formats.values()) == {FORMATS["float32"]}):
+        return np.dtype(np.float32)
+    return FORMATS[(options.dtype or "bfloat16") if kernels.is_accelerated else "float16"].dtype
 
 
 def _size_cache(plan: Plan, options: Options) -> Plan:
-    """What the operator asked for is kept even if it does not fit; what they left open shrinks."""
+    """Chooses the pages and the context. Sizes that the operator asked for are kept even if they do not fit."""
     # Scratch grows with the context too, and must leave room to cache one.
     while (
         not options.max_context
@@ -251,7 +297,8 @@ def _size_cache(plan: Plan, options: Options) -> Plan:
     else:
         budget = min(budget, plan.memory // 4)
         wanted = wanted if options.max_batch else min(wanted, max(one_context, pages_for(_DEFAULT_CACHE_TOKENS)))
-    contexts = int(bool(options.max_context) or plan.with_pages(0, contexts=1).cache_bytes <= budget)
+    holds_a_context = options.max_context or plan.with_pages(0, contexts=1).cache_bytes <= budget
+    contexts = 1 if holds_a_context else 0
     plan = plan.with_pages(max(1, _pages_within(plan, budget, wanted, contexts)), contexts)
     return replace(plan, max_context=min(plan.max_context, plan.pages * PAGE))
 

@@ -1,6 +1,7 @@
 """What the engine's loop asks of whatever computes its steps."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -8,17 +9,21 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
+from model.device_sampling import Draw
 from model.paging import Limits
+from model.sampling import NOT_FINITE
 from server.engine.scheduler import Chunk
 
 
 class Facts(NamedTuple):
-    """For the log and for /info."""
+    """A description of a running model, for the log and for /info."""
 
     device: str
     kernels: str
     dtype: str
     memory: str
+    kv_cache: str | None = None  # The name of its format.
+    draft: str | None = None  # The draft model's name.
 
 
 @dataclass
@@ -41,13 +46,24 @@ class Launched:
     def choices(self) -> list[tuple[int, float]]:
         return list(zip(*(np.asarray(each).tolist() for each in self.device_choices or ()), strict=True))
 
+    def choice(self, row: int) -> tuple[int, float]:
+        """The id that the device chose in a row, and its log-probability."""
+        token, logprob = self.choices[row]
+        if not math.isfinite(logprob):
+            raise FloatingPointError(NOT_FINITE)
+        return token, logprob
+
 
 class Runner(Protocol):
     limits: Limits
     facts: Facts
     chooses_tokens: bool  # If so, a chunk's token may stand for a choice of the step before.
+    draft: "Runner | None"  # That of its draft model.
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched: ...
 
+    def choose(self, step: Launched, draws: Mapping[int, Draw]) -> None:
+        """If it `chooses_tokens`: queues the choices, by row, for the step that was launched last."""
+
     def recover(self) -> None:
-        """After a failed step. Nothing is cached any more."""
+        """Gets ready to run again after a failed step, with an empty KV cache."""

@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from model.paging import PAGE, Limits, pages_for
-from model.sampling import Sampling
 from server.engine.pages import PagePool, page_key
 from server.engine.windows import Window, WindowPool
+
+_DECODES_FOR_A_DRAFT_TOKEN = 4
 
 
 @dataclass(eq=False)
 class Sequence:
+    """A request as the scheduler sees it: its tokens, and the pages that hold their keys and values."""
+
     tokens: list[int]  # The prompt, then the output so far.
     computed: int = 0  # How many of them are in the cache.
     reused: int | None = None  # How many of the prompt's were there already, once it has been admitted.
@@ -25,7 +28,7 @@ class Sequence:
     is_long: bool = False  # Whether its cache is computed with LongRoPE's long factors.
     keys: list[bytes] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, for one step to check.
-    sampling: Sampling | None = None  # If its tokens are chosen on the device.
+    is_chosen_on_device: bool = False
     max_length: float = math.inf
 
     @property
@@ -53,7 +56,10 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """Any one sequence fits in the pool, and the oldest is never preempted, so it always makes progress."""
+    """Continuous batching over a paged KV cache.
+
+    Any one sequence fits in the pool, and the oldest is never preempted, so it always makes progress.
+    """
 
     def __init__(
         self,
@@ -75,8 +81,13 @@ class Scheduler:
         windows = WindowPool(limits.window, limits.window_pages, limits.step_tokens) if limits.window else None
         return cls(limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits, windows, limits.long_after)
 
+    @property
+    def may_admit(self) -> bool:
+        """Whether a waiting sequence has a place in the batch. It may still lack the pages."""
+        return bool(self.waiting) and len(self.running) < self._max_batch
+
     def add(self, sequence: Sequence) -> None:
-        """Whatever the sequence held in another scheduler's cache is forgotten."""
+        """Queues a sequence. Whatever it held in another scheduler's cache is forgotten."""
         sequence.pages, sequence.window, sequence.computed = [], Window(), 0
         self._switch_if_long(sequence)
         self.waiting.append(sequence)
@@ -94,7 +105,7 @@ class Scheduler:
         spare_logits = self._step_logits - self._max_batch
         for sequence in self.running:
             if sequence.uncomputed == 1:
-                draft = self._fit_draft(sequence, spare_logits)
+                draft = self._fit_draft(sequence, sequence.draft[:spare_logits])
                 spare_logits -= len(draft)
                 chunks.append(Chunk(sequence, sequence.computed, [sequence.tokens[-1], *draft], 1 + len(draft)))
         budget = self._step_tokens - sum(len(chunk.tokens) for chunk in chunks)
@@ -106,23 +117,30 @@ class Scheduler:
         while budget and rows and (next_up := prefilling.pop(0) if prefilling else self._admit_first()):
             start = next_up.computed
             # Short prompts overtake a long one, but leave it a share so that it cannot starve.
-            share = budget - self._step_tokens // 4 * (oldest in prefilling)
+            share = budget - self._step_tokens // 4 if oldest in prefilling else budget
             if share <= 0:
                 continue
-            tokens = next_up.tokens[start : start + (min(share, rows) if next_up.needs_all_logits else share)]
-            logits = len(tokens) if next_up.needs_all_logits else int(start + len(tokens) == len(next_up.tokens))
+            if next_up.needs_all_logits:
+                tokens = next_up.tokens[start : start + min(share, rows)]
+                logits = len(tokens)
+            else:
+                tokens = next_up.tokens[start : start + share]
+                logits = 1 if start + len(tokens) == len(next_up.tokens) else 0
             chunks.append(Chunk(next_up, start, tokens, logits))
             budget, rows = budget - len(tokens), rows - logits
         return self._with_windows(chunks)
 
     def follow(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         """The step after one that is still running, if all it would do is decode the tokens that this one chooses."""
-        if self.waiting and len(self.running) < self._max_batch:
+        if self.may_admit:
+            return []
+        # Drafts need the newest token on the host. Waiting for it pays if they are many beside the batch.
+        if _DECODES_FOR_A_DRAFT_TOKEN * sum(len(each.draft) for each in self.running) >= len(self.running):
             return []
         following, rows, left = [], 0, set(self.running)
         for chunk in chunks:
             sequence, rows = chunk.sequence, rows + chunk.logits
-            if sequence in left and sequence.sampling and chunk.logits and chunk.end == len(sequence.tokens):
+            if sequence in left and sequence.is_chosen_on_device and chunk.logits and chunk.end == len(sequence.tokens):
                 left.remove(sequence)
                 if chunk.end == self._long_after:  # Its next step starts again from the first token.
                     return []
@@ -134,6 +152,13 @@ class Scheduler:
         for sequence in growing:
             sequence.pages.append(self.pool.take())
         return self._with_windows(following)
+
+    def schedule_guess(self, sequence: Sequence, guesses: list[int]) -> Chunk | None:
+        """For a draft model: the chunk that computes the last of its guesses, if there is room for it."""
+        if self._fit_draft(sequence, guesses) != guesses:
+            return None
+        (chunk,) = self._with_windows([Chunk(sequence, len(sequence.tokens) + len(guesses) - 1, guesses[-1:], 1)])
+        return chunk
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that `count` more of the sequence's tokens are in the cache."""
@@ -163,7 +188,7 @@ class Scheduler:
 
     def _can_grow(self, growing: list[Sequence]) -> bool:
         """Whether each of these running sequences can have one more page."""
-        lengths = (len(sequence.pages) + (sequence in growing) for sequence in self.running)
+        lengths = (len(sequence.pages) + int(sequence in growing) for sequence in self.running)
         return len(growing) <= self.pool.free and (not self.windows or self.windows.can_hold(lengths))
 
     def _reserve_pages(self) -> None:
@@ -180,9 +205,10 @@ class Scheduler:
                 if youngest is sequence:
                     return
 
-    def _fit_draft(self, sequence: Sequence, limit: int) -> list[int]:
-        room = math.inf if sequence.is_long else self._long_after - len(sequence.tokens)
-        draft = sequence.draft[: int(min(limit, room))]
+    def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
+        """Takes pages for as much of the draft as there is room for, and returns that much."""
+        if not sequence.is_long and self._long_after < math.inf:
+            draft = draft[: int(self._long_after) - len(sequence.tokens)]
         while len(sequence.pages) * PAGE < len(sequence.tokens) + len(draft) and self._can_grow([sequence]):
             sequence.pages.append(self.pool.take())
         return draft[: len(sequence.pages) * PAGE - len(sequence.tokens)]
@@ -192,7 +218,7 @@ class Scheduler:
         return first if first and self._admit(first) else None
 
     def _admit_shorter(self, long: Sequence) -> list[Sequence]:
-        """The others wait their turn: a copy of the long prompt will then find it in the cache."""
+        """Admits the prompts that are much shorter than `long`. A copy of it waits, and then finds it in the cache."""
         limit = long.uncomputed - self._step_tokens
         return [
             sequence
@@ -225,7 +251,7 @@ class Scheduler:
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Never the last token: its logits are needed, and they are not kept."""
+        """The cached pages that the sequence starts with. They never hold its last token, whose logits are needed."""
         pages: list[int] = []
         while len(pages) < (len(sequence.tokens) - 1) // PAGE:
             if (page := self.pool.find(sequence.key(len(pages)))) is None:

@@ -3,7 +3,11 @@
 import gc
 import logging
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast, get_args
+
+import jax
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.sources import open_adapter
@@ -13,12 +17,12 @@ from model.devices import device_memory, own_devices, platform_of
 from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.gpu import GpuKernels
-from model.kernels.interface import Kernels
-from model.kernels.selfcheck import check_kernels
+from model.kernels.interface import KernelName, Kernels
 from model.kernels.tpu import TpuKernels
 from model.kernels.xla import XlaKernels
 from model.weights.placement import place_weights
 from server.engine.decoder_runner import DecoderRunner
+from server.engine.draft_source import open_draft, vocabulary_size
 from server.engine.mapped_weights import Weights, map_weights
 from server.engine.options import Options
 from server.engine.peers import Peers
@@ -38,14 +42,14 @@ def choose_kernels(platform: str, options: Options) -> Kernels:
 
 
 def free_memory(peers: Peers) -> int:
-    """Of the device that has least. The devices of a processor share its memory."""
+    """The free memory of the device that has least. The devices of a processor share its memory."""
     own = own_devices(peers.devices)
     sharers = len(own) if own[0].platform == "cpu" else 1
     return min(peers.gather(min(map(device_memory, own)) // sharers))
 
 
 def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers, memory: int | None = None) -> DecoderRunner:
-    """`memory` is the model's share of each device's, if it has to share."""
+    """Loads and compiles a model. `memory` is its share of each device's, if it has to share."""
     kernels = choose_kernels(platform_of(peers.devices[0]), options)
     memory = free_memory(peers) if memory is None else memory
     if not kernels.is_accelerated and not kernels.packs_floats:
@@ -54,47 +58,95 @@ def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers, memory:
             "widened to float32 where they fit. To build them, install a C++ compiler and reinstall hloserve."
         )
     adapters = [open_adapter(name, source, checkpoint) for name, source in options.lora.items()]
-    runner = _start(checkpoint, make_plan(checkpoint, options, memory, kernels, adapters), options, peers)
-    if not runner:
-        gc.collect()  # A failure's traceback holds the first runner, and the device has no room for two.
-        plain = XlaKernels(is_accelerated=kernels.is_accelerated)
-        runner = _start(checkpoint, make_plan(checkpoint, options, memory, plain, adapters), options, peers)
-    assert runner
-    runner.warm_up()
+    draft = open_draft(options.draft, checkpoint) if options.draft else None
+    choices = vocabulary_size(checkpoint)
+
+    def plan_for(kernels: Kernels) -> Plan:
+        return make_plan(checkpoint, options, memory, kernels, adapters, draft)
+
+    runner = _start_checked(checkpoint, plan_for, kernels, options, peers, choices)
+    if draft:  # It is small, so it runs whole on the first device.
+        runner.draft = _start_checked(
+            draft,
+            lambda kernels: cast(Plan, plan_for(kernels).draft),
+            runner.plan.kernels,
+            options,
+            Peers(peers.devices[:1]),
+            min(choices, vocabulary_size(draft)),
+        )
+        runner.facts = runner.facts._replace(draft=draft.name)
     return runner
 
 
-def _start(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> DecoderRunner | None:
-    """None if tuned kernels fail on any process."""
+def _start_checked(
+    checkpoint: Checkpoint,
+    plan_for: Callable[[Kernels], Plan],
+    kernels: Kernels,
+    options: Options,
+    peers: Peers,
+    choices: int,
+) -> DecoderRunner:
+    """A runner on these kernels. If they fail, it is on those that they fall back to, and at last on plain XLA."""
+    shards: list[Weights] = []
+    while True:
+        plan = plan_for(kernels)
+        _check_plan(plan, peers)
+        shards = shards or _load_weights(checkpoint, plan, options, peers)
+        runner = DecoderRunner(plan, shards, peers, choices)
+        if not (problems := _prepare_programs(runner, peers)):
+            runner.warm_up()
+            return runner
+        fallback = kernels.fallback(problems.keys())
+        if not fallback:
+            fallback, shards = XlaKernels(is_accelerated=kernels.is_accelerated), []
+        reasons = "; ".join(f"the kernel for {kernel} {problem}" for kernel, problem in problems.items())
+        logger.warning("The %s cannot be used: %s. Falling back to %s.", kernels.name, reasons, fallback.name)
+        kernels = fallback
+        del runner
+        gc.collect()  # A failure's traceback holds the runner, and the device has no room for two.
+
+
+def _check_plan(plan: Plan, peers: Peers) -> None:
     if plan.shortfall:
         raise InputError(plan.shortfall)
-    if len(set(peers.gather(zlib.crc32(repr((plan.spec, plan.formats, plan.limits)).encode())))) > 1:
+    checksum = zlib.crc32(repr((plan.spec, plan.formats, plan.limits, plan.cache_dtype)).encode())
+    if len(set(peers.gather(checksum))) > 1:
         raise InputError("the processes were not given the same model and options")
-    kernels, shards = plan.kernels, _load_weights(checkpoint, plan, options, peers)
-    runner = DecoderRunner(plan, shards, peers, choices=checkpoint.tokenizer.size or plan.spec.vocab_size)
+
+
+def _prepare_programs(runner: DecoderRunner, peers: Peers) -> dict[KernelName, str]:
+    """Loads or compiles the runner's programs. Returns what is wrong with each tuned kernel that fails."""
     if runner.load_programs():  # They are saved only once the same kernels have passed the check on this device.
-        return runner
-    if type(kernels) is XlaKernels:
+        return {}
+    problems: dict[KernelName, str] = {}
+    if type(runner.plan.kernels) is XlaKernels:
         runner.compile()
+    else:
+        problems = _compile_and_check(runner, own_devices(peers.devices)[0])
+        for kernel in get_args(KernelName):
+            if any(peers.gather(kernel in problems)):
+                problems.setdefault(kernel, "fails in another process")
+    if not problems:
         runner.save_programs()
-        return runner
-    try:
-        with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
-            device = own_devices(peers.devices)[0]
-            check = pool.submit(check_kernels, kernels, plan.shard, plan.formats, plan.cache_dtype, device)
+    return problems
+
+
+def _compile_and_check(runner: DecoderRunner, device: jax.Device) -> dict[KernelName, str]:
+    from model.kernels.selfcheck import check_kernels  # A start from cached programs does without it.
+
+    plan, refusal = runner.plan, None
+    with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
+        checks = pool.submit(check_kernels, plan.kernels, plan.shard, plan.formats, plan.cache_dtype, device)
+        try:
             runner.compile()
-        problem = None if all(each.passed for each in check.result()) else "disagree with plain XLA on this device"
-    except Exception as error:  # A device that they have not met may refuse them in any way.
-        problem = f"fail on this device ({first_line(error) or type(error).__name__})"
-    if not any(peers.gather(bool(problem))):
-        runner.save_programs()
-        return runner
-    logger.warning("The %s %s, so plain XLA is used.", kernels.name, problem or "fail in another process")
-    return None
+        except Exception as error:  # A device that the kernels have not met may refuse them in any way.
+            refusal = f"may be why a step does not compile ({first_line(error) or type(error).__name__})"
+    problems = {check.kernel: check.problem for check in checks.result() if not check.passed}
+    return dict.fromkeys(get_args(KernelName), refusal) if refusal and not problems else problems
 
 
 def _load_weights(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> list[Weights]:
-    """A shard for each device of this process."""
+    """The weights of each device of this process."""
     kernels, threads = plan.kernels, options.threads or machine.usable_threads()
 
     def place() -> list[Weights]:

@@ -136,6 +136,8 @@ def announce(service: Service) -> None:
         logger.info(
             "Batches of up to %d, a context of %d tokens, %s", limits.max_batch, limits.max_context, facts.memory
         )
+        if facts.draft:
+            logger.info("Its draft model is %s", facts.draft)
     for name, encoder in service.encoders.items():
         plan = encoder.plan
         logger.info("%s: %s on %s, %s", name, plan.format, service.device, plan.kernels.name)

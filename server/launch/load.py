@@ -141,9 +141,10 @@ class _Loader:
         self.memory = whole.memory - whole.total_bytes
 
     def start_tuned(self, checkpoint: Checkpoint, memory: int | None) -> None:
-        """Starts a decoder's engine. Only the first decoder gets the adapters."""
+        """Starts a decoder's engine. Only the first decoder gets the adapters and the draft model."""
         service, options = self.service, self.settings.options
-        runner = start_runner(checkpoint, replace(options, lora={}) if service.engine else options, self.peers, memory)
+        own_options = replace(options, lora={}, draft=None) if service.engine else options
+        runner = start_runner(checkpoint, own_options, self.peers, memory)
         engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, options, self.timeshare)
         if service.engine:
             service.further_engines.append(engine)
@@ -190,10 +191,11 @@ def _with_weights(examined: "VerifiedModule") -> Program:
 def _check_outcome(service: Service, settings: Settings, reasons: str) -> None:
     options = settings.options
     takes_format = service.encoders or (service.models and settings.tuning and settings.tuning.quant)
-    tunes = options.lora or options.tensor_parallel > 1 or ((options.quant or options.dtype) and not takes_format)
+    for_decoder = options.lora or options.draft or options.kv_cache or options.tensor_parallel > 1
+    tunes = for_decoder or ((options.quant or options.dtype) and not takes_format)
     if tunes and (settings.execute_module or not service.engine):
         raise InputError(
-            "--quant, --dtype, --lora and --tensor-parallel are for a decoder on the tuned path; "
+            "--quant, --dtype, --kv-cache, --draft, --lora and --tensor-parallel are for a decoder on the tuned path; "
             f"any other module takes only --quant q8_0 or bf16, without --no-tune. {reasons}".strip()
         )
     if not service.engine and settings.execute_module:

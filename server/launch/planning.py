@@ -16,6 +16,7 @@ from model.devices import device_memory, find_devices, platform_of
 from model.errors import InputError, about
 from model.kernels.encoder import XlaEncoderKernels, encoder_kernels
 from server.encoders.plan import FORMATS, EncoderPlan
+from server.engine.draft_source import open_draft
 from server.engine.options import Options
 from server.engine.plan import PROCESS_BYTES, Plan, describe_rows, make_plan
 from server.engine.startup import choose_kernels
@@ -100,17 +101,18 @@ def plan_server(checkpoints: Sequence[AnyCheckpoint], options: Options, platform
     # Beside a decoder, an encoder stays exact: quantising for faster chat must not move the vectors of an index.
     own_options = replace(options, quant=None, dtype=None) if decoders else options
     kernels = choose_kernels(platform, options)
+    drafts = {each.name: open_draft(options.draft, each, needs_weights=False) for each in decoders[:1] if options.draft}
     plans: dict[str, Plan | EncoderPlan] = {}
     for each in checkpoints:
         if isinstance(each, EncoderCheckpoint):
             plans[each.name] = plan_encoder(each, own_options, platform)
         else:
             with about(each.name) if len(checkpoints) > 1 else nullcontext():
-                plans[each.name] = make_plan(each, options, 0, kernels)
+                plans[each.name] = make_plan(each, options, 0, kernels, draft=drafts.get(each.name))
     spare = memory - PROCESS_BYTES - sum(plan.total_bytes for plan in plans.values())
     for each in decoders:
         share = PROCESS_BYTES + plans[each.name].total_bytes + spare // len(decoders)
-        plans[each.name] = make_plan(each, options, share, kernels)
+        plans[each.name] = make_plan(each, options, share, kernels, draft=drafts.get(each.name))
     return ServerPlan(plans, memory, options.tensor_parallel, kernels.is_accelerated)
 
 

@@ -34,21 +34,32 @@ def transformers_distribution(settings):
 )
 def test_draws_follow_the_distribution_of_transformers(settings):
     expected, sampler, draws = transformers_distribution(settings), Sampler(settings), 6000
-    seen = np.bincount([sampler.choose(LOGITS) for _ in range(draws)], minlength=len(LOGITS)) / draws
+    seen = np.bincount([sampler.choose(LOGITS, position) for position in range(draws)], minlength=len(LOGITS)) / draws
     assert not seen[expected == 0].any()
     assert seen[expected > 0.005].all()
     assert (np.abs(seen - expected) <= 5 * np.sqrt(expected / draws) + 2 / draws).all()
 
 
+def test_a_seed_makes_similar_distributions_agree_almost_as_often_as_any_coupling_can():
+    """Two distributions at total variation distance d agree at most 1 - d of the time, and with shared Gumbel noise at
+    least (1 - d) / (1 + d).
+    """
+    other = LOGITS + np.random.default_rng(1).normal(0, 0.4, len(LOGITS)).astype(np.float32)
+    distance = (torch.tensor(LOGITS).softmax(0) - torch.tensor(other).softmax(0)).abs().sum().item() / 2
+    sampler = Sampler(Sampling(temperature=1, seed=0))
+    agreed = np.mean([sampler.choose(LOGITS, position) == sampler.choose(other, position) for position in range(2000)])
+    assert (1 - distance) / (1 + distance) - 0.02 < agreed < 1 - distance + 0.02
+
+
 @pytest.mark.parametrize("extreme", [{"temperature": 1e-6}, {"temperature": 5e-324}, {"temperature": 1, "top_p": 1e-6}])
 def test_tiny_settings_give_the_best_token(extreme):
-    assert Sampler(Sampling(**extreme)).choose(LOGITS) == LOGITS.argmax()
+    assert Sampler(Sampling(**extreme)).choose(LOGITS, 0) == LOGITS.argmax()
 
 
 def test_a_huge_temperature_never_draws_a_forbidden_token():
     logits = np.array([-np.inf, 1, -np.inf, 2], np.float32)
     sampler = Sampler(Sampling(temperature=1e300, seed=0))
-    assert {sampler.choose(logits) for _ in range(50)} == {1, 3}
+    assert {sampler.choose(logits, position) for position in range(50)} == {1, 3}
 
 
 @pytest.mark.parametrize("count", [1, 40, 512, 513, 5000])
@@ -63,10 +74,12 @@ def test_log_normaliser():
 
 def test_nan_logits_are_an_error_and_not_a_token():
     with pytest.raises(FloatingPointError):
-        Sampler(Sampling()).choose(np.array([1, np.nan], np.float32))
+        Sampler(Sampling()).choose(np.array([1, np.nan], np.float32), 0)
 
 
-@pytest.mark.parametrize("bad", [{"temperature": float("nan")}, {"top_k": 0}, {"top_p": 0}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "bad", [{"temperature": float("nan")}, {"top_k": 0}, {"top_p": 0}, {"seed": -1}, {"seed": 1.5}]
+)
 def test_bad_settings_are_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):
         Sampling(**bad)

@@ -55,12 +55,12 @@ class Scripted:
         self.url = str(http.base_url)
         choose, submit = Sampler.choose, engine.submit
 
-        def choose_as_told(sampler, logits):
+        def choose_as_told(sampler, logits, position):
             if self._script and np.isfinite(logits[self._script[0]]):
                 return self._script.pop(0)
             self.refused += self._script[:1]
             self._script.clear()
-            return choose(sampler, logits)
+            return choose(sampler, logits, position)
 
         def submit_noting_prompts(requests, delivers):
             self.prompts += [self.reference.decode(each.prompt) for each in requests]

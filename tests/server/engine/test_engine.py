@@ -58,7 +58,10 @@ def assert_follows_transformers(engine, saved, tolerance):
     np.testing.assert_allclose([token.logprob for token in tokens], expected, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-4), ({"dtype": "float16"}, 0.02), ({"quant": "q8_0"}, 0.3)])
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({}, 1e-4), ({"dtype": "float16"}, 0.02), ({"quant": "q8_0"}, 0.3), ({"kv_cache": "q8_0"}, 0.15)],
+)
 def test_the_tuned_path_follows_transformers(tiny, options, tolerance):
     with Engine(tiny.folder, **options) as engine:
         assert engine.facts.kernels.startswith(cpu.instruction_sets()[0])
@@ -75,10 +78,26 @@ def test_without_the_kernels_plain_xla_serves_and_says_so(tiny, monkeypatch, cap
 
 def test_kernels_that_fail_the_self_check_are_not_used(tiny, monkeypatch, caplog):
     monkeypatch.setenv("HLOSERVE_CACHE", "")
+    monkeypatch.setattr(cpu.CpuKernels, "fallback", lambda *_: None)
     right = cpu._CpuLinear.accumulate
     monkeypatch.setattr(cpu._CpuLinear, "accumulate", lambda self, x, *rest: right(self, x * 1.2, *rest))
     with Engine(tiny.folder) as engine:
-        assert "disagree" in caplog.text
+        assert "the kernel for products differs from plain XLA" in caplog.text
+        assert engine.facts.kernels == "plain XLA"
+        assert_follows_transformers(engine, tiny, 1e-4)
+
+
+def test_an_instruction_set_that_fails_gives_way_to_the_next(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("HLOSERVE_CACHE", "")
+    first, second = cpu.instruction_sets()[:2]
+    right = cpu._CpuLinear.accumulate
+
+    def wrong_in_the_first(self, x, *rest):
+        return right(self, x * 1.2 if self.kernels.instruction_set == first else x, *rest)
+
+    monkeypatch.setattr(cpu._CpuLinear, "accumulate", wrong_in_the_first)
+    with Engine(tiny.folder) as engine:
+        assert f"Falling back to {second} kernels" in caplog.text
         assert_follows_transformers(engine, tiny, 1e-4)
 
 

@@ -115,3 +115,24 @@ def test_only_a_cache_whose_size_is_given_takes_its_memory_at_start(tmp_path):
             return psutil.Process().memory_info().rss - before
 
     assert growth() < cache / 2 < growth(max_context=512)
+
+
+def test_a_q8_0_cache_takes_its_formats_bits_and_needs_the_cpu_kernels(plan):
+    made = plan(LLAMA2_7B, 24 * GB, max_batch=8, max_context=1024, kv_cache="q8_0")
+    assert made.cache_bytes == 8 * 1024 * BYTES_PER_TOKEN * 8.5 / 16
+    with pytest.raises(InputError, match="q8_0 KV cache needs the CPU kernels, and this runs on plain XLA"):
+        plan(LLAMA2_7B, 24 * GB, kernels=XlaKernels(), kv_cache="q8_0")
+
+
+def test_a_draft_models_weights_and_cache_come_out_of_the_same_memory(tmp_path):
+    checkpoints = []
+    for layers in (32, 8):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA2_7B | {"num_hidden_layers": layers}))
+        checkpoints.append(open_checkpoint(tmp_path, needs_weights=False))
+    model, draft = checkpoints
+    alone, small = (make_plan(each, Options(quant="q4_0"), 24 * GB, TUNED) for each in checkpoints)
+    both = make_plan(model, Options(quant="q4_0"), 24 * GB, TUNED, draft=draft)
+    assert both.weight_bytes == alone.weight_bytes + small.weight_bytes
+    assert both.cache_bytes == both.pages * 16 * BYTES_PER_TOKEN * (32 + 8) / 32 <= 6 * GB
+    assert both.pages == pytest.approx(alone.pages * 32 / (32 + 8), abs=1)
+    assert sum(size for _, size, _ in both.rows()) == both.total_bytes

@@ -17,7 +17,11 @@ Rule = Callable[["Builder", Node], Value | Sequence[Value] | None]
 
 
 class Builder:
-    """Offers each new node to `rule`, those that the rule adds too. With `merge`, a repeat is not added again."""
+    """Builds a graph, one node at a time.
+
+    Each new node is first offered to `rule`, as are those that the rule itself adds. With `merge`, a node that repeats
+    an earlier one is not added again.
+    """
 
     def __init__(self, module: Module, rule: Rule | None = None, *, merge: bool = False) -> None:
         self.module, self.context = module, module.parsed.context
@@ -41,6 +45,7 @@ class Builder:
         regions: Sequence[Graph] = (),
         captures: int = 0,
     ) -> list[Value]:
+        """Adds an operation, and returns its results, or those that the rule has put in their place."""
         origin = self.origin
         node = Node(kind, kind.partition(".")[2], attributes or {}, list(operands), origin, tuple(regions), captures)
         node.results = [Value(*self._resolve(type), node, index) for index, type in enumerate(types)]
@@ -64,7 +69,7 @@ class Builder:
         types: Iterable[AnyType] | None = None,
         regions: Sequence[Graph] | None = None,
     ) -> list[Value]:
-        """The same operation on other operands, at the current origin."""
+        """Adds the same operation on other operands, at the current origin."""
         types, regions = node.results if types is None else types, node.regions if regions is None else regions
         return self.add(node.kind, operands, types, node.attributes, regions, node.captures)
 
@@ -76,7 +81,7 @@ class Builder:
     def splice_nodes(
         self, nodes: Iterable[Node], values: dict[Value, Value], calls: tuple[int, ...] = ()
     ) -> dict[Value, Value]:
-        """Adds the copy of each result to `values`. A node whose results are there already is left out."""
+        """Copies nodes in, and records each result's copy in `values`. A node that is there already is left out."""
         for node in nodes:
             if not node.results or node.result not in values:
                 self.origin = node.origin._replace(calls=node.origin.calls + calls) if calls else node.origin
@@ -84,7 +89,7 @@ class Builder:
         return values
 
     def finish(self, results: Sequence[Value], line: int = 0, *, keep_effects: bool = True) -> Graph:
-        """Leaves out the nodes that no result needs."""
+        """The graph with these results. Nodes that neither a result nor a side effect needs are left out."""
         effects = [node for node in self._nodes if keep_effects and node.has_effect]
         live = {*effects, *ancestors([*results, *(operand for node in effects for operand in node.operands)])}
         return Graph(self.arguments, [node for node in self._nodes if node in live], list(results), self.module, line)
@@ -101,7 +106,7 @@ class Builder:
         return self.add(f"stablehlo.{name}", operands, [type], converted)[0]
 
     def constant(self, array: np.ndarray, shape: tuple[int, ...] | None = None) -> Value:
-        """With a `shape`, one value in every place."""
+        """A constant with the array's values. With a `shape`, the array's one value fills that shape."""
         type, ir_type = self._resolve(TensorType(array.shape if shape is None else shape, array.dtype))
         text = f'dense<"0x{array.tobytes().hex()}">' if array.size else "dense<>"
         value = ir.Attribute.parse(f"{text} : {ir_type}", self.context)
@@ -137,16 +142,19 @@ class Builder:
         return values[0] if len(values) == 1 else self.op("concatenate", values, type, dimension=axis)
 
     def _resolve(self, type: AnyType) -> tuple[TensorType, ir.Type]:
+        """A type in both our form and MLIR's."""
         if isinstance(type, Value):
             return type.type, type.ir_type
         if type not in self._types:
-            is_ours = isinstance(type, TensorType)
-            self._types[type] = (type, type.to_ir(self.context)) if is_ours else (TensorType.or_opaque(type), type)  # type: ignore[union-attr,arg-type,assignment]
+            if isinstance(type, TensorType):
+                self._types[type] = type, type.to_ir(self.context)
+            else:
+                self._types[type] = TensorType.or_opaque(type), type
         return self._types[type]
 
 
 def rewrite(graph: Graph, rule: Rule | None, *, merge: bool = False, in_regions: bool = True) -> Graph:
-    """Applies `rule` to every node, operands first."""
+    """A new graph, in which `rule` has been applied to every node, operands first."""
     done: dict[Graph, Graph] = {}
 
     def visit(graph: Graph) -> Graph:
@@ -165,5 +173,5 @@ def rewrite(graph: Graph, rule: Rule | None, *, merge: bool = False, in_regions:
 
 
 def without_effects(graph: Graph) -> Graph:
-    """Only what its results need: no assertions, checks or prints."""
+    """The graph with only what its results need: no assertions, checks or prints."""
     return replace(graph, nodes=ancestors(graph.results))

@@ -20,7 +20,7 @@ COLLECTIVES = frozenset(
 
 
 class Collectives:
-    """Devices that end up with the same tensor get the same value."""
+    """Rewrites collectives as arithmetic and slices. Devices that end up with the same tensor get the same value."""
 
     def __init__(self, builder: Builder, devices: int, replicas: int) -> None:
         self._builder, self._devices, self._replicas = builder, devices, replicas
@@ -29,9 +29,11 @@ class Collectives:
         self._reduced = cache(self._reduce)
 
     def apply(self, node: Node, operands: list[Shares]) -> list[Shares]:
+        """Each of the node's results on every device, from each of its operands on every device."""
         devices = range(self._devices)
         if node.name in ("partition_id", "replica_id"):
-            ids = [divmod(device, self._partitions)[node.name == "partition_id"] for device in devices]
+            is_partition = node.name == "partition_id"
+            ids = [device % self._partitions if is_partition else device // self._partitions for device in devices]
             constants = {each: self._builder.constant(np.array(each, np.uint32)) for each in set(ids)}
             return [[constants[each] for each in ids]]
         if node.name == "collective_permute":
@@ -80,7 +82,7 @@ class Collectives:
         return reduce(combine, members)
 
     def _groups(self, node: Node) -> dict[int, list[int]]:
-        """Each device's."""
+        """For each device, the devices that it takes part in this collective with."""
         attribute = node.attributes["replica_groups"]
         if isinstance(attribute, ir.DenseIntElementsAttr):
             rows = np.asarray(attribute).tolist() if len(attribute) else [list(range(self._replicas))]

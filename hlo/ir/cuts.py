@@ -46,6 +46,8 @@ class Cut(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """A cut of a value, as a value of its own."""
+
     cut: Cut
     value: Value
     reader: Node  # The operation that takes it from the whole.
@@ -76,6 +78,7 @@ def written_index(node: Node, axis: int) -> int | None:
 
 
 def _known(value: Value) -> int | None:
+    """The integer that every element of a constant holds, or None for any other value."""
     node = behind(value, WHOLE_VIEWS).node
     return _only(constant_array(node)) if node and node.name == "constant" else None
 
@@ -85,7 +88,7 @@ def _only(array: np.ndarray) -> int | None:
 
 
 class Cutter:
-    """Adds the operations that compute cuts to a builder."""
+    """Computes cuts of values in a builder, moving each back through as many operations as it can."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -94,7 +97,7 @@ class Cutter:
         self.axes: dict[Value, set[int]] = defaultdict(set)  # Those along which each value has been cut.
 
     def take(self, value: Value, cut: Cut) -> Value:
-        """The slices that remain are given the builder's current origin."""
+        """The cut of a value. Any slices that remain are given the builder's current origin."""
         pending = [value]  # A chain of writes is as long as the model is deep, so it is not followed by recursion.
         while (node := pending[-1].node) and node.name in WRITES and (node.operands[0], cut) not in self._done:
             if cut.size * cut.groups > 1 or written_index(node, cut.axis) is None:
@@ -107,6 +110,7 @@ class Cutter:
         return self._done[value, cut]
 
     def _slice(self, value: Value, cut: Cut) -> Value:
+        """Takes the cut with a plain slice, where it cannot be moved further back."""
         builder, (axis, start, size, groups) = self._builder, cut
         runs = (*value.shape[:axis], groups, value.shape[axis] // groups, *value.shape[axis + 1 :])
         origin = builder.origin
@@ -133,6 +137,7 @@ class Cutter:
         return result
 
     def _through(self, node: Node, cut: Cut) -> Value | None:
+        """The cut of a node's result, computed from cuts of its operands. None if that is not possible."""
         if len(node.results) > 1 or not node.operands:
             return None
         x, *others = node.operands
@@ -154,9 +159,9 @@ class Cutter:
         if node.name in ("dot_general", "dot"):
             free = dot_axes(node)[1].free
             index = cut.axis - len(node.result.shape) + len(free)
-            return (
-                self._copy(node, cut, [x, self.take(others[0], cut._replace(axis=free[index]))]) if index >= 0 else None
-            )
+            if index < 0:  # Only an axis that comes from the right operand, the weight, is followed.
+                return None
+            return self._copy(node, cut, [x, self.take(others[0], cut._replace(axis=free[index]))])
         if node.name == "concatenate":
             return self._of_concatenation(node, cut)
         if node.name in WRITES:
@@ -185,14 +190,17 @@ class Cutter:
     def _of_concatenation(self, node: Node, cut: Cut) -> Value | None:
         if cut.axis != node.number("dimension"):
             return self._copy(node, cut, [self.take(each, cut) for each in node.operands])
+        if cut.groups > 1:
+            return None
         start = cut.start
-        for each in node.operands if cut.groups == 1 else ():
+        for each in node.operands:
             if 0 <= start <= each.shape[cut.axis] - cut.size:
                 return each if cut.size == each.shape[cut.axis] else self.take(each, cut._replace(start=start))
             start -= each.shape[cut.axis]
         return None
 
     def _of_write(self, node: Node, cut: Cut) -> Value | None:
+        """One index of a tensor after a write: the old tensor's, with the write applied only if it lands there."""
         index = written_index(node, cut.axis)
         if index is None or cut.size * cut.groups > 1:
             return None

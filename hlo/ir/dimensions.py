@@ -11,7 +11,7 @@ from hlo.ir.graph import Node
 
 
 class DotAxes(NamedTuple):
-    """Of one operand of a product. The result has the batch axes, then the left's free ones, then the right's."""
+    """The axes of one operand of a product. The result has the batch axes, the left's free ones, and the right's."""
 
     batch: list[int]
     contracted: list[int]
@@ -56,6 +56,7 @@ def terms_per_sum(name: str, attributes: Mapping[str, ir.Attribute], left: Seque
 
 
 def fan_in(node: Node) -> int:
+    """How many terms are summed for one element of a product's result."""
     return terms_per_sum(node.name, node.attributes, node.operands[0].shape, node.operands[1].shape)
 
 
@@ -67,12 +68,9 @@ def index_limits(node: Node, operand: int) -> list[int]:
         return [shape[axis] - node.numbers("slice_sizes")[axis] + 1 for axis in axes]
     if node.name == "scatter" and operand == len(node.results):
         numbers = _read("ScatterDimensionNumbers", node.attributes["scatter_dimension_numbers"])
-        windowed = [
-            x for x in range(len(shape)) if x not in (*numbers.inserted_window_dims, *numbers.input_batching_dims)
-        ]
-        window = dict(
-            zip(windowed, (node.operands[operand + 1].shape[x] for x in numbers.update_window_dims), strict=True)
-        )
+        dropped, updates = (*numbers.inserted_window_dims, *numbers.input_batching_dims), node.operands[operand + 1]
+        window_axes = [axis for axis in range(len(shape)) if axis not in dropped]
+        window = dict(zip(window_axes, (updates.shape[axis] for axis in numbers.update_window_dims), strict=True))
         return [shape[axis] - window.get(axis, 1) + 1 for axis in numbers.scattered_dims_to_operand_dims]
     if node.name == "torch_index_select" and operand == 1:
         return [shape[node.number("dim")]]
@@ -100,10 +98,11 @@ def scatter_component(node: Node, axis: int) -> tuple[int, int] | None:
     """If a scatter writes single indices of this axis: the axis of its index vectors, and the place in them."""
     numbers = _read("ScatterDimensionNumbers", node.attributes["scatter_dimension_numbers"])
     axes = list(numbers.scattered_dims_to_operand_dims)
-    is_single = (
-        axis in axes and len(node.results) == 1 and index_limits(node, 1)[axes.index(axis)] == node.result.shape[axis]
-    )
-    return (numbers.index_vector_dim, axes.index(axis)) if is_single else None
+    if axis not in axes or len(node.results) != 1:
+        return None
+    component = axes.index(axis)
+    is_single = index_limits(node, 1)[component] == node.result.shape[axis]
+    return (numbers.index_vector_dim, component) if is_single else None
 
 
 def _read(name: str, attribute: ir.Attribute) -> Any:

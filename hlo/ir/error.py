@@ -30,11 +30,12 @@ def relative_error(
 
 
 def largest_error(actual: Mapping[str, ArrayLike], expected: Mapping[str, ArrayLike]) -> float:
-    """Among tensors of the same name."""
+    """The largest relative error between tensors of the same name."""
     return max((relative_error(actual[name], array) for name, array in expected.items()), default=0.0)
 
 
 def _worst_row(actual: np.ndarray, expected: np.ndarray, average: bool, atol: float) -> float:
+    """The largest relative error of any row. Long rows are taken in chunks, to bound the memory."""
     squares, count, ordinary, masked = np.zeros((4, len(expected)))
     for start in range(0, expected.shape[1], _CHUNK):
         ours, theirs = actual[:, start : start + _CHUNK], expected[:, start : start + _CHUNK]

@@ -30,7 +30,7 @@ _SYMBOLS = frozenset({"callee", "decomposition", "composite_attributes"})
 
 
 def from_mlir(module: Module) -> Graph:
-    """The graph takes and returns tensors only: those of a tuple one by one, and no tokens."""
+    """The entry function as a graph. It takes and returns only tensors: those of a tuple one by one, and no tokens."""
     entry = module.entry()
     builder, line = Builder(module), line_of(entry.location)
     builder.origin = Origin(line)
@@ -110,7 +110,10 @@ def _called(op: ir.Operation) -> list[str]:
 
 
 def _captured(op: ir.Operation) -> dict[ir.Value, None]:
-    """The outer values that its regions use. Constants are copied in instead, as XLA needs of a reduction's."""
+    """The outer values that an operation's regions use, as an ordered set.
+
+    Scalar constants are copied into the region instead, as XLA requires in a reduction.
+    """
     inner: set[ir.Value] = set()
     outer: dict[ir.Value, None] = {}
 
@@ -132,6 +135,7 @@ def _is_small_constant(value: ir.Value) -> bool:
 
 
 def _attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
+    """The attributes that affect what an operation computes, less any that have their default value."""
     needs_hints = op.name == "mhlo.bitcast" or _READS_HINTS.fullmatch(call_target(op) or "")
 
     def is_kept(name: str) -> bool:
@@ -143,7 +147,7 @@ def _attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
 
 
 def _complex_constant(builder: Builder, op: ir.Operation) -> Value:
-    """As its real and imaginary parts, because MLIR's bindings fail on any look at the attribute."""
+    """Builds a complex constant from its real and imaginary parts, since MLIR's bindings cannot read its attribute."""
     type = ir.RankedTensorType(op.results[0].type)
     part = ir.ComplexType(type.element_type).element_type
     if not (found := re.search(r"dense<([^>]*)>", printed(op))):
@@ -162,6 +166,7 @@ def _complex_constant(builder: Builder, op: ir.Operation) -> Value:
 
 
 def _assemble(builder: Builder, type: ir.Type, leaves: Iterator[Value]) -> Value:
+    """A value of this type, which may be a tuple or a token, built from the next tensors in `leaves`."""
     if isinstance(type, ir.TupleType):
         parts = [_assemble(builder, type.get_type(index), leaves) for index in range(type.num_types)]
         return builder.op("tuple", parts, type)
@@ -169,6 +174,7 @@ def _assemble(builder: Builder, type: ir.Type, leaves: Iterator[Value]) -> Value
 
 
 def _take_apart(builder: Builder, value: Value) -> Iterator[Value]:
+    """The tensors in a value, which may be a tuple or a token."""
     if isinstance(value.ir_type, ir.TupleType):
         for index in range(value.ir_type.num_types):
             attributes = {"index": ir.Attribute.parse(f"{index} : i32", builder.context)}

@@ -27,9 +27,16 @@ class Origin(NamedTuple):
     calls: tuple[int, ...] = ()  # The lines of the calls that were inlined around it, innermost first.
     device: int | None = None  # Whose share it computes, in a sharded module.
 
+    @property
+    def site(self) -> tuple[int, tuple[int, ...]]:
+        """The origin without its device. All devices' copies of one operation have the same site."""
+        return self.line, self.calls
+
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """A result of a node, or an argument of a graph."""
+
     type: TensorType  # OPAQUE for a tuple, a token or an index.
     ir_type: ir.Type
     # None for an argument. Printing it would print every path to the value.
@@ -69,15 +76,23 @@ class Node:
         return self.results[0]
 
     @property
+    def operand_orders(self) -> list[list[Value]]:
+        """The orders of its operands that give the same result."""
+        return [self.operands, self.operands[::-1]] if self.name in COMMUTATIVE else [self.operands]
+
+    @property
     def form(self) -> Hashable:
-        """All that defines it but its operands. MLIR keeps one copy of each attribute, so comparing them is exact."""
+        """A key for the operation without its operands: its kind, attributes, result types and regions.
+
+        MLIR keeps one copy of each attribute, so comparing them is exact.
+        """
         if self._form is None:
             types = tuple(result.ir_type for result in self.results)
             self._form = self.kind, frozenset(self.attributes.items()), types, tuple(each.form for each in self.regions)
         return self._form
 
     def key(self, operands: Iterable[int]) -> Hashable:
-        """Equal for two nodes that compute the same thing, given numbers that stand for their operands."""
+        """A key that is equal for two nodes that compute the same, given numbers that stand for their operands."""
         if self.is_elided:
             return id(self)
         return self.form, tuple(sorted(operands) if self.name in COMMUTATIVE else operands)
@@ -101,6 +116,7 @@ class Node:
         return is_declared or self.name in _EFFECTS or any(region.has_effect for region in self.regions)
 
     def number(self, key: str) -> int:
+        """An integer attribute."""
         return ir.IntegerAttr(self.attributes[key]).value
 
     def numbers(self, key: str) -> tuple[int, ...]:
@@ -113,6 +129,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A function, or a region of an operation."""
+
     arguments: list[Value]
     nodes: list[Node]  # Each after those that it uses.
     results: list[Value]
@@ -125,7 +143,7 @@ class Graph:
 
     @cached_property
     def form(self) -> Hashable:
-        """Equal for two graphs that are the same operation for operation."""
+        """A key that is equal for two graphs that are the same operation for operation."""
         numbers = {argument: index for index, argument in enumerate(self.arguments)}
         steps = []
         for node in self.nodes:
@@ -140,6 +158,7 @@ class Graph:
 
     @cached_property
     def users(self) -> Mapping[Value, Sequence[Node]]:
+        """The nodes that take each value as an operand. An unused value has no entry."""
         users = defaultdict(list)
         for node in self.nodes:
             for operand in dict.fromkeys(node.operands):
@@ -147,7 +166,7 @@ class Graph:
         return users
 
     def float_types(self) -> set[np.dtype]:
-        """Those of 16 bits and more among its values."""
+        """The float types of 16 bits and more that its values have."""
         values = (*self.arguments, *(result for node in self.walk() for result in node.results))
         return {each.type.dtype for each in values if each.type.dtype.itemsize > 1 and each.type.is_float}
 
@@ -177,7 +196,7 @@ def ancestors(values: Iterable[Value], stop: Iterable[Value] = ()) -> list[Node]
 
 
 def constant_values(graph: Graph) -> set[Value]:
-    """Those that depend on no argument."""
+    """The values that depend on no argument."""
     constants: set[Value] = set()
     for node in graph.nodes:
         if constants.issuperset(node.operands) and not (node.has_effect or node.is_elided or node.name.endswith("_id")):

@@ -19,14 +19,17 @@ Observer = Callable[[Node, Sequence[jax.Array], Sequence[jax.Array]], Sequence[A
 
 
 class Interpreter:
-    """Loops and branches are followed here, not in XLA, so that one that never ends can be stopped."""
+    """Runs each node as a compiled slice of its own, and shows it to `observe`.
+
+    Loops and branches are followed here, not in XLA, so that one that never ends can be stopped.
+    """
 
     def __init__(self, observe: Observer | None = None) -> None:
         self._observe, self._loop_steps = observe, 0
         self._slices: dict[Hashable, Slice] = {}
 
     def run(self, outputs: Sequence[Value], load: Callable[[Value], Array]) -> list[np.ndarray]:
-        """An argument is loaded when it is first needed, and dropped after its last use."""
+        """Computes `outputs`. An argument is loaded when it is first needed, and dropped after its last use."""
         return list(map(np.asarray, self._run(schedule(outputs), outputs, load)))
 
     def _run(self, nodes: list[Node], outputs: Sequence[Value], load: Callable[[Value], Array]) -> list[jax.Array]:
@@ -78,7 +81,7 @@ class Interpreter:
 
 
 def depths(nodes: Sequence[Node]) -> dict[Node, int]:
-    """The length of the longest path to each."""
+    """The length of the longest path to each node."""
     found: dict[Node, int] = {}
     for node in nodes:
         found[node] = 1 + max((found.get(each.node, 0) for each in node.operands if each.node), default=0)
@@ -97,11 +100,12 @@ def schedule(outputs: Sequence[Value]) -> list[Node]:
 
 
 def _is_deferred(node: Node) -> bool:
-    """A tuple or a token is no array, so what makes one runs together with what uses it."""
+    """Whether the node makes a tuple or a token. That is no array, so the node runs together with its user."""
     return not node.results or any(result.type is OPAQUE for result in node.results)
 
 
 def _inputs(node: Node) -> list[Value]:
+    """The arrays that a node's slice takes: its operands, or for a deferred operand that one's inputs."""
     inputs = []
     for operand in node.operands:
         is_shape = node.name == "rng" and operand.node and operand.node.name == "constant"  # XLA needs it compiled in.

@@ -36,7 +36,7 @@ class Module:
         return [name for name, op in self.functions().items() if _is_public(op) or name == "main"]
 
     def entry(self) -> ir.Operation:
-        """`main`, or else the only public function."""
+        """The function to run: the chosen one, `main`, or else the only public function."""
         public = self.public()
         if not self.chosen and "main" not in public and len(public) != 1:
             raise InputError(f"the module has no function named main, and {len(public)} public functions")
@@ -48,9 +48,8 @@ class Module:
     def excerpt(self, line: int) -> str:
         """A line as a report shows it."""
         text = _CLUTTER.sub("", self.quote(line)[: 20 * _EXCERPT])
-        return "".join(each if each.isprintable() else " " for each in text[:_EXCERPT]) + " ..." * (
-            len(text) > _EXCERPT
-        )
+        shown = "".join(each if each.isprintable() else " " for each in text[:_EXCERPT])
+        return f"{shown} ..." if len(text) > _EXCERPT else shown
 
     def in_context(self, context: ir.Context) -> "Module":
         """A copy in another MLIR context. Only modules in one context can have their operations compared."""

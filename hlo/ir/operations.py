@@ -1,4 +1,4 @@
-"""Ways to look at MLIR's operations."""
+"""Helpers for reading MLIR's own operations, before they become a graph."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def line_of(location: ir.Location) -> int:
 
 
 def call_target(op: ir.Operation) -> str | None:
-    """For a custom call."""
+    """What a custom call calls, or None for any other operation."""
     return _name(op, "call_target_name") if op.name.endswith("hlo.custom_call") else None
 
 
@@ -38,7 +38,7 @@ def callee(op: ir.Operation) -> str | None:
 
 
 def is_complex_constant(op: ir.Operation) -> bool:
-    """MLIR's bindings fail on any look at the value of one."""
+    """Whether it is a constant of complex numbers, whose value MLIR's bindings fail to read."""
     is_constant = op.name.endswith(".constant") and len(op.results) == 1
     return is_constant and isinstance(getattr(op.results[0].type, "element_type", None), ir.ComplexType)
 

@@ -13,14 +13,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from hlo.ir.builder import Builder
-from hlo.ir.graph import COMMUTATIVE, Node, Value
+from hlo.ir.graph import Node, Value
 
 Bindings = dict[str, Value]
 Replacement = Callable[..., Value | Sequence[Value] | None]
 
 
 class Op:
-    """The result of an operation with one of these names. Operands beyond those given may be anything."""
+    """Matches the result of an operation with one of these names. Operands beyond those given may be anything."""
 
     def __init__(self, names: str | Iterable[str], *operands: "Pattern", bind: str | None = None) -> None:
         self.names = frozenset([names] if isinstance(names, str) else names)
@@ -28,7 +28,7 @@ class Op:
 
 
 class Through:
-    """`inner`, behind any number of operations with these names."""
+    """Matches `inner` behind any number of operations with these names."""
 
     def __init__(self, names: Iterable[str], inner: "Pattern") -> None:
         self.names, self.inner = frozenset(names), inner
@@ -38,7 +38,7 @@ Pattern = Op | Through | str
 
 
 def match(pattern: Pattern, value: Value, bound: Bindings | None = None) -> Bindings | None:
-    """The values that the pattern names. A name that stands twice must be the same value."""
+    """The values that the pattern names, or None if it does not match. A name that stands twice must be one value."""
     bound = bound or {}
     if isinstance(pattern, str):
         return {**bound, pattern: value} if bound.get(pattern, value) is value else None
@@ -58,7 +58,7 @@ def behind(value: Value, names: frozenset[str]) -> Value:
 def _match_node(pattern: Op, node: Node, bound: Bindings) -> Bindings | None:
     if node.name not in pattern.names or len(node.operands) < len(pattern.operands):
         return None
-    for operands in (node.operands, node.operands[::-1]) if node.name in COMMUTATIVE else (node.operands,):
+    for operands in node.operand_orders:
         found: Bindings | None = bound
         for inner, operand in zip(pattern.operands, operands, strict=False):
             found = None if found is None else match(inner, operand, found)

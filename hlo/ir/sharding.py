@@ -20,18 +20,22 @@ _AXIS = re.compile(r"""['"]([\w.$-]+)['"](?:(?::|, sub_axis_info = )\((\d+)\)(\d
 
 
 class Tiling(NamedTuple):
+    """How one tensor is divided among the devices."""
+
     counts: tuple[int, ...]  # Of tiles, along each axis of the tensor.
-    tiles: list[tuple[int, ...]]  # Each device's.
+    tiles: list[tuple[int, ...]]  # For each device, the index of its tile.
     groups: list[tuple[int, ...]]  # Equal for the devices that hold tiles of one tensor.
 
     @classmethod
     def in_order(cls, counts: tuple[int, ...], devices: int) -> "Tiling":
-        """Row-major, with neighbouring devices holding copies."""
+        """The tiling in row-major order. If there are more devices than tiles, neighbours hold copies."""
         tiles = list(np.ndindex(counts))
         return cls(counts, [tiles[device * len(tiles) // devices] for device in range(devices)], [()] * devices)
 
 
 class Mesh(NamedTuple):
+    """Devices arranged along named axes."""
+
     axes: dict[str, int]
     device_ids: list[int]
 
@@ -58,7 +62,7 @@ class Mesh(NamedTuple):
 
 
 def device_order(text: str) -> list[int]:
-    """From a list, or from XLA's short form for one: [2,4]T(1,0) is 0 to 7 in that shape, transposed."""
+    """Device ids from a list, or from XLA's short form: [2,4]T(1,0) is 0 to 7 in that shape, transposed."""
     if not (short := re.match(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text)):
         return _integers(text)
     shape = _integers(short[1])
@@ -68,7 +72,7 @@ def device_order(text: str) -> list[int]:
 
 
 def meshes(module: Module) -> dict[str, Mesh]:
-    """By symbol. HLO keeps them as text among the module's attributes."""
+    """The module's meshes by their symbols. HLO keeps them as text among the module's attributes."""
     operations = (each.operation for each in module.parsed.body.operations)
     texts = {symbol(op): str(op.attributes["mesh"]) for op in operations if op.name == "sdy.mesh"}
     if "mhlo.frontend_attributes" in (attributes := module.parsed.operation.attributes):
@@ -83,7 +87,7 @@ def frontend_attribute(attributes: ir.Attribute, key: str) -> str:
 
 
 def declared(module: Module, key: str) -> int:
-    """`num_partitions` or `num_replicas`."""
+    """The module's `num_partitions` or `num_replicas`, which is 1 if it declares none."""
     attributes = module.parsed.operation.attributes
     count = f"mhlo.{key}" in attributes and attributes[f"mhlo.{key}"]
     return max(1, count.value) if isinstance(count, ir.IntegerAttr) else 1
@@ -103,7 +107,7 @@ def device_count(graph: Graph) -> int:
 
 
 def shardy_tilings(text: str, manual: Collection[str], known: Mapping[str, Mesh], devices: int) -> list[Tiling]:
-    """One for each sharding in the text. Only the manual axes divide a tensor."""
+    """The tiling for each of Shardy's shardings in the text. Only the `manual` axes divide a tensor."""
     tilings = []
     for name, dimensions in _SHARDY.findall(text):
         mesh = known.get(name) or Mesh.parse(name)
@@ -115,21 +119,23 @@ def shardy_tilings(text: str, manual: Collection[str], known: Mapping[str, Mesh]
             [axis for axis in re.findall(r'"([^"]*)"', each) if axis in manual]
             for each in re.findall(r"\{([^}]*)\}", dimensions)
         ]
-        sizes = [[mesh.axes[axis] for axis in axes] for axes in dividing]
-        tiles = [
-            tuple(
-                int(np.ravel_multi_index([own[axis] for axis in axes], size)) if axes else 0
-                for axes, size in zip(dividing, sizes, strict=True)
-            )
-            for own in coordinates
-        ]
+        counts = tuple(math.prod(mesh.axes[axis] for axis in axes) for axes in dividing)
+        tiles = [tuple(_tile_index(mesh, own, axes) for axes in dividing) for own in coordinates]
         groups = [tuple(index for axis, index in own.items() if axis not in manual) for own in coordinates]
-        tilings.append(Tiling(tuple(map(math.prod, sizes)), tiles, groups))
+        tilings.append(Tiling(counts, tiles, groups))
     return tilings
 
 
+def _tile_index(mesh: Mesh, coordinates: Mapping[str, int], axes: list[str]) -> int:
+    """Which tile a device holds of a dimension that these axes of the mesh divide, the first being the major one."""
+    index = 0
+    for axis in axes:
+        index = index * mesh.axes[axis] + coordinates[axis]
+    return index
+
+
 def xla_tiling(text: str, rank: int, devices: int) -> Tiling:
-    """From an HloSharding, such as {devices=[2,1,2]<=[4] last_tile_dim_replicate}."""
+    """The tiling for an HloSharding, such as {devices=[2,1,2]<=[4] last_tile_dim_replicate}."""
     if not (found := _TILES.search(text)):
         return Tiling.in_order((1,) * rank, devices)
     shape, ids = _integers(found[1]), device_order(found[2])

@@ -46,7 +46,7 @@ def _compile(text: str, is_small: bool) -> tuple[xla_client.LoadedExecutable, in
 
 
 def evaluate(values: Sequence[Value]) -> list[np.ndarray]:
-    """Values that depend on no argument."""
+    """Computes values that depend on no argument."""
     return Slice([], values)([]) if values else []
 
 
@@ -62,6 +62,7 @@ def constant_array(node: Node) -> np.ndarray:
 
 
 def check_memory(needed: int) -> None:
+    """Raises InputError if this many bytes are more than three quarters of the machine's memory."""
     if needed > 1 << 26 and needed > (limit := usable_memory() * 3 // 4):
         raise InputError(
             f"one part of the module needs {decimal(needed)} of memory, and {decimal(limit)} can be used here; "

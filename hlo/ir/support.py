@@ -23,7 +23,7 @@ _BUILT_IN = {
 
 
 def first_unsupported(graph: Graph, platform: str) -> str | None:
-    """What is wrong with it, on which line, and the cure. For a graph whose calls are inlined."""
+    """Why an inlined graph cannot run on this platform, with the line and the cure, or None if it can."""
     for node in graph.walk():
         if problem := _problem(node, graph, platform):
             return f"line {node.line}: {problem}"

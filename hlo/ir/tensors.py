@@ -51,7 +51,7 @@ class TensorType(NamedTuple):
 
     @property
     def size(self) -> int:
-        """A dynamic dimension counts as 1."""
+        """The number of elements, with a dynamic dimension counted as 1."""
         return abs(math.prod(self.shape))
 
     @property
@@ -73,12 +73,13 @@ class TensorType(NamedTuple):
 
     @property
     def plain_dtype(self) -> np.dtype:
-        """One of NumPy's own that holds every value, for files and protocols that know no others."""
+        """A type of NumPy's own that holds every value, for files and protocols that know no others."""
         if self.dtype.isbuiltin != 2:  # Which marks a type that another library added.
             return self.dtype
         return np.dtype(np.float32 if self.is_float else np.uint8 if self.dtype.name[0] == "u" else np.int8)
 
     def admits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape fits, given that a dynamic dimension takes any size."""
         sizes = zip(self.shape, shape, strict=False)
         return len(shape) == len(self.shape) and all(own in (ANY, size) for own, size in sizes)
 

@@ -10,7 +10,7 @@ _RETURNS = {"sdy": "sdy.return", "mhlo": "mhlo.return"}
 
 
 def to_mlir(graph: Graph) -> ir.Module:
-    """Each operation's location is its line in the user's file."""
+    """The graph as an MLIR module, in which each operation's location is its line in the user's file."""
     return write_module(graph.context, graph.arguments, graph.nodes, graph.results)
 
 
@@ -36,11 +36,8 @@ class _Writer:
             "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
         }
         end = ir.InsertionPoint(self._module.body)
-        block = (
-            ir.Operation.create("func.func", attributes=attributes, regions=1, ip=end)
-            .regions[0]
-            .blocks.append(*types[0])
-        )
+        function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=end)
+        block = function.regions[0].blocks.append(*types[0])
         self._block(block, dict(zip(arguments, block.arguments, strict=True)), nodes, results, "func.return")
 
     def _block(

@@ -49,14 +49,17 @@ def _options_for(device: jax.Device) -> xla_client.CompileOptions:
 
 
 def _bind_lapack(code: str | bytes) -> None:
-    """JAX binds LAPACK's routines only as it lowers a call of one, and XLA would call null."""
+    """Loads LAPACK's routines if the code calls any. JAX does so only as it lowers one, and XLA would call null."""
     if ("lapack_" in code) if isinstance(code, str) else (b"lapack_" in code):
         lapack.prepare_lapack_call("potrf_ffi", np.float32)
 
 
 @cache
 def _quick_options(device: jax.Device) -> list[tuple[str, Any]]:
-    """Together they compile a small module in a sixth of the time. XLA drops such options between versions."""
+    """Those of the options for quick compilation that this version of XLA knows.
+
+    Together they compile a small module in a sixth of the time.
+    """
     known = []
     for name, value in _QUICK.items():
         with suppress(InputError):
@@ -76,6 +79,7 @@ def to_device(array: np.ndarray | jax.Array, device: jax.Device) -> jax.Array:
 
 
 def first_line(error: Exception) -> str:
+    """The first line of an error from MLIR or XLA, with its location as a line of the user's file."""
     text = error.error_diagnostics[0].message if isinstance(error, ir.MLIRError) else str(error)
     line = text.strip().partition("\n")[0][:400]
     return re.sub(r"^(?:[A-Z_]+: )?(?:.*?)-:(\d+):\d+: error: (?:[A-Z_]+: )?", r"line \1: ", line)

@@ -15,7 +15,10 @@ class Factored(NamedTuple):
 
 
 def factor(graph: Graph, values: Sequence[Value]) -> Factored:
-    """An old argument stays one of the body, unless only these values used it."""
+    """Splits the graph at `values`, which become arguments of the body.
+
+    Old arguments that only they used are dropped.
+    """
     builder = Builder(graph.module)
     copies = {each: builder.argument(each) for each in (*graph.arguments, *values)}
     builder.splice_nodes(graph.nodes, copies)

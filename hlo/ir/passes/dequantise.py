@@ -1,14 +1,13 @@
 """Makes an integer argument times its scales one floating-point argument."""
 
-from hlo.ir.graph import Graph, Value
+from hlo.ir.graph import WHOLE_VIEWS, Graph, Value
 from hlo.ir.passes.arguments import Factored, factor
 from hlo.ir.patterns import Op, Through, match
 
-_VIEWS = ("reshape", "transpose", "broadcast_in_dim", "convert")
-_CODES = Through(_VIEWS, "codes")
-_SCALES = Through(_VIEWS, "scales")
+_CODES = Through(WHOLE_VIEWS, "codes")
+_SCALES = Through(WHOLE_VIEWS, "scales")
 _FORMS = (
-    Op("multiply", Through(_VIEWS, Op("subtract", _CODES, Through(_VIEWS, "zeros"))), _SCALES),
+    Op("multiply", Through(WHOLE_VIEWS, Op("subtract", _CODES, Through(WHOLE_VIEWS, "zeros"))), _SCALES),
     Op("multiply", _CODES, _SCALES),
     Op("multiply", _SCALES, _CODES),
 )

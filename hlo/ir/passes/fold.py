@@ -33,7 +33,10 @@ def merge_repeats(graph: Graph) -> Graph:
 
 
 def _fold_constants(graph: Graph, candidates: list[Node]) -> Graph:
-    """All in one run, since XLA takes longer to compile a small expression than to compute many."""
+    """Replaces the small constant expressions among `candidates` with their values.
+
+    They are evaluated in one run, since XLA takes longer to compile a small expression than to compute many.
+    """
     foldable: set[Value] = set()
     for node in candidates:
         is_small = all(0 < each.type.size <= MAX_FOLDED and each.type.dtype.kind not in "cO" for each in node.results)

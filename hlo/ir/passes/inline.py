@@ -8,7 +8,7 @@ from hlo.ir.patterns import Op, Rules
 from model.errors import InputError
 
 MAX_OPERATIONS = 2_000_000
-_CALLS = frozenset({"call", "composite", "fusion", "named_computation", "assuming"})
+CALLS = frozenset({"call", "composite", "fusion", "named_computation", "assuming"})
 
 _rules = Rules()
 
@@ -23,7 +23,7 @@ def inline(graph: Graph, limit: int = MAX_OPERATIONS) -> Graph:
     return rewrite(graph, _rules)
 
 
-@_rules.on(Op(_CALLS))
+@_rules.on(Op(CALLS))
 def _body(builder: Builder, node: Node) -> list[Value]:
     (body,) = node.regions
     # The operand of shape.assuming is only a witness that sizes agree, which fixing them will show.

@@ -17,7 +17,7 @@ class Lifted(NamedTuple):
 
 
 def lift(graph: Graph, chosen: Collection[Node] | None = None) -> Lifted:
-    """The `chosen` constants. By default the large ones, and those whose values were elided, however small."""
+    """Makes the `chosen` constants arguments. By default those are the large ones, and all whose values were elided."""
     builder = Builder(graph.module)
     values = {argument: builder.argument(argument) for argument in graph.arguments}
     lifted: dict[object, Node] = {}

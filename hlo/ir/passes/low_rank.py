@@ -6,6 +6,7 @@ of the factors. An operation that is not known here gets the whole matrix, multi
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,20 +21,20 @@ RANK = 32
 
 
 class _Factors(NamedTuple):
-    """Each has the matrix's axes and then the rank's. An axis of the matrix has size 1 in one of the two."""
+    """A matrix as two factors, each with the matrix's axes and then the rank's. An axis has size 1 in one of them."""
 
     first: Value
     second: Value
 
 
 def factor_types(type: TensorType, axis: int) -> tuple[TensorType, TensorType]:
-    """The second factor has `axis`, and the first has the others."""
+    """The types of a matrix's two factors. The second has `axis`, and the first has the others."""
     alone = [size if each == axis else 1 for each, size in enumerate(type.shape)]
     return type._replace(shape=(*type.with_size(axis, 1).shape, RANK)), type._replace(shape=(*alone, RANK))
 
 
 def low_rank(graph: Graph, axes: Mapping[int, int]) -> Graph:
-    """`axes` has, by the index of each argument to replace, the axis to give to `factor_types`."""
+    """The graph with some arguments as two factors each. `axes` maps their indices to the axis for `factor_types`."""
     builder = Builder(graph.module)
     values: dict[Value, Value] = {}
     factored: dict[Value, _Factors] = {}
@@ -56,9 +57,10 @@ def low_rank(graph: Graph, axes: Mapping[int, int]) -> Graph:
             factored[node.result] = view
             continue
         others = [whole(each) for index, each in enumerate(node.operands) if [index] != sides]
-        if factors and (
-            result := _product(builder, node, sides[0], factors, others) or _rows(builder, node, factors, others)
-        ):
+        result = None
+        if factors:
+            result = _product(builder, node, sides[0], factors, others) or _rows(builder, node, factors, others)
+        if result:
             values[node.result] = result
         else:
             values.update(zip(node.results, builder.copy(node, list(map(whole, node.operands))), strict=True))
@@ -70,7 +72,7 @@ def _own_axes(factor: Value) -> list[int]:
 
 
 def _as_matrix(builder: Builder, value: Value, rows: Sequence[int]) -> Value:
-    """These axes in this order, by all the others."""
+    """The tensor as a matrix whose rows run over these axes, in this order, and whose columns run over the rest."""
     columns = [axis for axis in range(len(value.shape)) if axis not in rows]
     height = math.prod(value.shape[axis] for axis in rows)
     return builder.reshape(builder.transpose(value, [*rows, *columns]), (height, value.type.size // height))
@@ -91,38 +93,48 @@ def _multiply_out(builder: Builder, factors: _Factors) -> Value:
 
 
 def _view(builder: Builder, node: Node, factors: _Factors) -> _Factors | None:
-    if node.name not in ("transpose", "slice", "reshape"):
-        return None
-    before, after = node.operands[0].shape, node.result.shape
+    """The factors of a transpose, a slice or a reshape of the matrix. None for any other node."""
     if node.name == "transpose":
-        return _Factors(*(builder.transpose(each, [*node.numbers("permutation"), len(after)]) for each in factors))
-    if node.name == "slice":
-        if set(node.numbers("strides")) != {1}:
-            return None
-        starts, sizes = np.array([*node.numbers("start_indices"), 0]), [*after, RANK]
-        windows = ((np.where(np.equal(x.shape, 1), 0, starts), np.minimum(x.shape, sizes)) for x in factors)
-        return _Factors(*(builder.slice(x, a.tolist(), b.tolist()) for x, (a, b) in zip(factors, windows, strict=True)))
-    # A reshape keeps the factors apart if each new axis lies within a run of old axes that one factor has.
-    owners = [(math.prod(before[:axis]), axis in _own_axes(factors.first)) for axis, n in enumerate(before) if n > 1]
-    edges = [math.prod(after[:axis]) for axis in range(len(after))]
-    changes = [edge for (edge, owner), (_, previous) in zip(owners[1:], owners, strict=False) if owner != previous]
-    if not set(changes) <= set(edges):
+        permutation = [*node.numbers("permutation"), len(node.result.shape)]
+        return _Factors(*(builder.transpose(each, permutation) for each in factors))
+    if node.name == "slice" and set(node.numbers("strides")) == {1}:
+        return _Factors(*(_sliced(builder, node, each) for each in factors))
+    return _reshaped(builder, node, factors) if node.name == "reshape" else None
+
+
+def _sliced(builder: Builder, node: Node, factor: Value) -> Value:
+    """The node's slice, taken only along the axes that this factor has."""
+    starts = np.where(np.equal(factor.shape, 1), 0, [*node.numbers("start_indices"), 0])
+    return builder.slice(factor, starts.tolist(), np.minimum(factor.shape, [*node.result.shape, RANK]).tolist())
+
+
+def _reshaped(builder: Builder, node: Node, factors: _Factors) -> _Factors | None:
+    """The factors after a reshape, if each new axis lies within a run of old axes that one factor has."""
+    before, after = node.operands[0].shape, node.result.shape
+    # An axis is known by its offset, the product of the sizes before it. For each old one: whether it is the first's.
+    owners = {math.prod(before[:axis]): axis in _own_axes(factors.first) for axis, n in enumerate(before) if n > 1}
+    offsets = [math.prod(after[:axis]) for axis in range(len(after))]
+    boundaries = {offset for previous, offset in pairwise(owners) if owners[offset] != owners[previous]}
+    if not boundaries <= set(offsets):
         return None
-    in_first = [max((each for each in owners if each[0] <= edge), default=(1, True))[1] for edge in edges]
-    shapes = [[size if own == side else 1 for size, own in zip(after, in_first, strict=True)] for side in (True, False)]
-    return _Factors(*(builder.reshape(each, [*shape, RANK]) for each, shape in zip(factors, shapes, strict=True)))
+    first_shape, second_shape = [], []
+    for size, offset in zip(after, offsets, strict=True):
+        in_first = next((owners[each] for each in reversed(owners) if each <= offset), True)
+        first_shape.append(size if in_first else 1)
+        second_shape.append(1 if in_first else size)
+    first = builder.reshape(factors.first, [*first_shape, RANK])
+    return _Factors(first, builder.reshape(factors.second, [*second_shape, RANK]))
 
 
 def _product(builder: Builder, node: Node, side: int, factors: _Factors, others: list[Value]) -> Value | None:
-    """x (A B) as (x A) B."""
+    """A product with the matrix, x (A B), computed as (x A) B. None for any other node."""
     if node.name not in ("dot_general", "dot") or node.result.type.dtype != factors.first.type.dtype:
         return None
     own, theirs = dot_axes(node)[side], dot_axes(node)[1 - side]
     for near, far in (factors, factors[::-1]):
         if not own.batch and set(_own_axes(near)) <= set(own.contracted) and set(_own_axes(far)) <= set(own.free):
-            x = _as_matrix(
-                builder, builder.transpose(others[0], theirs.free + theirs.contracted), range(len(theirs.free))
-            )
+            ordered = builder.transpose(others[0], theirs.free + theirs.contracted)
+            x = _as_matrix(builder, ordered, range(len(theirs.free)))
             thin = _dot(builder, x, _as_matrix(builder, near, own.contracted))
             result = _dot(builder, thin, _as_matrix(builder, far, [len(far.shape) - 1]))
             return builder.reshape(result if side else builder.transpose(result, [1, 0]), node.result.shape)
@@ -132,11 +144,8 @@ def _product(builder: Builder, node: Node, side: int, factors: _Factors, others:
 def _rows(builder: Builder, node: Node, factors: _Factors, indices: list[Value]) -> Value | None:
     """A lookup of whole rows, as a lookup in the first factor times the second."""
     first, second = factors
-    if not node.kind.startswith("stablehlo.") or (_own_axes(first), _own_axes(second), len(first.shape)) != (
-        [0],
-        [1],
-        3,
-    ):
+    is_rows_by_columns = len(first.shape) == 3 and _own_axes(first) == [0] and _own_axes(second) == [1]
+    if not node.kind.startswith("stablehlo.") or not is_rows_by_columns:
         return None
     if gathered_axes(node) != {len(node.result.shape) - 1: 1}:
         return None

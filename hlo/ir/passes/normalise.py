@@ -19,7 +19,10 @@ _rules = Rules()
 
 
 def normalise(graph: Graph, *, keep_barriers: bool = False) -> Graph:
-    """An optimisation barrier changes no value, but it can change how XLA rounds one."""
+    """The graph without annotations, copies, tuples and bitcasts.
+
+    `keep_barriers` is for a graph that will run: an optimisation barrier can change how XLA rounds a value.
+    """
 
     def rule(builder: Builder, node: Node) -> Value | list[Value] | None:
         if is_annotation(node) or (node.name == "optimization_barrier" and not keep_barriers):
@@ -48,27 +51,23 @@ def _tuple_element(builder: Builder, node: Node, whole: Value) -> Value:
 
 @_rules.on(Op("constant"))
 def _constant(builder: Builder, node: Node) -> list[Value] | None:
-    is_tensor = node.result.type.dtype != object
-    return (
-        builder.add("stablehlo.constant", [], node.results, node.attributes)
-        if node.kind == "arith.constant" and is_tensor
-        else None
-    )
+    if node.kind != "arith.constant" or node.result.type.dtype == object:
+        return None
+    return builder.add("stablehlo.constant", [], node.results, node.attributes)
 
 
 @_rules.on(Op("bitcast", "x"))
 def _bitcast(builder: Builder, node: Node, x: Value) -> Value | None:
-    """It reads the same memory with another shape and layout. A layout lists the axes from minor to major."""
+    """XLA's bitcast, which reads the same memory with another shape and layout, as transposes and a reshape."""
     if node.kind != "mhlo.bitcast" or x.type.dtype.itemsize != node.result.type.dtype.itemsize:
         return None
-    source, target = (
-        _layout(node, key, len(value.shape)) for key, value in (("source_layout", x), ("result_layout", node.result))
-    )
+    source = _layout(node, "source_layout", len(x.shape))
+    target = _layout(node, "result_layout", len(node.result.shape))
     in_memory = builder.reshape(builder.transpose(x, source), [node.result.shape[axis] for axis in target])
     result = builder.transpose(in_memory, np.argsort(target).tolist())
     return result if result.type == node.result.type else builder.op("bitcast_convert", [result], node.result)
 
 
 def _layout(node: Node, key: str, rank: int) -> list[int]:
-    """The axes from major to minor."""
+    """A layout's axes from major to minor. The attribute lists them the other way round."""
     return list(node.numbers(key)[::-1] or range(rank))

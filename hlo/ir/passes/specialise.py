@@ -48,7 +48,7 @@ _TAKES_A_SHAPE = frozenset(
 
 
 def specialise(graph: Graph, arguments: Sequence[Shape | int]) -> Graph:
-    """Each of `arguments` is a shape, or a number that takes the argument's place."""
+    """The graph with every size fixed. Each of `arguments` is a shape, or a number that takes the argument's place."""
     builder = Builder(graph.module)
     builder.origin = Origin(graph.line)
     values = []
@@ -70,6 +70,7 @@ def _is_dynamic(node: Node) -> bool:
 
 
 def _refine(graph: Graph) -> Graph:
+    """Has JAX's pass propagate the arguments' shapes through the graph."""
     try:
         code = refine_polymorphic_shapes(bytecode(to_mlir(graph)))
     except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
@@ -79,7 +80,7 @@ def _refine(graph: Graph) -> Graph:
 
 
 def _as_stablehlo(builder: Builder, node: Node) -> Value | list[Value] | None:
-    """A size or another bare integer becomes a tensor of rank 0, and `index` becomes int64."""
+    """Rewrites a size computation of another dialect. A bare integer becomes a tensor of rank 0, and `index` int64."""
     kind, operands = node.kind, node.operands
     if kind not in SHAPE_OPERATIONS:
         return None
@@ -111,18 +112,23 @@ def _as_stablehlo(builder: Builder, node: Node) -> Value | list[Value] | None:
         sizes = [builder.reshape(builder.slice_axis(operands[0], 0, x, 1), ()) for x in range(operands[0].type.size)]
         return reduce(lambda a, b: builder.op("multiply", [a, b], a), sizes, builder.constant(np.array(1)))
     rank = max(each.type.size for each in operands)  # Only shape.broadcast is left.
-    padded = [
-        builder.concatenate([builder.constant(np.ones(rank - each.type.size, np.int64)), each], 0)
-        if each.type.size < rank
-        else each
-        for each in operands
-    ]
+    padded = [_padded_shape(builder, each, rank) for each in operands]
     return reduce(lambda a, b: builder.op("maximum", [a, b], a), padded)
+
+
+def _padded_shape(builder: Builder, shape: Value, rank: int) -> Value:
+    """A shape with leading ones up to this rank, as broadcasting adds them."""
+    if shape.type.size == rank:
+        return shape
+    return builder.concatenate([builder.constant(np.ones(rank - shape.type.size, np.int64)), shape], 0)
 
 
 def _tensor_type(value: Value) -> TensorType:
     text = str(value.ir_type).replace("index", "i64").replace("!shape.size", "i64")
-    text = "tensor<?xi64>" if text == "!shape.shape" else text if text.startswith("tensor<") else f"tensor<{text}>"
+    if text == "!shape.shape":
+        text = "tensor<?xi64>"
+    elif not text.startswith("tensor<"):
+        text = f"tensor<{text}>"
     return TensorType.of(ir.Type.parse(text, value.ir_type.context))
 
 

@@ -24,13 +24,14 @@ class Part(NamedTuple):
     line: int = 0  # Of the slice that takes it.
 
     def indices(self, shape: tuple[int, ...]) -> list[np.ndarray]:
-        """Along each axis."""
+        """The indices that it covers along each axis of the whole, which has this shape."""
         indices = [np.arange(size) for size in shape]
         for cut in self.cuts:
             indices[cut.axis] = indices[cut.axis][cut.indices(tuple(map(len, indices)))]
         return indices
 
     def of(self, array: AnyArray) -> AnyArray:
+        """This part of the whole array."""
         for each in self.cuts:
             runs = array.reshape(math.prod(array.shape[: each.axis]), each.groups, -1, *array.shape[each.axis + 1 :])
             array = runs[:, :, each.start : each.start + each.size].reshape(each.shape(array.shape))
@@ -44,18 +45,20 @@ class Split(NamedTuple):
 
 
 def unsplit(graph: Graph) -> Split:
+    """The graph as a Split in which nothing was cut."""
     return Split(graph, *([Part(index) for index in range(len(each))] for each in (graph.arguments, graph.results)))
 
 
 def split(graph: Graph) -> Split:
-    """A slice of a stack, or of a fused product, is moved back to the argument, whose pieces then take its place."""
+    """Moves each slice of a stack or of a fused product back to the argument, whose pieces then take its place."""
     graph = fold_indices(graph)
     fused = {node for nodes in _fused_slices(graph) for node in nodes}
     builder = Builder(graph.module)
     cutter, values = Cutter(builder), {each: builder.argument(each) for each in graph.arguments}
     for node in graph.nodes:
         builder.origin, operands = node.origin, [values[each] for each in node.operands]
-        if cuts := _cuts(node) if node in fused else [cut for cut in _cuts(node) if _is_layer(node, cut)]:
+        cuts = [cut for cut in _cuts(node) if node in fused or _is_layer(node, cut)]
+        if cuts:
             values[node.result] = _cut_first(builder, cutter, node, operands, cuts)
         else:
             values.update(zip(node.results, builder.copy(node, operands), strict=True))
@@ -86,7 +89,7 @@ def _after(graph: Graph, arguments: Sequence[tuple[Value, Part]]) -> Iterator[No
 
 
 def _cuts(node: Node) -> list[Cut]:
-    """For each axis that a slice shortens from a constant start."""
+    """A cut for each axis that the node, if it is a slice, shortens from a constant start."""
     if node.name not in ("slice", "dynamic_slice") or is_tile(node):
         return []
     whole, cuts = node.operands[0].shape, []
@@ -103,7 +106,7 @@ def _cuts(node: Node) -> list[Cut]:
 
 
 def _cut_first(builder: Builder, cutter: Cutter, node: Node, operands: list[Value], cuts: list[Cut]) -> Value:
-    """A slice as these cuts, and then whatever else it takes."""
+    """The node's slice, taken as these cuts and then a slice of whatever else it leaves out."""
     value, done = operands[0], {cut.axis for cut in cuts}
     for cut in cuts:
         value = cutter.take(value, cut)
@@ -130,12 +133,13 @@ def _is_stored(value: Value) -> bool:
 
 
 def _is_layer(node: Node, cut: Cut) -> bool:
+    """Whether the cut takes one index of a weight or a cache, as a layer does from a stack."""
     source = _source(node.operands[0])
     return cut.size * cut.groups == 1 and (_is_stored(source) or bool(source.node and source.node.name in WRITES))
 
 
 def _is_weight(value: Value) -> bool:
-    """Experts are looked up first."""
+    """Whether it is a view of a weight, or of the experts that were looked up in one."""
     node = (value := _source(value)).node
     return _is_stored(_source(node.operands[0]) if node and node.name in ("gather", "dynamic_slice") else value)
 
@@ -150,7 +154,8 @@ def _fused_slices(graph: Graph) -> Iterator[Sequence[Node]]:
             users = graph.users.get(whole := pending.pop(), ())
             if len(users) == 1 and users[0].name in WHOLE_VIEWS | ELEMENTWISE | {"reverse"}:
                 others = [_source(each) for each in users[0].operands if each is not whole]  # Biases and scales.
-                pending += users[0].results if all(not x.node or x.node.name == "constant" for x in others) else []
+                if all(not each.node or each.node.name == "constant" for each in others):
+                    pending += users[0].results
             elif users and all(len(_cuts(user)) == 1 for user in users) and len(users) > 1:
                 if not _are_recombined(graph, users):
                     yield users
@@ -159,13 +164,17 @@ def _fused_slices(graph: Graph) -> Iterator[Sequence[Node]]:
 
 
 def _are_recombined(graph: Graph, slices: Sequence[Node]) -> bool:
-    """As RoPE does with the halves of a head. The parts of a fused product meet only in a multiplication."""
+    """Whether the slices are put together again, as the halves of a head are by RoPE.
+
+    The parts of a fused product meet only in a multiplication, as gate and up do.
+    """
     reached = []
     for first in slices:
         seen, pending = set[Node](), [first]
         while pending and len(seen) < 200:
             users = (user for result in pending.pop().results for user in graph.users.get(result, ()))
-            pending += (fresh := {user for user in users if user.name not in PRODUCTS} - seen)
+            fresh = {user for user in users if user.name not in PRODUCTS} - seen
+            pending += fresh
             seen |= fresh
         reached.append(seen)
     meeting = min(set.intersection(*reached), key=lambda node: node.order, default=None)
@@ -194,6 +203,7 @@ def _layers(cutter: Cutter, value: Value, part: Part) -> Iterator[tuple[Value, P
 
 
 def _stack_axis(cutter: Cutter, value: Value) -> int | None:
+    """The axis along which layers were stacked into the value, by writes or by a concatenation, if there is one."""
     if not (node := value.node):
         return None
     if node.name in WRITES:

@@ -38,13 +38,16 @@ def _branch(builder: Builder, node: Node, choice: Value) -> list[Value] | None:
 
 
 def chosen_branch(node: Node, choice: np.ndarray) -> Graph:
-    """A case takes its last branch for an index that is out of range."""
+    """The region of an `if` or a `case` that runs. A case takes its last for an index that is out of range."""
     index = int(not choice) if node.name == "if" else int(choice)
     return node.regions[index if 0 <= index < len(node.regions) else -1]
 
 
 def _trip_count(node: Node, condition: Graph, body: Graph) -> int | None:
-    """Found by running only the counters: the values that the condition depends on, from one trip to the next."""
+    """How many times a loop runs, or None if that depends on the data.
+
+    It is found by running only the counters: the values that the condition depends on, from one trip to the next.
+    """
     following = body.results + body.arguments[len(body.results) :]
     needed, counters = _arguments_of(condition.results), set[int]()
     while needed is not None and not needed <= counters:

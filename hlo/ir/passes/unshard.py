@@ -37,7 +37,7 @@ def takes_tiles(graph: Graph) -> bool:
 
 
 def unshard(graph: Graph, arguments: Sequence[Shape | None] = (), results: Sequence[Shape | None] = ()) -> Graph:
-    """The new graph takes and returns whole tensors.
+    """The graph for one device, which takes and returns whole tensors.
 
     Where a function takes tiles and does not say of what, `arguments` and `results` give the whole shapes, and devices
     hold tiles in row-major order. Without a shape, the devices' tensors are stacked on a new first axis, as by `pmap`.
@@ -50,8 +50,10 @@ def unshard(graph: Graph, arguments: Sequence[Shape | None] = (), results: Seque
     if not is_tiled:
         outputs = devices.run(graph, [[builder.argument(each)] * devices.count for each in graph.arguments])
         return builder.finish([shares[0] for shares in outputs], graph.line)
-    outputs = devices.run(graph, [devices.take(each, wholes_in.get(each.index)) for each in graph.arguments])
-    return builder.finish([devices.give(each, wholes_out.get(index)) for index, each in enumerate(outputs)], graph.line)
+    outputs = devices.run(graph, [devices.add_argument(each, wholes_in.get(each.index)) for each in graph.arguments])
+    return builder.finish(
+        [devices.whole_result(each, wholes_out.get(index)) for index, each in enumerate(outputs)], graph.line
+    )
 
 
 class _Devices:
@@ -79,13 +81,12 @@ class _Devices:
             values.update(zip(node.results, results, strict=True))
         return [values[result] for result in graph.results]
 
-    def take(self, argument: Value, whole: Shape | None) -> Shares:
-        """Each device's tile of a new, whole argument."""
-        builder, entry, tile = self.builder, self._module.entry(), argument.shape
-        attributes = (
-            list(map(str, ir.ArrayAttr(entry.attributes["arg_attrs"]))) if "arg_attrs" in entry.attributes else []
-        )
-        annotation = re.search(r'mhlo\.sharding = "([^"]*)"', "".join(attributes[argument.index : argument.index + 1]))
+    def add_argument(self, argument: Value, whole: Shape | None) -> Shares:
+        """Adds a whole argument in place of one that was a tile, and returns each device's tile of it."""
+        builder, tile, attributes = self.builder, argument.shape, self._module.entry().attributes
+        described = list(map(str, ir.ArrayAttr(attributes["arg_attrs"]))) if "arg_attrs" in attributes else []
+        own = described[argument.index] if argument.index < len(described) else ""
+        annotation = re.search(r'mhlo\.sharding = "([^"]*)"', own)
         tiling = xla_tiling(annotation[1], len(tile), self.count) if annotation else self._in_order(tile, whole)
         if not tiling:
             stack = builder.argument(argument.type._replace(shape=(self.count, *tile)))
@@ -93,8 +94,8 @@ class _Devices:
         shape = tuple(size * count for size, count in zip(tile, tiling.counts, strict=True))
         return self._scatter([builder.argument(argument.type._replace(shape=shape))] * self.count, tiling)
 
-    def give(self, shares: Shares, whole: Shape | None) -> Value:
-        """The whole result."""
+    def whole_result(self, shares: Shares, whole: Shape | None) -> Value:
+        """Joins the devices' tiles of a result."""
         tile = shares[0].shape
         if not (tiling := self._in_order(tile, whole)):
             return self.builder.concatenate([self.builder.reshape(each, (1, *tile)) for each in shares], 0)
@@ -104,6 +105,7 @@ class _Devices:
         return self._gather(shares, tiling)[0]
 
     def _in_order(self, tile: Shape, whole: Shape | None) -> Tiling | None:
+        """The row-major tiling of `whole` into tiles of this shape, or None if there is none."""
         if whole is None or len(whole) != len(tile) or any(not b or a % b for a, b in zip(whole, tile, strict=True)):
             return None
         counts = tuple(a // b for a, b in zip(whole, tile, strict=True))
@@ -133,7 +135,7 @@ class _Devices:
         return [self._gather(*each) for each in zip(results, out, strict=True)]
 
     def _boundary(self, node: Node, operands: list[Shares]) -> list[Shares]:
-        """In HLO, custom calls stand at both ends of a manual computation."""
+        """Rewrites one of the custom calls that stand at both ends of a manual computation in HLO."""
         is_entry = node.target in _ENTRIES
         if str(node.target).startswith("xla.sdy."):
             tilings = self._shardy(node, "in_shardings" if is_entry else "out_shardings")
@@ -167,10 +169,10 @@ class _Devices:
         return tiles
 
     def _first(self, copies: tuple[Value, ...]) -> Value:
-        """Of several devices that hold one tile, the first one's counts, as in XLA.
+        """The first of several devices' copies of one tile, which is the one that XLA would return.
 
-        If they have not computed it alike, a collective may be missing. The others' work then stays in the graph,
-        since only all the shares together can be compared with a whole tensor.
+        If they have not computed it alike, a collective may be missing. The others' work then stays in the graph, since
+        only all the shares together can be compared with a whole tensor.
         """
         if len(copies) == 1:
             return copies[0]

@@ -39,6 +39,7 @@ def widen_values(graph: Graph, dtype: DTypeLike) -> Widened:
 
 
 def wider(type: TensorType, dtype: DTypeLike) -> TensorType:
+    """The type after widening to `dtype`. Integers, 8-bit floats and types that are wide enough stay as they are."""
     if not type.is_inexact or type.dtype.itemsize < 2:
         return type
     wide = np.result_type(dtype, np.complex64) if type.dtype.kind == "c" else np.dtype(dtype)

@@ -1,7 +1,6 @@
-"""Constants that two versions of a module have rounded differently."""
+"""Undoes the rounding of constants, so that a 16-bit module can be compared as finely as a float32 one."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,36 +12,46 @@ from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.slice import constant_array
 
 
-def restore_constants(graph: Graph, other: Graph) -> Graph:
-    """Gives a narrow constant the value of the other module's wider one that rounds to it.
+def substitute_constants(
+    graph: Graph, wider_value: Callable[[Node], np.ndarray | None], *, in_regions: bool = True
+) -> Graph:
+    """Replaces each floating-point constant for which `wider_value` gives a value.
 
-    The result is only for widening, which drops the conversion back. A module and its bfloat16 version then have
-    the same constants, and can be compared as finely as two modules in float32.
+    The new value is converted to the constant's own type, so the graph stays valid. Widening it afterwards drops that
+    conversion, and only then do the extra digits count.
     """
-    own, theirs = list(_constants(graph)), list(_constants(other))
-    widths = {array.itemsize for array in own}
-    wider = [array for array in theirs if array.itemsize > min(widths, default=8)]
-    if not wider:
-        return graph
-    present = Counter((array.dtype, array.tobytes()) for array in theirs)
 
     def rule(builder: Builder, node: Node) -> Value | None:
         if node.name != "constant" or not node.result.type.is_float or node.is_elided:
             return None
+        if (value := wider_value(node)) is None:
+            return None
+        return builder.convert(builder.constant(value, node.result.shape), node.result.type.dtype)
+
+    return rewrite(graph, rule, in_regions=in_regions)
+
+
+def restore_constants(graph: Graph, other: Graph) -> Graph:
+    """Gives each narrow constant the value of the other module's wider one that rounds to it, if there is just one."""
+    theirs = list(_constants(other))
+    narrowest = min((array.itemsize for array in _constants(graph)), default=8)
+    wider = [array for array in theirs if array.itemsize > narrowest]
+    if not wider:
+        return graph
+    present = {(array.dtype, array.tobytes()) for array in theirs}
+
+    def original(node: Node) -> np.ndarray | None:
         array = compact_array(node)
-        if present[array.dtype, array.tobytes()]:
+        if (array.dtype, array.tobytes()) in present:
             return None
         candidates = {
             each.tobytes(): each
             for each in wider
             if each.shape == array.shape and each.itemsize > array.itemsize and is_rounding_of(each, array)
         }
-        if len(candidates) != 1:
-            return None
-        (restored,) = candidates.values()
-        return builder.convert(builder.constant(restored, node.result.shape), array.dtype)
+        return next(iter(candidates.values())) if len(candidates) == 1 else None
 
-    return rewrite(graph, rule)
+    return substitute_constants(graph, original)
 
 
 def is_exact(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -57,6 +66,6 @@ def _constants(graph: Graph) -> Iterator[np.ndarray]:
 
 
 def compact_array(node: Node) -> np.ndarray:
-    """One value, if it is the same everywhere."""
+    """A constant's values, or one scalar if they are all the same."""
     array = constant_array(node)
     return array.flat[:1].reshape(()) if ir.DenseElementsAttr(node.attributes["value"]).is_splat else array

@@ -1,4 +1,4 @@
-"""From two programs to a report. Whatever goes wrong ends in a verdict, and never in "same"."""
+"""The entry point of `diff`, from two programs to a report. Any failure ends in a verdict, and never in "same"."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 from hlo.command import check_tolerances
 from hlo.diff.comparison import Comparison, Settings
 from hlo.diff.pairing import DifferentResultsError, pair
-from hlo.diff.place import Located, Place
+from hlo.diff.place import Divergence, Place
 from hlo.diff.report import DiffReport
 from hlo.formats.program import Function, Program
 from hlo.formats.sources import open_program
@@ -39,11 +39,11 @@ def diff(left: Path | Program, right: Path | Program, settings: Settings | None 
 
 
 def _function_pairs(left: Program, right: Program, name: str | None) -> list[list[Function]]:
-    """Every function, where both have the same ones."""
+    """The functions to compare: the named one, all if both programs have the same ones, or else the entry functions."""
     if not name and left.functions.keys() == right.functions.keys():
         return [[function, right.functions[key]] for key, function in left.functions.items()]
     if name and name not in left.functions and name not in right.functions:
-        left.function(name)  # Which says what there is.
+        left.function(name)  # Raises an error that lists the functions.
     return [[each.function(name if name in each.functions else None) for each in (left, right)]]
 
 
@@ -52,8 +52,8 @@ def _diff_functions(functions: Sequence[Function], settings: Settings, report: D
         pairing = pair(functions, (report.left, report.right), settings.inputs)
     except DifferentResultsError as error:
         modules = [each.lower(each.example()).module for each in functions]
-        places = [Place(Origin(line_of(module.entry().location)), "function") for module in modules]
-        report.first_difference = Located(places, None, str(error)).describe(modules)
+        left, right = (Place(Origin(line_of(module.entry().location)), "function") for module in modules)
+        report.first_difference = Divergence(left, right, str(error)).describe(*modules)
         return
     report.assumed = list(dict.fromkeys(report.assumed + pairing.assumed))
     report.differing_weights = list(dict.fromkeys(report.differing_weights + pairing.differing_weights))

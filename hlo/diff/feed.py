@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hlo.diff.joint import Joint
+from hlo.diff.joint import JointGraph
 from hlo.diff.pairing import some_of
 from hlo.diff.probes import Probe, Trial
 from hlo.diff.side import Source
@@ -13,20 +13,21 @@ from hlo.ir.graph import Value
 
 
 class Feed:
-    """A source has the same values each time that it is asked for them, so none need be kept."""
+    """Supplies the values of arguments. Random ones are drawn again from a seed each time, so none need be kept."""
 
-    def __init__(self, joint: Joint) -> None:
+    def __init__(self, joint: JointGraph) -> None:
         self._probes: dict[Source, tuple[int, Probe]] = {}
         self.extend(joint)
 
-    def extend(self, joint: Joint) -> None:
+    def extend(self, joint: JointGraph) -> None:
+        """Gives a seed and a probe to each of the graph's sources that has none yet."""
         for argument, source in joint.sources.items():
             if source not in self._probes and not source.is_own:
                 probe = Probe(joint.graph, argument, is_activation=source.is_activation)
                 self._probes[source] = len(self._probes), probe
 
     def assumptions(self) -> list[str]:
-        """Where the draws leave out values that an argument's type has."""
+        """Sentences for the report, about arguments that are drawn from only a part of their type's range."""
         names = defaultdict(list)
         for source, (_, probe) in self._probes.items():
             if probe.assumption and not source.read and not source.is_activation:
@@ -34,7 +35,10 @@ class Feed:
         return [f"drawn as {kind}: {some_of(each)}" for kind, each in names.items()]
 
     def values(self, source: Source, trial: Trial, dtype: np.dtype, *, redraw: bool = False) -> np.ndarray:
-        """With `redraw`, also an input that the user gave is drawn."""
+        """A source's values in one trial.
+
+        With `redraw`, also an input that the user gave is drawn.
+        """
         if source.read and (source.is_own or not redraw):
             return np.asarray(source.read(), dtype)
         seed, probe = self._probes[source]
@@ -49,7 +53,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Loader:
-    """What an interpreter loads the arguments of one graph with."""
+    """The callback with which an interpreter loads one graph's arguments in one trial."""
 
     feed: Feed
     sources: dict[Value, Source]

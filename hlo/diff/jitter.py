@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.diff.constants import is_exact
-from hlo.diff.joint import Joint, WideSide, all_values
+from hlo.diff.joint import JointGraph, WideSide, all_values
 from hlo.diff.probes import VIEWS
 from hlo.ir.graph import LAYOUT, Node, Value
 from hlo.ir.patterns import behind
@@ -25,17 +25,18 @@ _SMALL = 1 << 18  # Elements of an input that is moved by float64's own rounding
 
 
 class Jitter:
-    """The values to move, each with the type that it was rounded to."""
+    """Finds the values of a joint graph that one module has rounded, and perturbs each by about that rounding."""
 
-    def __init__(self, joint: Joint) -> None:
+    def __init__(self, joint: JointGraph) -> None:
         self._joint = joint
         sides = joint.left, joint.right
         # Where one module is the narrower, the other's constant may have been rounded to a short one such as 1.
         floors = {min(_precisions(side), key=lambda each: each.itemsize, default=_FLOAT64) for side in sides}
         self._coarsest = max(floors, key=_epsilon) if len(floors) > 1 else _FLOAT64
         ours, theirs = (Counter((value, user.name) for value, user in set(self._constant_uses(side))) for side in sides)
+        # Constants that the two modules use in different operations. One module may have folded them.
         regrouped = {value for value, _ in (ours - theirs) + (theirs - ours)}
-        self.dtypes: dict[Value, np.dtype] = {}
+        self.dtypes: dict[Value, np.dtype] = {}  # The values to move, each with the type that it was rounded to.
         for side in sides:
             for value in all_values(side.graph):
                 merged = joint.merged[value]
@@ -51,19 +52,20 @@ class Jitter:
         """The most that any value is moved, as a share of it."""
         return max(map(_epsilon, (*self.dtypes.values(), self._coarsest if self.dtypes else _FLOAT64)))
 
-    def hooks(self, load: Callable[[Value], Array], seed: int) -> "Hooks":
-        return Hooks(self, load, np.random.default_rng(seed))
+    def new_run(self, load: Callable[[Value], Array], seed: int) -> "JitteredRun":
+        return JitteredRun(self, load, np.random.default_rng(seed))
 
     def move(self, value: Value, array: Array, random: np.random.Generator) -> Array:
+        """The array perturbed by about its rounding, if the value is one to move. Exact elements, such as 2, stay."""
         if not (dtype := self.dtypes.get(value)):
             return array
         array = np.asarray(array)
         is_splat = not array.size or array.min() == array.max()
         shown = array.flat[:1].reshape(()) if is_splat and array.size else array
         # Rounding errors of one sign add up, where those of either sign cancel. Both kinds are drawn.
-        shift = random.choice([-1, 1]) * random.uniform(0.5, 1) + (
-            0 if is_splat else random.uniform(-1, 1, array.shape)
-        )
+        shift = random.choice([-1, 1]) * random.uniform(0.5, 1)
+        if not is_splat:
+            shift = shift + random.uniform(-1, 1, array.shape)
         size = max(_epsilon(dtype), _epsilon(self._coarsest))
         return (array * np.where(is_exact(shown, dtype), 1, 1 + size * shift)).astype(array.dtype, copy=False)
 
@@ -87,8 +89,8 @@ class Jitter:
                     yield self._joint.merged[value], user
 
 
-class Hooks:
-    """What an interpreter needs for one jittered run."""
+class JitteredRun:
+    """The interpreter's callbacks for one run in which rounded values are perturbed."""
 
     def __init__(self, jitter: Jitter, load: Callable[[Value], Array], random: np.random.Generator) -> None:
         self._jitter, self._load, self._random = jitter, load, random
@@ -106,7 +108,7 @@ class Hooks:
 
 
 def _precisions(side: WideSide) -> list[np.dtype]:
-    """The types of its constants, as it stores them."""
+    """The float types in which a module stores its constants."""
     stored = [node.result for node in side.native.walk() if node.name == "constant"]
     restored = [node.result for node in side.native.nodes if node.name == "convert" and node.operands[0] in set(stored)]
     return sorted(
@@ -115,5 +117,5 @@ def _precisions(side: WideSide) -> list[np.dtype]:
 
 
 def _epsilon(dtype: np.dtype) -> float:
-    """The largest relative error of rounding to it."""
+    """The largest relative error of rounding to this type."""
     return float(jnp.finfo(dtype).eps) / 2

@@ -14,13 +14,13 @@ from hlo.ir.passes.widen import widen_values
 
 
 class WideSide:
-    """A module in float64."""
+    """One module widened to float64, with its constants restored from the other's where those are more precise."""
 
     def __init__(self, side: Side, other: Side) -> None:
         self.native = restore_constants(side.graph, other.graph)
         self.graph, self.widened = widen_values(self.native, np.float64)
         self.sources = dict(zip(self.graph.arguments, side.sources, strict=True))
-        # The first value to become each one. Those after it were conversions.
+        # The type that each value had before. Where conversions have made several values one, the first counts.
         self.dtypes = {new: old.type.dtype for old, new in reversed(self.widened.items())}
 
 
@@ -36,8 +36,11 @@ class Pair(NamedTuple):
         return self.right.node.order if self.right.node else -1
 
 
-class Joint:
-    """`stand_ins` are values of either side that are drawn instead of computed."""
+class JointGraph:
+    """The two modules' graphs merged: one operation on the same operands is one node, whichever module has it.
+
+    `stand_ins` are values of either side that are drawn instead of computed.
+    """
 
     def __init__(self, left: WideSide, right: WideSide, stand_ins: Mapping[Value, Source] | None = None) -> None:
         self.left, self.right = left, right
@@ -54,6 +57,7 @@ class Joint:
         self.graph = builder.finish(list(self.merged.values()))
 
     def is_identical(self, pair: Pair) -> bool:
+        """Whether both modules compute the pair by the same operations, so that nothing need be run."""
         return self.merged[pair.left] is self.merged[pair.right]
 
     def values(self, pair: Pair) -> list[Value]:

@@ -1,24 +1,25 @@
-"""Finds the first operation at which two values that differ begin to.
+"""Traces a difference between two values back to the first operation that causes it.
 
 From the two values, the search walks back through both modules. Where they have the same operation, it follows the
 operands that differ. Where they do not, each side goes back by itself through the values that have no counterpart in
-the other, which sketches tell whatever their layout.
+the other. Counterparts are found by their sketches, which do not depend on layout.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from hlo.diff.joint import Pair, WideSide, all_values
-from hlo.diff.place import Located, Place
+from hlo.diff.place import Divergence, Place
 from hlo.diff.probes import VIEWS, Trial
 from hlo.diff.sketch import Sketch, distances, together
 from hlo.diff.trials import NOISE_MARGIN, Trials
 from hlo.ir.error import relative_error
-from hlo.ir.graph import COMMUTATIVE, LAYOUT, Graph, Node, Origin, Value, ancestors
+from hlo.ir.graph import LAYOUT, Graph, Node, Origin, Value, ancestors
 from hlo.ir.interpreter import Interpreter, Observer, depths
 from hlo.ir.patterns import behind
 from hlo.ir.slice import Array
@@ -26,11 +27,25 @@ from hlo.ir.slice import Array
 _FLOOR = 1e-12  # Below that of the outputs, since a difference may grow on its way there.
 
 
-def locate(trials: Trials, pair: Pair, trial: Trial) -> Located:
+def locate(trials: Trials, pair: Pair, trial: Trial) -> Divergence:
     return _Search(trials, pair, trial).run()
 
 
+class _Operands(NamedTuple):
+    """The operands that an operation takes in one position, in the two modules."""
+
+    left: Value
+    right: Value
+    excess: float  # Their error as a multiple of its tolerance.
+
+    @property
+    def differ(self) -> bool:
+        return self.excess > 1
+
+
 class _Search:
+    """Runs the failing trial once more to sketch the intermediate values, and then walks back over the sketches."""
+
     def __init__(self, trials: Trials, pair: Pair, trial: Trial) -> None:
         self._joint = joint = trials.joint
         self._pair, values, load = pair, joint.values(pair), trials.loader(trial)
@@ -41,13 +56,12 @@ class _Search:
         self._sketches = self._record(values, load, None)
         self._noise: dict[Value, float] = defaultdict(float)
         if not self._wanted.isdisjoint(trials.jitter.dtypes):
-            hooks = trials.jitter.hooks(load, 0)
-            for value, moved in self._record(values, hooks.load, hooks.observe).items():
-                self._noise[value] = float(
-                    np.nan_to_num(relative_error(moved.sample, self._sketches[value].sample), posinf=0)
-                )
+            jittered = trials.jitter.new_run(load, 0)
+            for value, moved in self._record(values, jittered.load, jittered.observe).items():
+                noise = relative_error(moved.sample, self._sketches[value].sample)
+                self._noise[value] = float(np.nan_to_num(noise, posinf=0))
         self._depth = depths(joint.left.graph.nodes) | depths(joint.right.graph.nodes)
-        self._agrees = {
+        self._counterparts = {
             joint.left: _Counterparts(self, joint.left, joint.right),
             joint.right: _Counterparts(self, joint.right, joint.left),
         }
@@ -55,6 +69,7 @@ class _Search:
     def _record(
         self, values: list[Value], load: Callable[[Value], Array], move: Observer | None
     ) -> dict[Value, Sketch]:
+        """Computes the values, and returns the sketches of the wanted ones on the way."""
         sketches: dict[Value, Sketch] = {}
 
         def keep(value: Value, array: Array) -> Array:
@@ -78,7 +93,7 @@ class _Search:
     def is_shared(self, value: Value) -> bool:
         return self._joint.merged[value] in self._joint.shared
 
-    def run(self) -> Located:
+    def run(self) -> Divergence:
         left, right, seen = self._pair.left, self._pair.right, set()
         while (left, right) not in seen:
             seen.add((left, right))
@@ -87,30 +102,42 @@ class _Search:
             if _forms_differ(left, right):
                 left, right = self._walk_back(left, self._joint.left), self._walk_back(right, self._joint.right)
             elif operands := self._differing_operands(ours, theirs):
-                if found := self._blame_use(left, right, *operands):
+                if found := self._blame_use(left, right, operands.left, operands.right):
                     return found
-                left, right = operands
+                left, right = operands.left, operands.right
         ours, theirs = _first_differing(left.node, right.node)
         places = [Place.of(self._joint.left.graph, ours), Place.of(self._joint.right.graph, theirs)]
         cause = f"the left has {places[0].operation}, and the right {places[1].operation}"
         if places[0].operation == places[1].operation:
             cause = f"this {places[0].operation} gives other values"
-        return self._located(left, right, places, cause)
+        return self._divergence(left, right, places, cause)
 
-    def _differing_operands(self, left: Node, right: Node) -> tuple[Value, Value] | None:
-        """The pair with the longest history among those that differ. Equal operations must have one."""
-        orders = [right.operands, right.operands[::-1]] if left.name in COMMUTATIVE else [right.operands]
-        choices = [[(a, b, self._excess(a, b)) for a, b in zip(left.operands, order, strict=True)] for order in orders]
-        pairs = min(
-            choices, key=lambda pairs: (sum(x > 1 for *_, x in pairs), sum(_forms_differ(a, b) for a, b, _ in pairs))
-        )
-        if differing := [(a, b) for a, b, excess in pairs if excess > 1]:
-            return max(differing, key=lambda each: self._depth.get(each[1].node, 0))  # type: ignore[arg-type]
-        unequal = [each for each in pairs if self._joint.merged[each[0]] is not self._joint.merged[each[1]]]
-        return max(unequal, key=lambda each: each[2])[:2] if unequal else None
+    def _differing_operands(self, left: Node, right: Node) -> _Operands | None:
+        """The operands to follow back from two equal operations whose results differ.
 
-    def _blame_use(self, left: Value, right: Value, ours: Value, theirs: Value) -> Located | None:
-        """Where one operation is given another operand, and that operand is not itself at fault."""
+        Of those that differ it is the pair with the longest history. If none does, it is the pair that comes nearest.
+        """
+
+        def paired(theirs: Sequence[Value]) -> list[_Operands]:
+            return [_Operands(a, b, self._excess(a, b)) for a, b in zip(left.operands, theirs, strict=True)]
+
+        def mismatches(pairs: list[_Operands]) -> tuple[int, int]:
+            return sum(each.differ for each in pairs), sum(_forms_differ(each.left, each.right) for each in pairs)
+
+        pairs = min(map(paired, right.operand_orders), key=mismatches)
+        if differing := [each for each in pairs if each.differ]:
+            return max(differing, key=lambda each: self._depth_of(each.right))
+        unequal = [each for each in pairs if self._joint.merged[each.left] is not self._joint.merged[each.right]]
+        return max(unequal, key=lambda each: each.excess, default=None)
+
+    def _depth_of(self, value: Value) -> int:
+        return self._depth.get(value.node, 0) if value.node else 0
+
+    def _blame_use(self, left: Value, right: Value, ours: Value, theirs: Value) -> Divergence | None:
+        """The divergence if the operation behind `left` and `right` is at fault, for taking another operand.
+
+        None if the fault lies further back, in how the operands `ours` and `theirs` are computed.
+        """
         assert left.node
         assert right.node
         places = [
@@ -119,26 +146,28 @@ class _Search:
         kinds = [each.node and each.node.name for each in (ours, theirs)]
         if kinds == ["constant", "constant"]:
             uses = [len(side.graph.users[x]) for side, x in ((self._joint.left, ours), (self._joint.right, theirs))]
-            return None if uses[0] == uses[1] else self._located(left, right, places, "it is given another constant")
+            return None if uses[0] == uses[1] else self._divergence(left, right, places, "it is given another constant")
         if theirs.node and kinds[1] != "constant" and not self._is_in_left(theirs):
             return None
         if ours.node and any(self._excess(each, theirs) <= 1 for each in ours.node.operands):
             places[0] = Place(ours.node.origin, ours.node.name)
-            return self._located(left, right, places, f"the right lacks the {ours.node.name} before it")
-        return self._located(left, right, places, "it is given another operand")
+            return self._divergence(left, right, places, f"the right lacks the {ours.node.name} before it")
+        return self._divergence(left, right, places, "it is given another operand")
 
     def _is_in_left(self, value: Value) -> bool:
         """Whether the left makes the same value by the same operation."""
-        alike = (each for each in self._agrees[self._joint.right].alike(value) if not _forms_differ(each, value))
+        alike = (each for each in self._counterparts[self._joint.right].alike(value) if not _forms_differ(each, value))
         return self.is_shared(value) or any(self._excess(each, value) <= 1 for each in alike)
 
     def _walk_back(self, value: Value, side: WideSide) -> Value:
-        agrees = self._agrees[side]
-        while value.node and not agrees(value):
-            operands = [x for x in value.node.operands if x.node and self._joint.merged[x] not in self._joint.constants]
-            if not (operands := [each for each in operands if not agrees(each)]):
+        """Goes back through one module, to the earliest value that has no counterpart in the other."""
+        counterparts, joint = self._counterparts[side], self._joint
+        while value.node and not counterparts.exist_for(value):
+            computed = [each for each in value.node.operands if each.node and joint.merged[each] not in joint.constants]
+            unmatched = [each for each in computed if not counterparts.exist_for(each)]
+            if not unmatched:
                 break
-            value = max(operands, key=lambda each: self._depth[each.node])  # type: ignore[index]
+            value = max(unmatched, key=self._depth_of)
         return value
 
     def _error(self, left: Value, right: Value) -> float:
@@ -150,18 +179,21 @@ class _Search:
         return max(apart, relative_error(theirs.sample, ours.sample)) if left.shape == right.shape else apart
 
     def _excess(self, left: Value, right: Value) -> float:
-        """Above 1 if they differ, element by element."""
+        """The error between two values, element by element, as a multiple of its tolerance."""
         error = self._error(left, right) if left.shape == right.shape else np.inf
         return error / (_FLOOR + NOISE_MARGIN * (self.noise(left) + self.noise(right)))
 
-    def _located(self, left: Value, right: Value, places: Sequence[Place], cause: str) -> Located:
-        weights = (
-            side.sources[leaf].name
-            for side, value in ((self._joint.right, right), (self._joint.left, left))
-            for leaf in (behind(each, VIEWS) for each in (value.node.operands if value.node else [value]))
-            if not leaf.node and side.sources[leaf].is_own and not self.is_shared(leaf)
-        )
-        return Located(places, self._error(left, right), cause, next(weights, None))
+    def _divergence(self, left: Value, right: Value, places: Sequence[Place], cause: str) -> Divergence:
+        weight = self._own_weight(self._joint.right, right) or self._own_weight(self._joint.left, left)
+        return Divergence(places[0], places[1], cause, self._error(left, right), weight)
+
+    def _own_weight(self, side: WideSide, value: Value) -> str | None:
+        """The name of a weight that the value's operation takes, and that the other module does not have."""
+        for operand in value.node.operands if value.node else [value]:
+            leaf = behind(operand, VIEWS)
+            if not leaf.node and side.sources[leaf].is_own and not self.is_shared(leaf):
+                return side.sources[leaf].name
+        return None
 
 
 class _Counterparts:
@@ -177,7 +209,7 @@ class _Counterparts:
         self._noise = np.array([search.noise(value) for value, _ in candidates])
         self._found: dict[Value, bool] = {}
 
-    def __call__(self, value: Value) -> bool:
+    def exist_for(self, value: Value) -> bool:
         if value not in self._found:
             self._found[value] = self._look(value)
         return self._found[value]
@@ -195,7 +227,7 @@ class _Counterparts:
             return True
         if self.alike(value) or (value in self._wholes and self.alike(value, self._wholes[value])):
             return True
-        return value.node.name in LAYOUT and all(map(self, value.node.operands))
+        return value.node.name in LAYOUT and all(map(self.exist_for, value.node.operands))
 
 
 def _wholes(search: _Search, graph: Graph) -> dict[Value, np.ndarray]:
@@ -203,7 +235,7 @@ def _wholes(search: _Search, graph: Graph) -> dict[Value, np.ndarray]:
     groups: list[list[Node]] = []
     for node in (node for node in graph.nodes if node.origin.device is not None and search.sketch(node.result)):
         last = groups[-1][-1].origin if groups else None
-        if not last or last[:2] != node.origin[:2] or (last.device or 0) >= (node.origin.device or 0):
+        if not last or last.site != node.origin.site or (last.device or 0) >= (node.origin.device or 0):
             groups.append([])
         groups[-1].append(node)
     wholes = {}
@@ -214,6 +246,7 @@ def _wholes(search: _Search, graph: Graph) -> dict[Value, np.ndarray]:
 
 
 def _forms_differ(left: Value, right: Value) -> bool:
+    """Whether two values are made by different operations, or from operands of different types."""
     ours, theirs = (each.node and (each.node.form, [x.type for x in each.node.operands]) for each in (left, right))
     return ours != theirs
 
@@ -227,7 +260,7 @@ def _entering(node: Node, operand: Value) -> Origin:
 
 
 def _first_differing(left: Node | None, right: Node | None) -> tuple[Node | None, Node | None]:
-    """Inside the regions of two nodes that are otherwise the same."""
+    """The first nodes that differ inside the regions of two otherwise equal nodes, or else those two themselves."""
     if left and right and left.form != right.form and left.form[:3] == right.form[:3]:  # type: ignore[index]
         for ours, theirs in zip(left.regions, right.regions, strict=False):
             for a, b in zip_longest(ours.nodes, theirs.nodes):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from hlo.diff.side import Loaded, Parameter, Side, Source
+from hlo.diff.side import LoadedFunction, Parameter, Side, Source
 from hlo.formats.inputs import listing, match_inputs
 from hlo.formats.program import Function, Slot, by_key
 from hlo.ir.support import first_unsupported
@@ -18,6 +18,8 @@ from model.errors import InputError, about
 
 
 class Output(NamedTuple):
+    """A result of both functions, with its index in each."""
+
     name: str
     left: int
     right: int
@@ -25,6 +27,8 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairing:
+    """Two functions ready to be compared: paired arguments share one source of values."""
+
     left: Side
     right: Side
     outputs: list[Output]
@@ -38,12 +42,13 @@ class Pairing:
 
 
 def pair(functions: Sequence[Function], files: Sequence[str], inputs: Mapping[str, np.ndarray]) -> Pairing:
+    """Loads two functions and pairs their arguments and results. `inputs` are the arrays that the user gave."""
     given, assumed = _match_given(functions, inputs), list[str]()
-    loaded: list[Loaded] = []
+    loaded: list[LoadedFunction] = []
     for function, other, file, arrays in zip(functions, functions[::-1], files, given, strict=True):
         with about(file):
             types = _fixed_types(function, other, arrays, assumed)
-            loaded.append(Loaded(function, types, loaded[0].graph.context if loaded else None))
+            loaded.append(LoadedFunction(function, types, loaded[0].graph.context if loaded else None))
     left, right = loaded
     pairs, outputs = _pair_parameters(left, right, assumed), _pair_outputs(*functions)
     _unshard(loaded, pairs, outputs, files, assumed)
@@ -69,17 +74,15 @@ def pair(functions: Sequence[Function], files: Sequence[str], inputs: Mapping[st
 
 
 def _match_given(functions: Sequence[Function], inputs: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-    """Each array goes to a function that takes it as it is, and reaches the other through the pairing."""
+    """The user's arrays that each function takes. One that only one takes reaches the other through the pairing."""
     given: list[dict[str, np.ndarray]] = [{}, {}]
     for key, array in inputs.items():
         errors = []
         for function, arrays in zip(functions, given, strict=True):
             try:
-                arrays |= {
-                    name: np.asarray(x)
-                    for name, x in match_inputs(function.inputs, {key: array}, function.unused).items()
-                }
-            except InputError as error:
+                matched = match_inputs(function.inputs, {key: array}, function.unused)
+                arrays |= {name: np.asarray(each) for name, each in matched.items()}
+            except InputError as error:  # An error from a function that knows the name says more, and sorts first.
                 errors.append((key not in by_key(function.inputs), str(error)))
         if len(errors) == len(functions):
             raise InputError(min(errors)[1])
@@ -89,7 +92,7 @@ def _match_given(functions: Sequence[Function], inputs: Mapping[str, np.ndarray]
 def _fixed_types(
     function: Function, other: Function, given: Mapping[str, np.ndarray], assumed: list[str]
 ) -> dict[str, TensorType]:
-    """A dynamic size is that of the given array, or else the other module's, or else made up."""
+    """The input types with every size fixed: to that of the user's array, or the other module's, or an example's."""
     types, theirs = function.example(), by_key(other.inputs)
     for slot in function.inputs:
         counterpart = theirs.get(slot.name) or theirs.get(slot.place)
@@ -104,21 +107,17 @@ def _fixed_types(
     return types
 
 
-def _pair_parameters(left: Loaded, right: Loaded, assumed: list[str]) -> list[tuple[Parameter, Parameter]]:
+def _pair_parameters(
+    left: LoadedFunction, right: LoadedFunction, assumed: list[str]
+) -> list[tuple[Parameter, Parameter]]:
+    """Pairs by name what has the same name, and the rest by position."""
     ours, theirs = _by_name(left.parameters), _by_name(right.parameters)
     pairs = [(ours[name], theirs[name]) for name in ours if name in theirs]
     paired = {parameter for each in pairs for parameter in each}
     rest = [[each for each in side.parameters if each not in paired] for side in (left, right)]
     # A module's own weights need no partner. But a module without any takes them as arguments.
     unknown = [sorted((each for each in side if not each.source.is_own), key=_position) for side in rest]
-    used = [
-        [
-            each
-            for each in open_
-            if side.graph.arguments[side.parameters.index(each)] in (*side.graph.users, *side.graph.results)
-        ]
-        for side, open_ in zip((left, right), unknown, strict=True)
-    ]
+    used = [list(filter(left.uses, unknown[0])), list(filter(right.uses, unknown[1]))]
     for first, second in (unknown, rest, used):
         if len(first) == len(second):
             by_position = list(zip(first, second, strict=True))
@@ -131,7 +130,7 @@ def _pair_parameters(left: Loaded, right: Loaded, assumed: list[str]) -> list[tu
 
 
 def _position(parameter: Parameter) -> int:
-    """As callers pass it. A bundle's module may take it elsewhere."""
+    """The parameter's position as callers pass it. A bundle's module may take it elsewhere."""
     return int(parameter.slot.place.rpartition("_")[2]) if parameter.slot else -1
 
 
@@ -149,18 +148,20 @@ def _pair_outputs(left: Function, right: Function) -> list[Output]:
 
 
 class DifferentResultsError(Exception):
+    """The two functions return different numbers of results."""
+
     def __init__(self, left: Sequence[Slot], right: Sequence[Slot]) -> None:
         super().__init__(f"the left returns {listing(left)}, and the right {listing(right)}")
 
 
 def _unshard(
-    loaded: Sequence[Loaded],
+    loaded: Sequence[LoadedFunction],
     pairs: Sequence[tuple[Parameter, Parameter]],
     outputs: Sequence[Output],
     files: Sequence[str],
     assumed: list[str],
 ) -> None:
-    """A function that takes tiles learns the whole shapes from the other."""
+    """Unshards both functions. One that takes a single device's tiles learns the whole shapes from the other."""
     partners = dict(pairs) | {theirs: ours for ours, theirs in pairs}
     orders = [[each.right for each in outputs], [each.left for each in sorted(outputs, key=lambda each: each.right)]]
     is_known = not all(side.takes_tiles for side in loaded)
@@ -181,12 +182,14 @@ def _is_compatible(left: TensorType, right: TensorType) -> bool:
 
 
 def _joined(left: Source, right: Source) -> Source:
+    """One source for two paired arguments. If it is drawn, its values are exact in both their types."""
     known = right if right.read and not left.read else left
     narrower = min(left.type, right.type, key=lambda type: (type.dtype != bool, type.dtype.itemsize))
     return replace(known, type=known.type if known.read else narrower, dtypes=[left.type.dtype, right.type.dtype])
 
 
 def _share_elided(left: Side, right: Side, assumed: list[str]) -> tuple[Side, Side]:
+    """Pairs the constants whose values the two files leave out, in order."""
     if not left.elided and not right.elided:
         return left, right
     pairs = list(zip(left.elided, right.elided, strict=False))
@@ -196,12 +199,14 @@ def _share_elided(left: Side, right: Side, assumed: list[str]) -> tuple[Side, Si
             "and they cannot be paired; export both as bytecode"
         )
     assumed.append(f"the {len(pairs)} constants whose values the files leave out are the same in both, in order")
-    shared = {each: joined for both in pairs for joined in [_joined(*both)] for each in both}
+    shared: dict[Source, Source] = {}
+    for ours, theirs in pairs:
+        shared[ours] = shared[theirs] = _joined(ours, theirs)
     return _with_sources(left, shared), _with_sources(right, shared)
 
 
 def _share_weights(left: Side, right: Side) -> tuple[Side, Side]:
-    """Two weights are one if they are equal, or if one is the other rounded. The wider is kept."""
+    """Makes one source of two weights that are equal, or of which one is the other rounded. The wider is kept."""
     shared: dict[Source, Source] = {}
     ours = [each for each in left.sources if each.is_own and each not in right.sources]
     heads = {each: _head(each) for each in ours}
@@ -216,6 +221,7 @@ def _share_weights(left: Side, right: Side) -> tuple[Side, Side]:
 
 
 def _head(source: Source) -> np.ndarray:
+    """A weight's first few values, which rule out most candidates cheaply."""
     assert source.read
     return source.read().flat[:16]
 
@@ -234,4 +240,5 @@ def _with_sources(side: Side, replacements: Mapping[Source, Source]) -> Side:
 
 
 def some_of(items: Sequence[str]) -> str:
+    """The first three items, and a count of the others."""
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

@@ -1,8 +1,6 @@
 """Where a difference was found in each module, and how a report gives that."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hlo.diff.report import Difference
 from hlo.ir.graph import Graph, Node, Origin
@@ -11,6 +9,8 @@ from hlo.ir.module import Module
 
 @dataclass(frozen=True)
 class Place:
+    """An operation in one module's file."""
+
     origin: Origin
     operation: str
 
@@ -20,22 +20,30 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Located:
-    places: Sequence[Place]  # In the left and in the right.
-    error: float | None
+class Divergence:
+    """Where the two modules first differ, and how."""
+
+    left: Place
+    right: Place
     cause: str
+    error: float | None = None
     weight: str | None = None  # One of the modules' own, which differs here.
 
-    def describe(self, modules: Sequence[Module]) -> Difference:
-        fields: dict[str, Any] = {}
-        for side, module, place in zip(("left", "right"), modules, self.places, strict=True):
-            line = place.origin.line
-            fields |= {
-                f"{side}_line": line,
-                f"{side}_operation": place.operation,
-                f"{side}_text": module.excerpt(line),
-                f"{side}_source": module.source_location(line),
-                f"{side}_calls": place.origin.calls,
-            }
-        message = f"the weight {self.weight} differs" if self.weight else self.cause
-        return Difference(message=message, error=self.error, weight=self.weight, **fields)
+    def describe(self, left: Module, right: Module) -> Difference:
+        """The report's record of it, with each line's text and its place in the exporter's source."""
+        ours, theirs = self.left.origin, self.right.origin
+        return Difference(
+            message=f"the weight {self.weight} differs" if self.weight else self.cause,
+            left_line=ours.line,
+            right_line=theirs.line,
+            left_operation=self.left.operation,
+            right_operation=self.right.operation,
+            left_text=left.excerpt(ours.line),
+            right_text=right.excerpt(theirs.line),
+            left_source=left.source_location(ours.line),
+            right_source=right.source_location(theirs.line),
+            left_calls=ours.calls,
+            right_calls=theirs.calls,
+            error=self.error,
+            weight=self.weight,
+        )

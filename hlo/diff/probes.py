@@ -1,4 +1,8 @@
-"""Random inputs that keep a network alive. What an argument is used for decides how it is drawn."""
+"""Random inputs for any module, drawn so that its values stay finite and keep depending on the inputs.
+
+What an argument is used for decides how it is drawn: a matrix is scaled by its fan-in, a variance is positive, and an
+index is in range.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -26,8 +30,10 @@ _SPREAD = 2**15 / 3**0.5  # Of a uniform int16.
 
 
 class Trial(NamedTuple):
+    """One set of random inputs."""
+
     number: int
-    loudness: float = 1.0  # On all but matrices. Large values reach clamps and caps, and small ones epsilons.
+    magnitude: float = 1.0  # On all but matrices. Large values reach clamps and caps, and small ones epsilons.
     is_positive: bool = False  # Everything is between 0 and 1, for a module that gives only NaN otherwise.
 
 
@@ -44,8 +50,8 @@ TRIALS = (
 
 
 def uniform(seed: object, type: TensorType, deviation: float, mean: float = 0.0) -> np.ndarray:
-    """Fast enough for weights of many gigabytes."""
-    random = np.random.SFC64(zlib.crc32(repr(seed).encode()))
+    """Uniform random values with this mean and standard deviation. It is fast enough for gigabytes of weights."""
+    random = np.random.SFC64(_hashed(seed))
     values = aligned_empty(type)
     flat = values.reshape(-1)
     for start in range(0, len(flat), _CHUNK):  # Fresh memory costs more than the numbers do.
@@ -53,6 +59,11 @@ def uniform(seed: object, type: TensorType, deviation: float, mean: float = 0.0)
         codes = random.random_raw(len(chunk) // 4 + 1).view(np.int16)[: len(chunk)]
         chunk[:] = codes * np.float32(deviation / _SPREAD) + np.float32(mean + deviation / _SPREAD / 2)
     return values
+
+
+def _hashed(seed: object) -> int:
+    """A number for any seed. Unlike `hash`, it is the same in every process."""
+    return zlib.crc32(repr(seed).encode())
 
 
 class _Use(NamedTuple):
@@ -66,15 +77,21 @@ class Probe:
     def __init__(self, graph: Graph, argument: Value, *, is_activation: bool = False) -> None:
         self._graph, self._argument = graph, argument
         uses = list(_uses(graph, argument, _CARRIERS))
-        self._limit = self._fan_in = None
-        self._is_gain = self._is_positive = self._is_mask = self._is_written_at = self._accumulates = self._is_bits = (
-            False
-        )
+        # What its uses say of a float:
+        self._fan_in: float | None = None  # It is a weight, of a product that sums this many terms.
+        self._is_gain = False  # It multiplies a larger tensor, as a norm's weight does.
+        self._is_positive = False  # It goes under a root or into a logarithm.
+        # And of an integer:
+        self._limit: int | None = None  # It is an index, below this.
+        self._is_written_at = False  # It is the index of a scatter,
+        self._accumulates = False  # and that scatter adds rather than overwrites.
+        self._is_mask = False
+        self._is_bits = False
         if argument.type.is_inexact:
             self._is_positive = any(map(_needs_positive, _uses(graph, argument, _CARRIERS | {"add", "multiply"}, 2)))
             if not is_activation:
                 self._fan_in = max((size for use in uses if (size := self._weight_fan_in(use))), default=None)
-                self._is_gain = any(self._scales(use) for use in uses)
+                self._is_gain = any(self._is_broadcast_factor(use) for use in uses)
         else:
             indexing = [use for use in _uses(graph, argument, _INDEX_ARITHMETIC, 6) if _limits(use)]
             self._limit = min((max(_limits(use)) for use in indexing), default=None)
@@ -86,18 +103,22 @@ class Probe:
 
     @property
     def assumption(self) -> str | None:
+        """How the draws are restricted, in the report's words."""
         if self._is_positive:
             return "positive"
-        return "indices in range" if self._limit else "masks of 0 and 1" if self._is_mask else None
+        if self._limit:
+            return "indices in range"
+        return "masks of 0 and 1" if self._is_mask else None
 
     def draw(self, seed: object, trial: Trial, type: TensorType) -> np.ndarray:
-        values = self._draw(seed := (seed, trial.number), trial, type)
-        if trial.loudness > 1 and self._edges:  # Each once, or a sort would have ties to break.
-            random = np.random.default_rng(zlib.crc32(repr(seed).encode()))
+        """The values for one trial. A trial of large values also gets edge cases, at random places."""
+        seed = (seed, trial.number)
+        values = self._draw(seed, trial, type)
+        if trial.magnitude > 1 and self._edges:  # Each once, or a sort would have ties to break.
+            random = np.random.default_rng(_hashed(seed))
             count = min(len(self._edges), max(1, values.size // 2), values.size)
-            values.reshape(-1)[random.choice(values.size, count, replace=False)] = random.permutation(self._edges)[
-                :count
-            ]
+            edges = random.permutation(self._edges)[:count]
+            values.reshape(-1)[random.choice(values.size, count, replace=False)] = edges
         return values
 
     def _find_edges(self, uses: list[_Use]) -> list[float]:
@@ -105,10 +126,12 @@ class Probe:
         type, bounds = self._argument.type, set[float]()
         for use in (use for use in uses if use.node.name in _COMPARISONS):
             for constant in (_constant_behind(operand) for operand in use.node.operands):
-                bounds.update(() if constant is None else constant[:1][np.abs(constant[:1]) < _LARGEST_EDGE].tolist())
+                if constant is not None and constant.size and abs(constant[0]) < _LARGEST_EDGE:
+                    bounds.add(float(constant[0]))
         if type.is_float:
             edges = {edge for bound in bounds for edge in (bound, 2 * bound)}
-            edges |= set() if self._fan_in or self._is_gain else {0.0, 0.5, -1.5, 2.5}
+            if not self._fan_in and not self._is_gain:
+                edges |= {0.0, 0.5, -1.5, 2.5}
             largest = min(float(jnp.finfo(type.dtype).max), _LARGEST_EDGE)
             return sorted(each for each in edges if abs(each) < largest and (each > 0 or not self._is_positive))
         if not type.is_integer or self._is_mask:
@@ -124,7 +147,7 @@ class Probe:
             parts = self._draw(seed, trial, TensorType((*type.shape, 2), np.finfo(type.dtype).dtype))
             return parts.view(type.dtype).reshape(type.shape)
         if not type.is_float:
-            return np.asarray(self._integers(np.random.default_rng(zlib.crc32(repr(seed).encode())), trial, type))
+            return np.asarray(self._integers(np.random.default_rng(_hashed(seed)), trial, type))
         if self._fan_in:
             deviation = self._fan_in**-0.5
             is_positive = trial.is_positive or self._is_positive or self._is_gain
@@ -132,19 +155,15 @@ class Probe:
         if trial.is_positive:
             return uniform(seed, type, 0.25, 0.5)
         if self._is_positive:
-            return uniform(seed, type, 0.3 * trial.loudness, trial.loudness)
-        if self._is_gain:  # In the louder trials, some are negative.
-            return uniform(seed, type, 0.3 if trial.loudness <= 1 else 1.0, 1.0)
+            return uniform(seed, type, 0.3 * trial.magnitude, trial.magnitude)
+        if self._is_gain:  # In the trials of large values, some are negative.
+            return uniform(seed, type, 0.3 if trial.magnitude <= 1 else 1.0, 1.0)
         is_bias = sum(size > 1 for size in type.shape) == 1 and self._is_broadcast()
-        return uniform(seed, type, trial.loudness * (0.1 if is_bias else 1.0))
+        return uniform(seed, type, trial.magnitude * (0.1 if is_bias else 1.0))
 
     def _integers(self, random: np.random.Generator, trial: Trial, type: TensorType) -> np.ndarray:
         if type.dtype == bool or (self._is_mask and not self._limit):
-            flags = random.random(type.shape) < 0.75 if type.size > 1 else np.full(type.shape, trial.number % 2 == 0)
-            if type.size > 1 and self._is_mask:
-                flags[..., 0] = True  # Or a row might attend to nothing.
-            flags = flags if type.size > 1 or trial.number < 2 else random.random(type.shape) < 0.5
-            return np.asarray(flags).astype(type.dtype)
+            return self._flags(random, trial, type).astype(type.dtype)
         info = jnp.iinfo(type.dtype)
         if self._limit:  # Distinct where they can be, since the order of two writes to one place is not defined.
             limit = min(self._limit, info.max + 1)
@@ -153,14 +172,27 @@ class Probe:
             return np.asarray(random.choice(limit, type.shape, replace=type.size > limit)).astype(type.dtype)
         if info.bits <= 8:
             return random.integers(info.min, info.max + 1, type.shape, np.int16).astype(type.dtype)
-        if self._is_bits and trial.loudness > 1:
+        if self._is_bits and trial.magnitude > 1:
             return random.integers(info.min, info.max, type.shape, type.dtype, endpoint=True)
-        most = min(info.max, max(2, int(4 * trial.loudness**2)))
-        least = -most if trial.loudness > 1 and info.min < 0 else int(trial.is_positive)
+        most = min(info.max, max(2, int(4 * trial.magnitude**2)))
+        least = -most if trial.magnitude > 1 and info.min < 0 else int(trial.is_positive)
         return random.integers(least, most + 1, type.shape).astype(type.dtype)
 
+    def _flags(self, random: np.random.Generator, trial: Trial, type: TensorType) -> np.ndarray:
+        if type.size > 1:
+            flags = np.asarray(random.random(type.shape) < 0.75)
+            if self._is_mask:
+                flags[..., 0] = True  # Or a row might attend to nothing.
+            return flags
+        if trial.number < 2:  # A single flag takes both its values in the first two trials.
+            return np.full(type.shape, trial.number == 0)
+        return np.asarray(random.random(type.shape) < 0.5)
+
     def _weight_fan_in(self, use: _Use) -> float | None:
-        """What keeps a product's result near 1, for its weight, or for the scales of an integer weight."""
+        """The fan-in to scale by, if this use makes the argument a product's weight or a quantised weight's scales.
+
+        For scales it includes the variance of the codes, so that either way the product's results are near 1.
+        """
         node = use.node
         if node.name in PRODUCTS:
             is_input = use.operand == 0 and not behind(node.operands[1], VIEWS).node
@@ -176,11 +208,9 @@ class Probe:
             return None
         return fan_in(products[0]) * int(jnp.iinfo(codes.type.dtype).max) ** 2 / 3
 
-    def _scales(self, use: _Use) -> bool:
-        is_factor = use.node.name == "multiply" or (use.node.name, use.operand) in (
-            ("divide", 1),
-            ("batch_norm_inference", 1),
-        )
+    def _is_broadcast_factor(self, use: _Use) -> bool:
+        is_divisor_or_gamma = use.node.name in ("divide", "batch_norm_inference") and use.operand == 1
+        is_factor = use.node.name == "multiply" or is_divisor_or_gamma
         return is_factor and use.node.result.type.size > self._argument.type.size
 
     def _is_broadcast(self) -> bool:
@@ -189,11 +219,15 @@ class Probe:
 
 
 def is_mask(graph: Graph, argument: Value) -> bool:
+    """Whether an integer argument is an attention mask, judged by its choosing where a huge number is written."""
     return any(map(_fills, _uses(graph, argument, _INDEX_ARITHMETIC | {"compare", "not", "and"}, 6)))
 
 
 def _uses(graph: Graph, value: Value, through: frozenset[str], steps: int = 0) -> Iterator[_Use]:
-    """Where a value goes, inside loops too, by way of those operations, of which at most `steps` compute."""
+    """The uses of a value, and of what the operations in `through` make of it, inside loops and branches too.
+
+    Operations that only move elements are followed without limit, and at most `steps` others.
+    """
     pending, seen = [(graph, value, steps)], {value}
     while pending:
         graph, value, steps = pending.pop()
@@ -201,10 +235,11 @@ def _uses(graph: Graph, value: Value, through: frozenset[str], steps: int = 0) -
             for index in (index for index, operand in enumerate(node.operands) if operand is value):
                 yield _Use(node, index)
                 following = []
-                if node.name in ("while", "case", "if") and (inner := index - (node.name != "while")) >= 0:
+                inner = index if node.name == "while" else index - 1  # A branch's first operand picks its region.
+                if node.name in ("while", "case", "if") and inner >= 0:
                     following = [(region, region.arguments[inner], steps) for region in node.regions]
                 elif node.name in through and _passes_on(node, index) and (node.name in _CARRIERS or steps):
-                    following = [(graph, node.result, steps - (node.name not in _CARRIERS))]
+                    following = [(graph, node.result, steps if node.name in _CARRIERS else steps - 1)]
                 pending += [each for each in following if each[1] not in seen]
                 seen.update(each[1] for each in following)
 
@@ -215,7 +250,7 @@ def _passes_on(node: Node, operand: int) -> bool:
 
 
 def _limits(use: _Use) -> list[int]:
-    """Those of a lookup, or of a comparison with every index, as in a one-hot encoding."""
+    """The sizes that this use indexes into: by a lookup, or by a comparison with an iota, as one-hot encoding does."""
     if use.node.name == "compare" and str(use.node.attributes["comparison_direction"]).endswith("EQ>"):
         other = behind(use.node.operands[1 - use.operand], VIEWS).node
         return [other.result.shape[other.number("iota_dimension")]] if other and other.name == "iota" else []
@@ -239,6 +274,6 @@ def _fills(use: _Use) -> bool:
 
 
 def _constant_behind(value: Value) -> np.ndarray | None:
-    """Its first values."""
+    """The first elements of the constant that a value is a view of, if it is one."""
     node = behind(value, VIEWS).node
     return constant_array(node).flat[:64].astype(np.float64) if node and node.name == "constant" else None

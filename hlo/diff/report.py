@@ -1,4 +1,4 @@
-"""All that a comparison of two modules established, as a record, as JSON and as text."""
+"""The report of `diff`, and its forms as JSON and as text."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -96,24 +96,30 @@ class DiffReport:
         if self.verdict == "error":
             yield self.headline()
             return
-        weights = ", ".join(self.differing_weights[:8]) + ", ..." * (len(self.differing_weights) > 8)
+        weights = ", ".join(self.differing_weights[:8]) + (", ..." if len(self.differing_weights) > 8 else "")
         rows = [("Left", self.left), ("Right", self.right), ("Method", self.method), ("Rounding", self.rounding_text())]
         rows += [("Weights", weights and f"with other values: {weights}"), *(("Assumed", x) for x in self.assumed)]
         yield from (f"{label:<10}{text}" for label, text in rows if text)
         if self.outputs:
             shown = sorted(self.outputs, key=lambda each: each.error <= each.tolerance)[:12]
-            width = max(len(each.name) for each in shown) + 2
-            yield from ("", f"{'Value':<{max(width, 8)}}{'Error':>9}{'Tolerance':>11}")
+            width = max(8, *(len(each.name) + 2 for each in shown))
+            yield from ("", f"{'Value':<{width}}{'Error':>9}{'Tolerance':>11}")
             for each in shown:
                 mark = "ok" if each.error <= each.tolerance else "DIFFERS"
-                yield f"{each.name:<{max(width, 8)}}{each.error:>9.1e}{each.tolerance:>11.1e}  {mark}"
-            yield from [f"and {len(self.outputs) - len(shown)} more"] if len(shown) < len(self.outputs) else []
+                yield f"{each.name:<{width}}{each.error:>9.1e}{each.tolerance:>11.1e}  {mark}"
+            if len(shown) < len(self.outputs):
+                yield f"and {len(self.outputs) - len(shown)} more"
         yield from ("", self.headline())
         if found := self.first_difference:
             if found.error is not None:
                 yield f"The error there is {found.error:.1e} of the values' size."
-            for side in ("left", "right"):
-                line, text, source, calls = (getattr(found, f"{side}_{x}") for x in ("line", "text", "source", "calls"))
-                yield f"  {side:<5} {line:>6} | {text}"
-                yield from (f"{'':>17}called on line {each}" for each in calls)
-                yield from [f"{'':>17}from {source}"] if source else []
+            yield from _quoted("left", found.left_line, found.left_text, found.left_calls, found.left_source)
+            yield from _quoted("right", found.right_line, found.right_text, found.right_calls, found.right_source)
+
+
+def _quoted(side: str, line: int, text: str, calls: tuple[int, ...], source: str | None) -> Iterator[str]:
+    yield f"  {side:<5} {line:>6} | {text}"
+    for call in calls:
+        yield f"{'':>17}called on line {call}"
+    if source:
+        yield f"{'':>17}from {source}"

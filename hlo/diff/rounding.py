@@ -20,8 +20,8 @@ from hlo.ir.passes.widen import widen_values
 from hlo.ir.slice import Array
 
 
-class Loss(NamedTuple):
-    """Average errors against float64."""
+class PrecisionLoss(NamedTuple):
+    """What a module loses to rounding, as average errors against its own run in float64."""
 
     error: float  # The largest of any output.
     until: Node | None  # Where the measurement stopped instead, in a module too large to run whole.
@@ -37,20 +37,22 @@ def roundings(graph: Graph) -> Counter[tuple[str, np.dtype]]:
 
 
 def narrowness(side: Side) -> tuple[int, int]:
-    """Greater for a module with a narrower type, or with more values in it."""
+    """A key that is greater for the module with the narrower type, or with more operations that round to it."""
     counts = roundings(side.graph)
     least = min((dtype.itemsize for _, dtype in counts), default=8)
-    return -least, sum(
-        n for (name, dtype), n in counts.items() if dtype.itemsize == least or name == "reduce_precision"
-    )
+    narrow = [count for (name, dtype), count in counts.items() if dtype.itemsize == least or name == "reduce_precision"]
+    return -least, sum(narrow)
 
 
 def run_as_written(side: Side, outputs: Sequence[Value], feed: Feed, trial: Trial) -> list[np.ndarray]:
     return Interpreter().run(outputs, _loader(side, side.graph, feed, trial))
 
 
-def measure_loss(side: Side, feed: Feed, trial: Trial, budget: float) -> Loss:
-    """Up to the last product that `budget` reaches, if it does not reach the outputs."""
+def measure_loss(side: Side, feed: Feed, trial: Trial, budget: float) -> PrecisionLoss:
+    """Runs a module in its own types and in float64, and finds the operation at which the error grows most.
+
+    If the whole module would take more than `budget` seconds, only its first part is run.
+    """
     nodes, until = schedule(side.graph.results), None
     if cost(nodes) > budget:
         spent = accumulate(cost([node]) for node in nodes)
@@ -66,20 +68,18 @@ def measure_loss(side: Side, feed: Feed, trial: Trial, budget: float) -> Loss:
         if widened.get(value) in exact and value.type.is_inexact
     }
     total = max((errors.get(each, 0.0) for each in outputs), default=0.0)
-    steps = [
-        Loss(
-            total, until, node, max((errors.get(each, 0.0) for each in node.operands), default=0.0), errors[node.result]
-        )
-        for node in nodes
-        if node.result in errors
-    ]
+    steps = []
+    for node in nodes:
+        if node.result in errors:
+            before = max((errors.get(each, 0.0) for each in node.operands), default=0.0)
+            steps.append(PrecisionLoss(total, until, node, before, errors[node.result]))
 
-    def rise(step: Loss) -> float:
-        """A cancellation makes a large share of a small value, and is no loss unless it lasts."""
+    def rise(step: PrecisionLoss) -> float:
+        """How much the error grows here. It counts only up to the final error, since a cancellation may not last."""
         before, after = step.before or 0.0, min(step.after or 0.0, total)
         return after - before if after > before else 0.0
 
-    return max(filter(rise, steps), key=rise, default=Loss(total, until, None, None, None))
+    return max(filter(rise, steps), key=rise, default=PrecisionLoss(total, until, None, None, None))
 
 
 def _loader(side: Side, graph: Graph, feed: Feed, trial: Trial) -> Loader:

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from hlo.formats.program import Function, Slot, Weight
 from hlo.ir.builder import without_effects
 from hlo.ir.from_mlir import from_mlir
-from hlo.ir.graph import Graph
+from hlo.ir.graph import Graph, Node
 from hlo.ir.operations import line_of
 from hlo.ir.passes.inline import inline
 from hlo.ir.passes.lift import lift
@@ -51,12 +51,14 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Side:
+    """One module's plain graph, and the sources of its arguments' values."""
+
     graph: Graph
     sources: list[Source]  # One for each argument of the graph.
     elided: list[Source]  # Those among them that stand for constants that the file leaves out.
 
 
-class Loaded:
+class LoadedFunction:
     """A function at fixed sizes, whose arguments can be paired with another's before it is unsharded."""
 
     def __init__(self, function: Function, types: Mapping[str, TensorType], context: ir.Context | None) -> None:
@@ -74,20 +76,23 @@ class Loaded:
             if each is not None
         ]
 
+    def uses(self, parameter: Parameter) -> bool:
+        argument = self.graph.arguments[self.parameters.index(parameter)]
+        return argument in self.graph.users or argument in self.graph.results
+
     def unshard(self, arguments: Sequence[Shape | None], results: Sequence[Shape | None]) -> None:
-        """Given the whole shapes, for a function that takes one device's tiles."""
+        """Rewrites the graph for one device.
+
+        One that takes tiles needs the whole shapes of its arguments and results.
+        """
         self.graph = without_effects(normalise(unshard(self.graph, arguments, results)))
         for parameter, argument in zip(self.parameters, self.graph.arguments, strict=True):
             parameter.source.type = argument.type
 
     def side(self) -> Side:
+        """The finished side, in which large constants are arguments too."""
         graph, constants = lift(self.graph)
-        lifted = [
-            Source(f"the constant on line {node.line}", node.result.type)
-            if node.is_elided
-            else Source(f"the constant on line {node.line}", node.result.type, partial(constant_array, node), True)
-            for node in constants
-        ]
+        lifted = list(map(_constant, constants))
         elided = [source for source in lifted if not source.is_own]
         return Side(graph, [parameter.source for parameter in self.parameters] + lifted, elided)
 
@@ -98,7 +103,14 @@ def _input(slot: Slot, type: TensorType, located: str) -> Parameter:
 
 
 def _weight(weight: Weight) -> Parameter:
-    name = weight.label or f"a weight of type {weight.type}"
-    return Parameter(
-        weight.label, Source(name, weight.type, None if weight.missing else weight.read, not weight.missing)
-    )
+    source = Source(weight.label or f"a weight of type {weight.type}", weight.type)
+    if not weight.missing:
+        source.read, source.is_own = weight.read, True
+    return Parameter(weight.label, source)
+
+
+def _constant(node: Node) -> Source:
+    source = Source(f"the constant on line {node.line}", node.result.type)
+    if not node.is_elided:
+        source.read, source.is_own = partial(constant_array, node), True
+    return source

@@ -21,11 +21,9 @@ class Sketch(NamedTuple):
     @classmethod
     def of(cls, array: ArrayLike) -> "Sketch":
         flat = np.ravel(array)
-        flat = (
-            flat.astype(np.complex128).view(np.float64)
-            if flat.dtype.kind == "c"
-            else flat.astype(np.float64, copy=False)
-        )
+        if flat.dtype.kind == "c":
+            flat = flat.astype(np.complex128).view(np.float64)
+        flat = flat.astype(np.float64, copy=False)
         size = flat.size
         if size and not (flat.min() > -MASKED and flat.max() < MASKED):
             flat = flat[np.abs(flat) < MASKED]
@@ -36,6 +34,7 @@ class Sketch(NamedTuple):
 
 
 def sample(array: ArrayLike) -> np.ndarray:
+    """Up to 1,024 elements, from places that depend only on the array's size."""
     flat = np.ravel(array)
     picked = flat if flat.size <= _SAMPLE else flat[_places(flat.size)]
     return picked.astype(np.complex128 if flat.dtype.kind == "c" else np.float64)
@@ -53,6 +52,6 @@ def together(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def distances(moments: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """From each row of `others`, as a share of the tensor's size."""
+    """How far one tensor's moments are from each row of `others`, relative to its root mean square."""
     size = np.sqrt(moments[2]) or 1.0
     return (np.abs(others - moments) / [size, size, 2 * size**2, size, size, 1]).max(axis=-1)

@@ -1,7 +1,9 @@
 """Finds the first operation that makes a NaN or an infinity which reaches an output."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -14,9 +16,11 @@ _MAX_RUNS = 20
 
 
 class Nonfinite(NamedTuple):
+    """A value in which NaN or infinity first appears, and in how many elements."""
+
     node: Node | None  # None for an argument that is NaN already.
     value: Value
-    kind: str  # "NaN" or "infinity".
+    kind: Literal["NaN", "infinity"]
     count: int  # type: ignore[assignment]
 
 
@@ -26,38 +30,44 @@ class Trace(NamedTuple):
 
 
 def trace(graph: Graph, load: Callable[[Value], Array], lines: Collection[int] = ()) -> Trace:
-    """An infinity that a constant or an input holds is a mask's, and only what is made of it can be at fault.
+    """Runs the graph an operation at a time, saves the values of `lines`, and finds where a NaN or an infinity begins.
 
-    A NaN may be made and then selected away. So where there are several makers, each is tried with the others mended.
+    An infinity in a constant or an input is taken for a mask's, so only what is computed from it can be at fault.
+    A NaN may also be made and then selected away. So where several operations make one, each is tried in turn with
+    the others patched.
     """
     run = _Run(graph, load, lambda _: False, lines)
-    makers, given = list(run.makers.values()), _Run(graph, load, lambda _: True).reached if run.makers else 0
-    if run.reached <= given or not makers:
+    origins = list(run.origins.values())
+    if not origins:
         return Trace(None, run.saved)
-    for maker in makers[:_MAX_RUNS] if len(makers) > 1 else ():
-        if _Run(graph, load, lambda value, kept=maker.value: value is not kept).reached > given:  # type: ignore[misc]
-            return Trace(maker, run.saved)
-    return Trace(makers[min(_MAX_RUNS, len(makers) - 1)], run.saved)
+    baseline = _Run(graph, load, lambda _: True).severity  # What the outputs hold with every origin patched.
+    if run.severity <= baseline:
+        return Trace(None, run.saved)
+    if len(origins) > 1:
+        for origin in origins[:_MAX_RUNS]:
+            if _Run(graph, load, partial(operator.is_not, origin.value)).severity > baseline:
+                return Trace(origin, run.saved)
+    return Trace(origins[min(_MAX_RUNS, len(origins) - 1)], run.saved)
 
 
 class _Run:
-    """One run, in which the chosen makers give 1 in place of what is not finite."""
+    """One run that notes each origin of a NaN or an infinity. A patched value has 1 in place of what it made."""
 
     def __init__(
         self,
         graph: Graph,
         load: Callable[[Value], Array],
-        is_mended: Callable[[Value], bool],
+        is_patched: Callable[[Value], bool],
         lines: Collection[int] = (),
     ) -> None:
-        self._load, self._is_mended, self._lines = load, is_mended, lines
-        self.makers: dict[Value, Nonfinite] = {}
+        self._load, self._is_patched, self._lines = load, is_patched, lines
+        self.origins: dict[Value, Nonfinite] = {}
         self.saved: dict[int, list[np.ndarray]] = {}
         wanted = [
             each for node in graph.nodes if node.line in lines for each in node.results if each.type.dtype != object
         ]
         outputs = Interpreter(self._observe).run([*graph.results, *wanted], self._argument)[: len(graph.results)]
-        self.reached = sum(2 * _count(np.isnan, each) + _count(np.isinf, each) for each in outputs)
+        self.severity = sum(2 * _count(np.isnan, each) + _count(np.isinf, each) for each in outputs)
 
     def _argument(self, argument: Value) -> Array:
         return self._note(None, argument, np.asarray(self._load(argument)), [])
@@ -77,13 +87,13 @@ class _Run:
         makes_infinity = _is_new(_is_nonfinite, array, operands) & np.isinf(array) & bool(operands)
         if not (made := makes_nan | makes_infinity).any():
             return array
-        kind = "NaN" if makes_nan.any() else "infinity"
-        self.makers.setdefault(value, Nonfinite(node, value, kind, int(made.sum())))
-        return np.where(made, np.ones((), array.dtype), array) if self._is_mended(value) else array
+        found = Nonfinite(node, value, "NaN" if makes_nan.any() else "infinity", int(made.sum()))
+        self.origins.setdefault(value, found)
+        return np.where(made, np.ones((), array.dtype), array) if self._is_patched(value) else array
 
 
 def _is_new(test: Callable[[Array], np.ndarray], array: Array, operands: Sequence[Array]) -> np.ndarray:
-    """Where the result has what no operand has: in that place if they have its shape, or else anywhere."""
+    """The elements of a result that pass `test` although no operand does: in that place, or else anywhere."""
     new = np.asarray(test(np.asarray(array)))
     for operand in map(np.asarray, operands):
         found = test(operand)

@@ -7,7 +7,7 @@ import numpy as np
 
 from hlo.diff.feed import Feed, Loader
 from hlo.diff.jitter import Jitter
-from hlo.diff.joint import Joint, Pair
+from hlo.diff.joint import JointGraph, Pair
 from hlo.diff.probes import TRIALS, Trial
 from hlo.diff.sketch import sample
 from hlo.ir.dimensions import fan_in
@@ -27,6 +27,8 @@ _TRIAL_BUDGET = 3.0  # Seconds, by `cost`, for trials beyond the first two.
 
 @dataclass
 class Outcome:
+    """How a pair of values has compared over the trials so far."""
+
     pair: Pair
     error: float = 0.0  # Of the trial that came closest to its tolerance, or first passed it.
     tolerance: float = FLOOR
@@ -41,8 +43,8 @@ class Outcome:
         return self.error <= self.tolerance
 
     @property
-    def emptiness(self) -> str | None:
-        """Why agreement shows nothing."""
+    def why_inconclusive(self) -> str | None:
+        """Why it shows nothing that the values agree, or None if it does show something."""
         if not self.is_finite and not self.is_constant:
             return f"{self.pair.name} has no finite value in either module"
         if not self.varies and not self.is_constant:
@@ -61,8 +63,12 @@ def cost(nodes: Sequence[Node]) -> float:
 
 
 class Trials:
-    def __init__(self, joint: Joint, feed: Feed, *, rtol: float = 0.0, atol: float = 0.0) -> None:
-        """Differences within `rtol` and `atol` are allowed beside the noise."""
+    """Runs a joint graph on successive sets of random inputs.
+
+    Differences within `rtol` and `atol` are allowed, beside the noise that `Jitter` measures.
+    """
+
+    def __init__(self, joint: JointGraph, feed: Feed, *, rtol: float = 0.0, atol: float = 0.0) -> None:
         self._floor, self._atol = max(FLOOR, rtol), atol
         self.joint, self.jitter, self._feed = joint, Jitter(joint), feed
         self.count = 0  # Of the trials of the latest comparison.
@@ -71,7 +77,10 @@ class Trials:
         return Loader(self._feed, self.joint.sources, trial, redraw)
 
     def compare(self, pairs: Sequence[Pair], ceiling: float = np.inf) -> list[Outcome]:
-        """Stops at the first trial with a difference. An error above `ceiling` is known not to be noise."""
+        """The outcome for each pair, up to the first trial with a difference.
+
+        An error above `ceiling` is known not to be noise, so the noise is not measured for it.
+        """
         values = [value for pair in pairs for value in self.joint.values(pair)]
         outcomes = [Outcome(pair, is_constant=not self._inputs(self.joint.values(pair))) for pair in pairs]
         is_drawn = any(not self.joint.sources[each].read for each in self._inputs(values))
@@ -79,15 +88,15 @@ class Trials:
         firsts: dict[Pair, np.ndarray] = {}
         self.count = 0
         for trial in TRIALS if is_drawn else TRIALS[:3]:
-            if trial.number >= wanted and not any(each.emptiness for each in outcomes):
+            if trial.number >= wanted and not any(each.why_inconclusive for each in outcomes):
                 break
             # With real inputs, further trials only show that the outputs depend on them.
             is_judged = is_drawn or not trial.number
             arrays = Interpreter().run(values, self.loader(trial, redraw=not is_judged))
             for outcome, left in zip(outcomes, arrays[::2], strict=True):
-                _note(outcome, left, firsts, is_judged)
+                _note_evidence(outcome, left, firsts, is_judged)
             # A user's relative tolerance is meant for values of the usual size.
-            if is_judged and (trial.loudness >= 1 or self._floor == FLOOR):
+            if is_judged and (trial.magnitude >= 1 or self._floor == FLOOR):
                 self.count += 1
                 self._judge(outcomes, values, arrays, trial, ceiling)
             if not all(each.agrees for each in outcomes):
@@ -95,6 +104,7 @@ class Trials:
         return outcomes
 
     def _inputs(self, values: Sequence[Value]) -> set[Value]:
+        """The arguments that these values depend on, other than the modules' own weights."""
         leaves = {*values, *(operand for node in ancestors(values) for operand in node.operands)}
         return {each for each in leaves if not each.node and not self.joint.sources[each].is_own}
 
@@ -112,40 +122,47 @@ class Trials:
     def _judge(
         self, outcomes: list[Outcome], values: list[Value], arrays: list[np.ndarray], trial: Trial, ceiling: float
     ) -> None:
-        pairs = list(zip(arrays[::2], arrays[1::2], strict=True))
-        errors = np.array([relative_error(right, left, atol=self._atol) for left, right in pairs])
-        # One way to write a softmax overflows on large values, and another does not.
-        if trial.loudness > 1 and np.isinf(errors).any() and self._overflows(values, trial):
-            both = [np.isfinite(left) & np.isfinite(right) for left, right in pairs]
-            errors = np.array(
-                [relative_error(y[x], z[x], atol=self._atol) for x, (z, y) in zip(both, pairs, strict=True)]
-            )
-        tolerances = np.full(len(errors), self._floor)
-        ceiling = self._floor + min(ceiling, _MAX_GAIN * max(self.jitter.largest(), FLOOR))
-        for seed in range(_JITTERED_RUNS):
-            # A first measure of the noise may be too low, but not a thousand times.
-            if (errors <= tolerances).all() or (
-                errors > (np.minimum(ceiling, 1000 * tolerances) if seed else ceiling)
-            ).any():
-                break
-            hooks = self.jitter.hooks(self.loader(trial), seed)
-            moved = Interpreter(hooks.observe).run(values, hooks.load)
-            noise = np.array([relative_error(*each) for each in zip(moved, arrays, strict=True)])
-            noise = np.nan_to_num(noise, posinf=0).reshape(-1, 2).sum(axis=1)
-            tolerances = np.maximum(tolerances, self._floor + NOISE_MARGIN * noise)
-        else:
-            seed = _JITTERED_RUNS
-        if not seed:  # The noise was not measured, so only the errors that it cannot explain count.
-            tolerances[errors > self._floor] = ceiling
+        """Updates the outcomes with one trial. `values` and `arrays` have each pair's left and right in turn."""
+        errors = self._errors(values, arrays, trial)
+        tolerances = self._tolerances(errors, values, arrays, trial, ceiling)
         for index, (outcome, error, tolerance) in enumerate(zip(outcomes, errors, tolerances, strict=True)):
-            is_void = tolerance > _MAX_TOLERANCE and error <= tolerance and trial.number
-            if not is_void and (not trial.number or error / tolerance > outcome.error / outcome.tolerance):
+            shows_nothing = tolerance > _MAX_TOLERANCE and error <= tolerance
+            if trial.number == 0 or (not shows_nothing and error / tolerance > outcome.error / outcome.tolerance):
                 outcome.error, outcome.tolerance, outcome.trial = float(error), float(tolerance), trial
                 outcome.arrays = () if outcome.agrees else arrays[2 * index : 2 * index + 2]
 
+    def _errors(self, values: list[Value], arrays: list[np.ndarray], trial: Trial) -> np.ndarray:
+        pairs = list(zip(arrays[::2], arrays[1::2], strict=True))
+        errors = np.array([relative_error(right, left, atol=self._atol) for left, right in pairs])
+        # One way to write a softmax overflows on large values, and another does not.
+        if trial.magnitude > 1 and np.isinf(errors).any() and self._overflows(values, trial):
+            for index, (left, right) in enumerate(pairs):
+                finite = np.isfinite(left) & np.isfinite(right)
+                errors[index] = relative_error(right[finite], left[finite], atol=self._atol)
+        return errors
 
-def _note(outcome: Outcome, array: np.ndarray, firsts: dict[Pair, np.ndarray], is_judged: bool) -> None:
-    """Records whether the values show anything."""
+    def _tolerances(
+        self, errors: np.ndarray, values: list[Value], arrays: list[np.ndarray], trial: Trial, ceiling: float
+    ) -> np.ndarray:
+        """The tolerance for each error. The noise is measured only for as long as it could change the verdict."""
+        tolerances = np.full(len(errors), self._floor)
+        ceiling = self._floor + min(ceiling, _MAX_GAIN * max(self.jitter.largest(), FLOOR))
+        if (errors <= tolerances).all() or (errors > ceiling).any():
+            return np.where(errors > self._floor, ceiling, tolerances)  # Only what no noise could explain counts.
+        for seed in range(_JITTERED_RUNS):
+            jittered = self.jitter.new_run(self.loader(trial), seed)
+            moved = Interpreter(jittered.observe).run(values, jittered.load)
+            noise = np.array([relative_error(*each) for each in zip(moved, arrays, strict=True)])
+            noise = np.nan_to_num(noise, posinf=0).reshape(-1, 2).sum(axis=1)
+            tolerances = np.maximum(tolerances, self._floor + NOISE_MARGIN * noise)
+            # A first measure of the noise may be too low, but not a thousand times.
+            if (errors <= tolerances).all() or (errors > np.minimum(ceiling, 1000 * tolerances)).any():
+                break
+        return tolerances
+
+
+def _note_evidence(outcome: Outcome, array: np.ndarray, firsts: dict[Pair, np.ndarray], is_judged: bool) -> None:
+    """Records whether a trial's values are finite, and whether they differ from the first trial's."""
     finite = np.asarray(array)[np.isfinite(array)]
     if not array.size:
         outcome.is_constant = True

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hlo.diff.feed import Feed
-from hlo.diff.joint import Joint, Pair, WideSide
+from hlo.diff.joint import JointGraph, Pair, WideSide
 from hlo.diff.probes import VIEWS
 from hlo.diff.side import Source
 from hlo.diff.sketch import Sketch, distances
 from hlo.diff.trials import Outcome, Trials, cost
 from hlo.ir.dimensions import dot_axes
 from hlo.ir.error import relative_error
-from hlo.ir.graph import COMMUTATIVE, PRODUCTS, Node, Value, ancestors
+from hlo.ir.graph import PRODUCTS, Node, Value, ancestors
 from hlo.ir.patterns import behind
 
 _FOLLOWING_BUDGET = 4.0  # Seconds, by `cost`, of a window through which a plain difference is still followed.
@@ -28,6 +28,8 @@ _BATCH_BYTES = 300 << 20  # Of the values that are compared in one run.
 
 
 class Cut(NamedTuple):
+    """A product that both modules make with the same weight. Its result is drawn, and its other operand compared."""
+
     left: Node
     right: Node
     operand: int  # The one that is not the weight.
@@ -40,25 +42,28 @@ class Cut(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """A difference that a window shows."""
+
     outcome: Outcome  # As far as the difference was followed.
     trials: Trials  # Those of `start`.
     start: Outcome  # Where to look for the first operation that differs.
 
 
-def find_cuts(joint: Joint) -> list[Cut]:
+def find_cuts(joint: JointGraph) -> list[Cut]:
     ours, theirs = (_weight_products(joint, side) for side in (joint.left, joint.right))
     cuts = []
     for key, (left, operand) in ours.items():
         if key in theirs:
-            type = (
-                left.result.type._replace(dtype=np.dtype(np.float32)) if left.result.type.is_float else left.result.type
-            )
+            type = left.result.type._replace(dtype=np.dtype(np.float32))
             cuts.append(Cut(left, theirs[key][0], operand, Source(left.name, type, is_activation=True)))
     return cuts
 
 
-def _weight_products(joint: Joint, side: WideSide) -> dict[Hashable, tuple[Node, int]]:
-    """By their form and their weight, where that tells them apart."""
+def _weight_products(joint: JointGraph, side: WideSide) -> dict[Hashable, tuple[Node, int]]:
+    """The products with a weight, each with the index of its other operand.
+
+    They are keyed by their form and their weight. Those that this does not tell apart are left out.
+    """
     found = defaultdict(list)
     for node in (node for node in side.graph.nodes if node.name in PRODUCTS and node.result.type.is_float):
         for index, operand in enumerate(node.operands):
@@ -74,12 +79,19 @@ def _is_weight(value: Value) -> bool:
 
 
 class Windows:
-    def __init__(self, whole: Joint, feed: Feed, cuts: list[Cut], outputs: Sequence[Pair]) -> None:
+    """Compares two modules window by window.
+
+    First it compares the roots, which are the earliest values that the modules compute by different operations. Only a
+    window with a root that differs, a suspect, is then run to its end.
+    """
+
+    def __init__(self, whole: JointGraph, feed: Feed, cuts: list[Cut], outputs: Sequence[Pair]) -> None:
         self._sides, self._feed, self._cuts, self._outputs = (whole.left, whole.right), feed, cuts, outputs
         self._known: dict[Hashable, Outcome] = {}  # By signature.
         self.outcomes: list[Outcome] = []  # Of what was run and agreed.
 
     def compare(self) -> Failure | None:
+        """The first difference that the following products do not undo, or None if there is none."""
         trials = self._trials()
         root_trials, suspects = self._suspect_roots(trials.joint)
         while suspects:
@@ -93,27 +105,31 @@ class Windows:
             kinds = {_signature(root_trials.joint, each.pair) for each in suspects}
             next_cuts = [cut for cut in self._cuts if joint.values(cut.pair) == joint.values(outcome.pair)]
             # Only another change can undo what a product has passed on.
-            is_open = next_cuts and len(kinds) > 1 and _is_passed_on(outcome, next_cuts[0])
-            if not is_open and not (next_cuts and _is_cheap(joint, outcome, next_cuts)):
+            may_be_undone = next_cuts and len(kinds) > 1 and _is_passed_on(outcome, next_cuts[0])
+            if not may_be_undone and not (next_cuts and _is_cheap(joint, outcome, next_cuts)):
                 return Failure(outcome, root_trials, starts[0]) if starts else Failure(outcome, trials, outcome)
+            # Put the next products back, in every window of this kind, and look again.
             failed = _signature(joint, outcome.pair)
             self._cuts = [x for x in self._cuts if joint.is_identical(x.pair) or _signature(joint, x.pair) != failed]
             trials = self._trials()
         return None
 
     def _trials(self, extra: dict[Value, Source] | None = None) -> Trials:
+        """Trials of the joint graph in which the present cuts, and any `extra` values, are drawn."""
         stand_ins = {node.result: cut.stand_in for cut in self._cuts for node in (cut.left, cut.right)}
-        self._feed.extend(joint := Joint(*self._sides, stand_ins | (extra or {})))
+        self._feed.extend(joint := JointGraph(*self._sides, stand_ins | (extra or {})))
         return Trials(joint, self._feed)
 
-    def _open_pairs(self, joint: Joint) -> list[Pair]:
+    def _open_pairs(self, joint: JointGraph) -> list[Pair]:
+        """The ends of the windows in which the modules' operations differ."""
         pairs = {tuple(joint.values(pair)): pair for pair in (*(cut.pair for cut in self._cuts), *self._outputs)}
         return _in_order([pair for pair in pairs.values() if not joint.is_identical(pair)])
 
-    def _suspect_roots(self, joint: Joint) -> tuple[Trials, list[Outcome]]:
-        """Most rewrites give the same value at once, and the rest of their window need not be run.
+    def _suspect_roots(self, joint: JointGraph) -> tuple[Trials, list[Outcome]]:
+        """Compares the roots, and returns those that differ or show nothing.
 
-        To show that, any product that the modules have in common can be drawn.
+        Most rewrites give the same value at once, and the rest of their window need not be run. To show that, any
+        product that the modules have in common can be drawn.
         """
         drawn: dict[Value, Source] = {}
         stand_ins = {
@@ -124,12 +140,15 @@ class Windows:
         }
         trials = self._trials(stand_ins)
         outcomes = self._run(trials, _roots(joint, self._open_pairs(joint)), np.inf)
-        suspects = [replace(each, arrays=()) for each in outcomes if not each.agrees or each.emptiness]
-        self.outcomes = [each for each in self.outcomes if not each.emptiness]
+        suspects = [replace(each, arrays=()) for each in outcomes if not each.agrees or each.why_inconclusive]
+        self.outcomes = [each for each in self.outcomes if not each.why_inconclusive]
         return trials, suspects
 
     def _run(self, trials: Trials, pairs: Sequence[Pair], ceiling: float) -> Iterator[Outcome]:
-        """One of each kind is run for all, in growing batches: the first often decides, and the rest share work."""
+        """Yields the outcome for each pair. Of pairs with the same signature, only one is run.
+
+        They are run in growing batches, since the first often decides, and the rest share work.
+        """
         signatures = {pair: _signature(trials.joint, pair) for pair in pairs}
         latest: dict[Hashable, Outcome] = {}
         size = 1
@@ -141,7 +160,8 @@ class Windows:
                 latest = {signatures[each.pair]: each for each in trials.compare(batch, ceiling)}
                 # A batch stops at its first difference, so the others in it have not had all their trials.
                 is_complete = all(each.agrees for each in latest.values())
-                self.outcomes += latest.values() if is_complete else ()
+                if is_complete:
+                    self.outcomes += latest.values()
                 self._known |= {key: replace(x, arrays=()) for key, x in latest.items() if is_complete or not x.agrees}
                 size = 4 * size if is_complete else 1
                 if signature not in self._known:
@@ -151,7 +171,7 @@ class Windows:
 
 
 def _within(roots: Sequence[Outcome], pair: Pair, stops: Sequence[Value]) -> list[Outcome]:
-    """Those in the pair's window."""
+    """The roots that lie in the window which ends at `pair`."""
     nodes = ancestors([pair.right], stops)
     window = {pair.right, *(operand for node in nodes for operand in node.operands)}
     return [each for each in roots if each.pair.right in window]
@@ -161,7 +181,7 @@ def _in_order(pairs: list[Pair]) -> list[Pair]:
     return sorted(pairs, key=lambda pair: pair.order)
 
 
-def _roots(joint: Joint, pairs: Sequence[Pair]) -> list[Pair]:
+def _roots(joint: JointGraph, pairs: Sequence[Pair]) -> list[Pair]:
     """The earliest values at which the modules stop being the same operation for operation."""
     roots, seen, pending = [], set(), [(pair.left, pair.right) for pair in pairs]
     while pending:
@@ -170,34 +190,32 @@ def _roots(joint: Joint, pairs: Sequence[Pair]) -> list[Pair]:
             continue
         seen.add(both)
         operands = _unequal_operands(joint, left, right)
-        is_computed = [
-            joint.merged[each] not in joint.shared
-            and joint.merged[each] not in joint.constants
-            and behind(each, VIEWS).node
-            for both in operands
-            for each in both
-        ]
-        if operands and all(is_computed):
+        if operands and all(_is_own_computation(joint, each) for both in operands for each in both):
             pending += operands
         else:
             roots.append(Pair(f"the value of line {right.node.line if right.node else 0} of the right", left, right))
     return _in_order(roots)
 
 
-def _unequal_operands(joint: Joint, left: Value, right: Value) -> list[tuple[Value, Value]]:
-    """Empty unless both are made by the same operation."""
+def _is_own_computation(joint: JointGraph, value: Value) -> bool:
+    """Whether only one module computes the value, and it is neither a constant nor a view of an argument."""
+    merged = joint.merged[value]
+    return merged not in joint.shared and merged not in joint.constants and bool(behind(value, VIEWS).node)
+
+
+def _unequal_operands(joint: JointGraph, left: Value, right: Value) -> list[tuple[Value, Value]]:
+    """The pairs of operands that are not identical. Empty unless both values are made by the same operation."""
     if not left.node or not right.node or (left.node.form, left.index) != (right.node.form, right.index):
         return []
-    orders = [right.node.operands, right.node.operands[::-1]][: 1 + (left.node.name in COMMUTATIVE)]
     choices = (
         [(a, b) for a, b in zip(left.node.operands, order, strict=True) if joint.merged[a] is not joint.merged[b]]
-        for order in orders
+        for order in right.node.operand_orders
     )
     return min(choices, key=len)
 
 
-def _signature(joint: Joint, pair: Pair) -> Hashable:
-    """Equal for two windows that differ only in which drawn values they start from."""
+def _signature(joint: JointGraph, pair: Pair) -> Hashable:
+    """A key that is equal for two windows which differ only in the drawn values that they start from."""
     values = joint.values(pair)
     apart = ancestors(values, stop=joint.shared)
     entering = {each for each in (*values, *(x for node in apart for x in node.operands)) if each in joint.shared}
@@ -230,6 +248,7 @@ def _is_passed_on(outcome: Outcome, cut: Cut) -> bool:
     return min(relative_error(right, factors * left), reordered * 1e4) < outcome.error / 1000
 
 
-def _is_cheap(joint: Joint, outcome: Outcome, restored: Sequence[Cut]) -> bool:
+def _is_cheap(joint: JointGraph, outcome: Outcome, restored: Sequence[Cut]) -> bool:
+    """Whether the window could still be run quickly with these products put back."""
     products = [node for cut in restored for node in (cut.left, cut.right)]
     return cost([*ancestors(joint.values(outcome.pair)), *products]) <= _FOLLOWING_BUDGET

@@ -13,7 +13,10 @@ __all__ = ["load"]
 
 
 def _import_own_packages() -> None:
-    """`python -m` puts the working folder first on the path, and users keep a model.py or checkpoints/ there."""
+    """Imports our `model` and `checkpoints` before a user's can shadow them.
+
+    `python -m` puts the working folder first on the path, and users often keep a model.py or checkpoints/ there.
+    """
     root = Path(__file__).resolve().parent.parent
     sys.path.insert(0, str(root))
     try:

@@ -1,4 +1,4 @@
-"""How every command starts and ends."""
+"""What all commands share: their common options, their logging, and how they report bad input."""
 
 import logging
 import math
@@ -20,6 +20,7 @@ Platform = Literal["cpu", "cuda", "tpu"]
 
 
 def option(variable: str, help: str, **settings: Any) -> Any:
+    """An option that can also be set by the environment variable HLOSERVE_`variable`."""
     return typer.Option(help=help, envvar=f"HLOSERVE_{variable}", **settings)
 
 
@@ -42,7 +43,7 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def run(app: typer.Typer, name: str) -> None:
-    """Bad input ends in one line on standard error, and exit status 2."""
+    """Runs a command. Bad input ends in one line on standard error, and exit status 2."""
     logger = logging.getLogger("hloserve")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
@@ -58,7 +59,7 @@ def run(app: typer.Typer, name: str) -> None:
 
 
 def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
-    """An input may be a folder."""
+    """Raises InputError if `out` is one of the inputs, or lies in an input that is a folder."""
     if not out or not (out := local_path(out)).exists():
         return
     for given in map(local_path, filter(None, inputs)):
@@ -72,7 +73,7 @@ def check_tolerances(*tolerances: float | None) -> None:
 
 
 def json_safe(record: Any) -> Any:
-    """JSON has no infinity, which is the error of a value that is NaN on one side only."""
+    """The record with each infinity as 1e308, since JSON has none. An error is infinite where one side is NaN."""
     if isinstance(record, dict):
         return {key: json_safe(value) for key, value in record.items()}
     if isinstance(record, list | tuple):

@@ -1,3 +1,5 @@
+"""The `verify` command."""
+
 import gc
 import json
 from pathlib import Path

@@ -14,32 +14,42 @@ from model.spec import ModelSpec, Rope
 
 AUTO = "auto"
 _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size")
+# The fields of a spec that a module may leave to its caller, and the roles of the arguments that then set them.
+_SET_BY_ARGUMENTS = {
+    "norm_eps": {"epsilon"},
+    "rope": set(ROPE_ROLES),
+    "score_scale": {"scale"},
+    "window": {"mask"},
+    "embedding_scale": {"embedding_scale"},
+}
 
 
 class Target(NamedTuple):
+    """The model that a module is compared with, and its family's name."""
+
     family: str
     spec: ModelSpec
 
 
 @dataclass(frozen=True)
-class Question:
-    """With neither a family nor a config, it is whether the module is a Llama."""
+class Expectation:
+    """What the user says that the module is, with --family, --config or --weights. By default it is a plain Llama."""
 
     family: str | None = None
     config: ModelSpec | None = None
-    source: str = ""  # Of the config.
+    source: str = ""  # The file or checkpoint that the config came from.
 
     def __post_init__(self) -> None:
         if self.family not in (None, AUTO, *families()):
             raise InputError(f"--family takes {AUTO} or one of {', '.join(families())}, not {self.family!r:.80}")
 
     @property
-    def is_about_llama(self) -> bool:
+    def is_plain_llama(self) -> bool:
         return not self.family and not self.config
 
     def target(self, binding: Binding, measured: ModelSpec) -> Target:
-        """The model that the module should compute. What the question leaves open is taken from `measured`."""
-        if self.is_about_llama:
+        """The model that the module should compute. What the expectation leaves open is taken from `measured`."""
+        if self.is_plain_llama:
             spec = _plain_llama(binding, measured)
             return Target(nearest_family(spec).model_type, spec)
         family = families()[self.family] if self.family in families() else nearest_family(self.config or measured)
@@ -57,31 +67,33 @@ class Question:
 
 
 def known_differences(binding: Binding, measured: ModelSpec) -> list[Difference]:
-    """From the signature's model, in what the module itself holds or shows."""
+    """Where the measured model differs from the target, in the fields that the module itself fixes."""
     signature = binding.signature
-    left_open = {port.role for index, port in enumerate(signature.arguments) if index not in binding.weights}
-    unknown = {"norm_eps": {"epsilon"}, "rope": set(ROPE_ROLES), "score_scale": {"scale"}, "window": {"mask"}}
-    unknown["embedding_scale"] = {"embedding_scale"}
+    left_to_caller = {port.role for index, port in enumerate(signature.arguments) if index not in binding.weights}
 
     def is_known(each: Difference) -> bool:
-        is_out_of_reach = (
-            each.field == "window" and not each.first and each.second >= signature.starts[-1] + signature.length
-        )
-        return not (is_out_of_reach or left_open & unknown.get(each.field, set()))
+        if each.field == "window" and not each.first and each.second >= signature.reach:
+            return False  # The module is too short to show the target's window.
+        return left_to_caller.isdisjoint(_SET_BY_ARGUMENTS.get(each.field, ()))
 
     tolerance = 0.01 if binding.is_widened else 1e-4
     return list(filter(is_known, differences(measured, signature.config, tolerance, signature.slots)))
 
 
 def describe_value(value: object) -> str:
+    """A field of a spec, as a message gives it."""
     if isinstance(value, Rope):
-        traits = ["scaled"] * bool(value.stretch) + [f"times {value.scale:.4g}"] * (value.scale != 1)
-        return ", ".join([f"base {value.theta:g} on {value.dims} elements", *traits])
+        traits = [f"base {value.theta:g} on {value.dims} elements"]
+        if value.stretch:
+            traits.append("scaled")
+        if value.scale != 1:
+            traits.append(f"times {value.scale:.4g}")
+        return ", ".join(traits)
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _plain_llama(binding: Binding, measured: ModelSpec) -> ModelSpec:
-    """It may have biases on q, k and v, and a window that its slots do not reach."""
+    """The Llama nearest to the measured model. It may have biases on q, k and v, and a window too wide to matter."""
     signature, usual = binding.signature, binding.sizes.config.layers[0]
     rope = majority([layer.rope for layer in measured.layers if layer.rope] or [Rope(dims=measured.head_dim)])
     is_plain = rope.dims == measured.head_dim and (has_usual_frequencies(rope) or signature.find(*ROPE_ROLES))
@@ -91,6 +103,6 @@ def _plain_llama(binding: Binding, measured: ModelSpec) -> ModelSpec:
         qkv_bias=majority(layer.qkv_bias for layer in measured.layers),
         ffn_size=majority(layer.ffn_size for layer in measured.layers),
     )
-    reach = signature.starts[-1] + signature.length
+    reach = signature.reach
     layers = (replace(usual, window=each.window if (each.window or 0) >= reach else None) for each in measured.layers)
     return replace(binding.sizes.config, norm_eps=measured.norm_eps, layers=tuple(layers))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One mismatch: what is wrong, and where in the model and in the file."""
+
     message: str
     part: str
     layer: int | None = None
@@ -17,7 +19,7 @@ class Finding:
 
 
 class MismatchError(Exception):
-    """The finding leaves nothing else to check."""
+    """Raised at a finding, which ends the verification."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding.message)
@@ -25,4 +27,4 @@ class MismatchError(Exception):
 
 
 class NoFamilyError(MismatchError):
-    """The module is built as no family is."""
+    """Raised for an architecture that no known family has, such as a feed-forward block without a gate."""

@@ -1,4 +1,4 @@
-"""The Flax model, made to take and return exactly what a module does."""
+"""The Flax decoder behind a module's signature, so that it takes and returns exactly what the module does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.verify.layouts import model_weights
-from hlo.verify.signature import CACHE_ROLES, Port, Signature
+from hlo.verify.signature import CACHE_ROLES, BlockKind, Port, Signature
 from model import decoder, rope
 from model.dense_cache import DenseAttention, DenseCache
 from model.kernels.xla import XlaLinear, is_visible
@@ -36,15 +36,14 @@ class FlaxModel:
         self._config = replace(config, norm_eps=self._scalar("epsilon", config.norm_eps))
         self._caches: dict[int | None, DenseCache] = {}
 
-    def run(self, kind: str, layer: int | None, x: jax.Array) -> jax.Array:
-        """One block, on the residual stream `x`, which the embedding ignores."""
+    def run(self, kind: BlockKind, layer: int | None, x: jax.Array) -> jax.Array:
+        """Runs one block on the residual stream `x`. The embedding ignores `x`."""
         signature, config, weights = self._signature, self._config, self._weights.get(layer, {})
         if kind == "embedding":
             tokens = self._required("tokens").reshape(signature.batch, signature.length)
             if signature.find("embedding_scale"):
-                return decoder.Embedding(replace(config, embedding_scale=1), weights)(tokens) * self._scalar(
-                    "embedding_scale", 1
-                )
+                unscaled = decoder.Embedding(replace(config, embedding_scale=1), weights)
+                return unscaled(tokens) * self._scalar("embedding_scale", 1)
             return decoder.Embedding(config, weights)(tokens)
         if kind == "head":
             return decoder.Head(config, weights)(self._rows_with_logits(x), XlaLinear())
@@ -61,6 +60,7 @@ class FlaxModel:
         return [self.result(port, logits) for port in self._signature.results]
 
     def result(self, port: Port, logits: jax.Array) -> jax.Array:
+        """The value of one of the module's results, once the blocks that make it have run."""
         if port.role in CACHE_ROLES:
             value = self._cache_result(port)
         else:
@@ -80,21 +80,23 @@ class FlaxModel:
         return next(array for port, array in self._arrays.items() if port.role == role)
 
     def _scalar(self, role: str, default: float) -> Any:
-        """A constant of the model stays an argument if the module takes it as one."""
+        """A constant of the model: the module's argument with this role if it takes one, or else `default`."""
         if not (found := self._find(role)):
             return default
         value = found[1].reshape(()).astype(jnp.float32)
         return value if found[0].power == 1 else value ** (1 / found[0].power)
 
     def _positions(self) -> jax.Array:
-        """[length], or [batch, length] if each sequence has its own."""
+        """The tokens' positions as [length], or as [batch, length] if each sequence has its own."""
         signature = self._signature
         if found := self._find("positions"):
             rows = found[1].reshape(-1, signature.length).astype(jnp.int32)
         else:
             start = found[1] if (found := self._find("start")) else jnp.array(signature.starts[0])
             rows = start.reshape(-1, 1).astype(jnp.int32) + jnp.arange(signature.length, dtype=jnp.int32)
-        return rows if signature.has_positions_per_row else rows[0] if len(rows) > 1 else rows.reshape(-1)
+        if signature.has_positions_per_row:
+            return rows
+        return rows[0] if len(rows) > 1 else rows.reshape(-1)
 
     def _attention(self, layer: int | None, spec: LayerSpec, x: jax.Array) -> jax.Array:
         signature, block = self._signature, decoder.Attention(self._config, spec, self._weights[layer])
@@ -124,11 +126,13 @@ class FlaxModel:
         return x
 
     def _reordered(self, reorder: Callable[..., jax.Array], spec: LayerSpec, heads: jax.Array) -> jax.Array:
-        is_halved = self._signature.halves and spec.rope
-        return reorder(heads, self._config.head_dim, spec.rope.dims, axis=3) if is_halved and spec.rope else heads
+        """Converts q or k between the module's RoPE layout and the Flax model's, if the two differ."""
+        if self._signature.rope_on_halves and spec.rope:
+            return reorder(heads, self._config.head_dim, spec.rope.dims, axis=3)
+        return heads
 
     def _cache(self, role: str, layer: int | None) -> jax.Array:
-        """As it comes in, with the Flax model's order of axes. It has no slots if the module takes none."""
+        """A layer's incoming keys or values, in the Flax model's order of axes. Empty if the module takes no cache."""
         signature, config = self._signature, self._config
         if not (found := self._find(role, layer=layer)):
             return jnp.zeros((signature.batch, 0, config.kv_heads, config.head_dim), jnp.float32)
@@ -136,6 +140,7 @@ class FlaxModel:
         return found[1].reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).astype(jnp.float32)
 
     def _cache_result(self, port: Port) -> jax.Array:
+        """A layer's updated keys or values, with the slots and the order of axes that the module returns."""
         signature, role = self._signature, str(port.role)
         cache, slots = getattr(self._caches[port.layer], role), signature.cache_shape(port)[1]
         if slots > signature.slots:
@@ -145,12 +150,17 @@ class FlaxModel:
         return cache.transpose(signature.cache_axes[CACHE_ROLES.index(role)])
 
     def _rows(self, port: Port, table: jax.Array, positions: jax.Array) -> jax.Array:
-        """[length, width]. Of a table for each sequence or head, the first stands for all."""
+        """The rows of a mask or a RoPE table for these positions, as [length, width].
+
+        If the argument repeats the table for each sequence or head, the first copy is used.
+        """
         rows, width = self._signature.rows(port), np.prod(table.shape[-2 if port.role == "rope_cos_sin" else -1 :])
         table = table.reshape(-1, width)[:rows]
         return table if self._signature.is_gathered(rows) else table[positions]
 
     def _rotations(self, spec: Rope, positions: jax.Array) -> jax.Array:
+        """RoPE's complex factors for these positions, from whichever kind of table the module takes."""
+
         def find(role: str) -> tuple[Port, jax.Array] | None:
             return self._find(role, rope=spec) or self._find(role, rope=None)
 
@@ -160,20 +170,25 @@ class FlaxModel:
         if both := find("rope_cos_sin"):
             cos, sin = jnp.unstack(self._rows(*both, positions).reshape(-1, pairs, 2), axis=-1)
         elif (cosines := find("rope_cos")) and (sines := find("rope_sin")):
-            rows = [self._rows(*each, positions) for each in (cosines, sines)]  # A wide table has each angle twice.
-            cos, sin = (x[:, :pairs] if self._signature.halves or x.shape[1] == pairs else x[:, ::2] for x in rows)
+            rows = [self._rows(*each, positions) for each in (cosines, sines)]
+            cos, sin = (self._one_column_per_pair(each, pairs) for each in rows)
         else:
-            given = find("rope_frequencies")
-            own = rope.frequencies(spec, self._signature.slots)
-            angles = positions.astype(jnp.float32)[:, None] * (
-                given[1].reshape(-1).astype(jnp.float32) if given else own
-            )
+            given, own = find("rope_frequencies"), rope.frequencies(spec, self._signature.slots)
+            column = positions.astype(jnp.float32)[:, None]
+            angles = column * (given[1].reshape(-1).astype(jnp.float32) if given else own)
             cos, sin = jnp.cos(angles), jnp.sin(angles)
             if self._find("rope_scale") or spec.scale != 1:
                 cos, sin = (each * self._scalar("rope_scale", spec.scale) for each in (cos, sin))
         return jax.lax.complex(cos.astype(jnp.float32), sin.astype(jnp.float32))
 
+    def _one_column_per_pair(self, table: jax.Array, pairs: int) -> jax.Array:
+        """Drops the repeats from a table of cosines or sines that has each angle twice."""
+        if self._signature.rope_on_halves or table.shape[1] == pairs:
+            return table[:, :pairs]
+        return table[:, ::2]
+
     def _mask(self, positions: jax.Array, window: int | None) -> jax.Array:
+        """The causal mask as numbers to add to the scores."""
         slots = self._signature.slots
         if table := self._find("mask", window=window):
             rows = self._rows(*table, positions)[:, :slots]
@@ -182,13 +197,14 @@ class FlaxModel:
         return rows.astype(jnp.float32) if rows.dtype != bool else jnp.where(rows, np.float32(0), np.float32(-np.inf))
 
     def _padding(self) -> jax.Array | None:
-        """To add to the scores, [batch, 1, 1, 1, slots]."""
+        """The padding mask as numbers to add to the scores, [batch, 1, 1, 1, slots]."""
         if not (found := self._find("padding_mask")):
             return None
         is_padding = _resized(found[1].reshape(self._signature.batch, -1) == 0, self._signature.slots)
         return jnp.where(is_padding, np.float32(_PADDING), np.float32(0))[:, None, None, None]
 
     def _rows_with_logits(self, x: jax.Array) -> jax.Array:
+        """The rows of the residual stream for which the module returns logits."""
         choice = self._signature.logits
         if choice in ("all", "last"):
             return x if choice == "all" else x[:, -1]
@@ -201,7 +217,7 @@ class FlaxModel:
 
 
 def _resized(array: jax.Array, slots: int) -> jax.Array:
-    """Cut along its second axis, or filled up with zeros."""
+    """The array with `slots` entries along its second axis: cut, or padded with zeros."""
     if array.shape[1] >= slots:
         return array[:, :slots]
     zeros = jnp.zeros((len(array), slots - array.shape[1], *array.shape[2:]), array.dtype)
@@ -209,6 +225,7 @@ def _resized(array: jax.Array, slots: int) -> jax.Array:
 
 
 def forward(signature: Signature, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The results that a module with this signature should give for these arguments."""
     return FlaxModel(signature, dict(zip(signature.arguments, arrays, strict=True))).forward()
 
 

@@ -1,14 +1,14 @@
 """Compiles a part of a module for probing: in a wider type, and with its large matrices as thin factors."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hlo.diff.constants import compact_array, is_exact
-from hlo.ir.builder import Builder, rewrite
+from hlo.diff.constants import compact_array, is_exact, substitute_constants
+from hlo.ir.builder import Builder
 from hlo.ir.graph import Graph, Node, Value, ancestors
 from hlo.ir.passes.low_rank import low_rank
 from hlo.ir.passes.widen import widen
@@ -26,20 +26,26 @@ def extract(graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> 
 
 
 def is_narrow(type: TensorType) -> bool:
+    """Whether it is a 16-bit float."""
     return type.is_float and type.dtype.itemsize == 2
 
 
 class Runner:
-    """Computes in `dtype` where the graph is narrower, or as the graph is written if that is None.
+    """A compiled graph, to be called with test inputs.
 
-    `exact` has the values that its 16-bit constants may have been rounded from. `factored` is for `low_rank`.
+    It computes in `dtype` where the graph is narrower, or as the graph is written if that is None. `exact` has the
+    values that its 16-bit constants may have been rounded from. `factored` maps each argument that is passed as two
+    factors to its axis for `low_rank`.
     """
 
     def __init__(
         self, graph: Graph, dtype: DTypeLike | None, exact: Sequence[ArrayLike] = (), factored: Mapping[int, int] = {}
     ) -> None:
         self._dtype, self._factored = dtype, factored
-        self._graph = _restored(graph, [np.array(each, np.float32) for each in exact]) if dtype and exact else graph
+        self._graph = graph
+        if dtype and exact:
+            known = [np.array(each, np.float32) for each in exact]
+            self._graph = substitute_constants(graph, partial(_unrounded, known=known), in_regions=False)
         final = low_rank(widen(self._graph, dtype) if dtype else graph, factored)
         self._types, self._slice = [each.type for each in final.arguments], Slice(final.arguments, final.results)
 
@@ -57,40 +63,33 @@ class Runner:
         return [Runner(_moved(self._graph, node), self._dtype, (), self._factored) for node in rounded if self._dtype]
 
 
-def _restored(graph: Graph, exact: Sequence[np.ndarray]) -> Graph:
-    """Gives a constant the exact value that it was rounded from, also if it has been stored in float32 since."""
-
-    def rule(builder: Builder, node: Node) -> Value | None:
-        if node.name != "constant" or not node.result.type.is_float:
-            return None
-        array, (shape, dtype) = compact_array(node), node.result.type
-        if not is_narrow(node.result.type) and not np.modf(4 * array.astype(float))[0].any():  # Such as 1 or 0.5.
-            return None
-        candidates = [each.reshape(array.shape) for each in exact if each.size == array.size]
-        if dtype == np.float32 and any((each == array).all() for each in candidates):
-            return None
-        for wide in candidates:
-            narrow = [dtype] if is_narrow(node.result.type) else [np.float16, jnp.bfloat16]
-            with np.errstate(over="ignore"):
-                if (wide != array).any() and any((wide.astype(each).astype(dtype) == array).all() for each in narrow):
-                    return builder.convert(builder.constant(wide, shape), dtype)  # Widening drops the conversion.
+def _unrounded(constant: Node, known: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The known value that a constant was rounded to 16 bits from, also if it has been stored in float32 since."""
+    array, type = compact_array(constant), constant.result.type
+    is_multiple_of_quarter = not np.modf(4 * array.astype(float))[0].any()  # Such as 1 or 0.5, which are meant.
+    if is_multiple_of_quarter and not is_narrow(type):
         return None
-
-    return rewrite(graph, rule, in_regions=False)
+    candidates = [each.reshape(array.shape) for each in known if each.size == array.size]
+    if type.dtype == np.float32 and any((each == array).all() for each in candidates):
+        return None
+    narrow_types = [type.dtype] if is_narrow(type) else [np.float16, jnp.bfloat16]
+    for wide in candidates:
+        with np.errstate(over="ignore"):
+            roundings = [wide.astype(each).astype(type.dtype) for each in narrow_types]
+        if (wide != array).any() and any((each == array).all() for each in roundings):
+            return wide
+    return None
 
 
 def _may_be_rounded(constant: Node) -> np.ndarray:
+    """Which elements of a 16-bit constant may have lost digits."""
     array = compact_array(constant).astype(np.float32)
     return ~is_exact(array, constant.result.type.dtype) & (np.abs(array) < _MASKS)
 
 
 def _moved(graph: Graph, constant: Node) -> Graph:
-    array, (shape, dtype) = compact_array(constant).astype(np.float32), constant.result.type
+    """The graph with one constant moved, up or down at random, by the largest error of its rounding."""
+    array = compact_array(constant).astype(np.float32)
     signs = np.random.default_rng(0).choice([-1, 1], array.shape) * _may_be_rounded(constant)
-    moved = (array * (1 + signs * float(jnp.finfo(dtype).eps) / 2)).astype(np.float32)
-
-    def rule(builder: Builder, node: Node) -> Value | None:
-        # Widening drops the conversion.
-        return builder.convert(builder.constant(moved, shape), dtype) if node.form == constant.form else None
-
-    return rewrite(graph, rule, in_regions=False)
+    moved = (array * (1 + signs * float(jnp.finfo(constant.result.type.dtype).eps) / 2)).astype(np.float32)
+    return substitute_constants(graph, lambda node: moved if node.form == constant.form else None, in_regions=False)

@@ -1,4 +1,4 @@
-"""What each argument and result of a decoder module means, and the conventions that it was written in."""
+"""A decoder module's calling convention: what each argument and result means, and how its tensors are laid out."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,19 +12,32 @@ from model.spec import ModelSpec, Rope, split_name
 # Roles that every layer may use. The others are the model's weights, and each layer's caches.
 ROPE_ROLES = ("rope_table", "rope_cos", "rope_sin", "rope_cos_sin", "rope_frequencies")
 SCALAR_ROLES = (
-    *("epsilon", "scale", "rope_scale", "embedding_scale"),
-    *("mask_open", "mask_closed", "true", "index_wrap", "constant"),
+    "epsilon",
+    "scale",  # On the attention scores.
+    "rope_scale",
+    "embedding_scale",
+    "mask_open",  # What a mask that the module builds itself holds for a visible slot,
+    "mask_closed",  # and for a hidden one.
+    "true",  # The flag that such a mask is built from.
+    "index_wrap",  # What is added to a negative index.
+    "constant",  # Any other scalar whose value came with the module.
 )
 SHARED_ROLES = ("tokens", "positions", "start", "logit_position", "mask", "padding_mask", *ROPE_ROLES, *SCALAR_ROLES)
 CACHE_ROLES = ("keys", "values")
+CACHE_OF = {"wk": "keys", "wv": "values"}  # The cache that each projection's results are written to.
 
+BlockKind = Literal["embedding", "attention", "feed-forward", "head"]
 Axes = tuple[int, ...]
 SLOTS_FIRST: Axes = (0, 1, 2, 3)  # The Flax model's own cache: [batch, slots, kv_heads, head_dim].
+
+# The tokens that have logits: all, the last, or one that an argument names by its position, by its index among the
+# tokens that are passed, or by the count of tokens up to it.
+LogitRows = Literal["all", "last", "position", "index", "count"]
 
 
 @dataclass(frozen=True)
 class Port:
-    """An argument or a result. An argument that the module does not use has no role."""
+    """An argument or a result of the module, with its role in the model. An unused argument has no role."""
 
     type: TensorType
     role: str | None
@@ -42,7 +55,7 @@ class Port:
 
     @property
     def weight_name(self) -> str:
-        """As `ModelSpec.weights` has it."""
+        """The weight's key in `ModelSpec.weights`, such as layers.3.wq."""
         return str(self.role) if self.layer is None else f"layers.{self.layer}.{self.role}"
 
     @property
@@ -56,24 +69,32 @@ class Port:
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
+    """The model that a module computes, its sizes, its ports, and the conventions that it was written in."""
+
     config: ModelSpec
     batch: int
     length: int
-    slots: int  # Those that are attended to. A cache may have more, or grow to this many.
+    slots: int  # The cache positions that are attended to. A cache may have more, or grow to this many.
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
     starts: range = range(1)  # The positions that the first token may have.
-    inputs_first: bool = False  # Matrices whose shapes do not tell are [inputs, outputs].
-    halves: bool = False  # RoPE turns the halves of a head, not adjacent pairs.
+    inputs_first: bool = False  # Whether square matrices, whose shapes do not tell, are [inputs, outputs].
+    rope_on_halves: bool = False  # Whether RoPE pairs the two halves of a head, rather than adjacent elements.
     cache_axes: tuple[Axes, Axes] = (SLOTS_FIRST, SLOTS_FIRST)  # The order of those axes in the keys and the values.
-    # Logits of every token, of the last, or of one chosen by its position, its index, or the count up to it.
-    logits: Literal["all", "last", "position", "index", "count"] = "all"
+    logits: LogitRows = "all"
+
+    @property
+    def reach(self) -> int:
+        """The length of the longest text that the module can see."""
+        return self.starts[-1] + self.length
 
     def find(self, *roles: str) -> list[Port]:
+        """The arguments that have any of these roles."""
         return [port for port in self.arguments if port.role in roles]
 
     @property
     def has_positions_per_row(self) -> bool:
+        """Whether each sequence of the batch has positions of its own."""
         ports = self.find("positions", "start")
         per_row = {"positions": self.batch * self.length, "start": self.batch}
         is_looked_up = any(self.is_gathered(self.rows(port)) for port in self.find("mask", *ROPE_ROLES))
@@ -92,6 +113,6 @@ class Signature:
         return rows == self.length < self.slots
 
     def cache_shape(self, port: Port) -> tuple[int, ...]:
-        """In the Flax model's order."""
+        """A cache's sizes as [batch, slots, kv_heads, head_dim], in whatever order the module keeps them."""
         row = (self.config.kv_heads, self.config.head_dim)
         return self.batch, port.type.size // (self.batch * row[0] * row[1]), *row

@@ -14,7 +14,7 @@ from checkpoints.sources import choose_tokenizer, open_checkpoint
 from checkpoints.tokenizer import Tokenizer
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
-from hlo.verify.question import AUTO
+from hlo.verify.expectation import AUTO
 from hlo.verify.report.record import Report
 from hlo.verify.report.text import a_family, headline
 from hlo.verify.verifier import verify_file
@@ -26,7 +26,7 @@ logger = logging.getLogger("hloserve")
 
 @dataclass(frozen=True)
 class VerifiedModule:
-    """A module with its verdict."""
+    """A module with the verifier's report on it, and the checkpoint that the user named for it, if any."""
 
     program: Program
     report: Report
@@ -34,12 +34,13 @@ class VerifiedModule:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
+        """The weights with which the Flax model stands in for the module. Raises InputError if it cannot."""
         if self.report.verdict != "match":
             raise InputError(f"{self.program.path} did not verify. {headline(self.report)}")
         return self.weights or own_checkpoint(self.program.path, self.report)
 
     def problem(self) -> str | None:
-        """Why the Flax model cannot stand in for it."""
+        """Why the Flax model cannot stand in for the module, or None if it can."""
         try:
             _ = self.checkpoint
         except InputError as error:
@@ -55,6 +56,7 @@ class VerifiedModule:
 
 
 def examine(program: Program, weights: str | Path | None, revision: str | None = None) -> VerifiedModule:
+    """Verifies a module against the checkpoint `weights`, its own config.json, or else the nearest family."""
     checkpoint = open_checkpoint(weights, revision=revision) if weights else None
     logger.info("Verifying %s", program.path)
     report = verify_file(program, family=AUTO, config=None if checkpoint else _own_config(program), weights=checkpoint)
@@ -77,7 +79,10 @@ def open_source(
     tokenizer: str | Path | None = None,
     revision: str | None = None,
 ) -> Checkpoint:
-    """`revision` is that of the checkpoint on the hub, whether SOURCE or `weights` names it."""
+    """Opens a checkpoint, or verifies a module and opens it as one.
+
+    `revision` is that of the checkpoint on the hub, whether SOURCE or `weights` names it.
+    """
     if not isinstance(source, VerifiedModule) and is_program(path := local_path(source)):
         source = examine(open_program(path), weights, revision)
     if isinstance(source, VerifiedModule):

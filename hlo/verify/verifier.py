@@ -1,4 +1,4 @@
-"""From files to a report. Whatever goes wrong ends in a verdict, and never in a match."""
+"""The verifier's entry point, from files to a report. Any failure ends in a verdict, and never in a match."""
 
 import logging
 import time
@@ -22,8 +22,8 @@ from hlo.verify.compare.end_to_end import TRIAL, run_end_to_end
 from hlo.verify.compare.labels import check_carried, check_labels
 from hlo.verify.compare.miswiring import with_miswiring
 from hlo.verify.compare.values import check_tables, check_weights, check_zero_biases, checkpoint_value
+from hlo.verify.expectation import AUTO, Expectation
 from hlo.verify.finding import Finding, MismatchError, NoFamilyError
-from hlo.verify.question import AUTO, Question
 from hlo.verify.recognise.bind import Binding, bind_module
 from hlo.verify.recognise.measure import measure_model
 from hlo.verify.report.assumptions import Assumption, list_assumptions
@@ -48,20 +48,23 @@ def verify_file(
     full: bool = False,
     against: Path | None = None,
 ) -> Report:
-    """With `full`, the module is also run end to end: on `weights` if there are any, or else on random ones."""
+    """Checks a module against the Flax model. The options are those of the `verify` command.
+
+    With `full`, the module is also run end to end: on `weights` if there are any, or else on random ones.
+    """
     report, start = Report(str(source.path if isinstance(source, Program) else source)), time.monotonic()
     program = checkpoint = None
-    with _into(report):
+    with _recording_into(report):
         checkpoint = open_checkpoint(weights) if isinstance(weights, str) else weights
-        question = _question(family, config, checkpoint)
+        expectation = _expectation(family, config, checkpoint)
         program = source if isinstance(source, Program) else open_program(source, as_it_is=bool(against))
-        _verify(program.function(), report, question, checkpoint, full)
+        _verify(program.function(), report, expectation, checkpoint, full)
         for companion in program.companions:
-            with _into(other := Report(f"its function {companion}")):
-                _verify(program.function(companion), other, question, checkpoint, full)
+            with _recording_into(other := Report(f"its function {companion}")):
+                _verify(program.function(companion), other, expectation, checkpoint, full)
             _compare_with(other, report)
     if against and program:
-        with _into(report):
+        with _recording_into(report):
             other_program = open_program(against, as_it_is=True)
             other = verify_file(other_program, family=family, config=config, weights=checkpoint)
             _check_against(program, report, other_program, other, may_diff=not (checkpoint or config or family))
@@ -69,28 +72,31 @@ def verify_file(
     return report
 
 
-def _question(family: str | None, config: Path | None, checkpoint: Checkpoint | None) -> Question:
-    question = Question(family)
+def _expectation(family: str | None, config: Path | None, checkpoint: Checkpoint | None) -> Expectation:
+    """Combines --family, --config and --weights, which must not contradict each other."""
+    expectation = Expectation(family)
     if checkpoint:
-        question = Question(family, checkpoint.spec, checkpoint.name)
+        expectation = Expectation(family, checkpoint.spec, checkpoint.name)
     if config:
         found, spec = read_family(config / CONFIG if config.is_dir() else config)
         if families().get(family or AUTO, type(found)) is not type(found):
             raise InputError(f"--family is {family}, but the model_type of {config} is {found.model_type}")
         if checkpoint and (unlike := differences(spec, checkpoint.spec)):
             raise InputError(f"{config} and {checkpoint.name} differ in {unlike[0].field}")
-        question = Question(found.model_type, spec, str(config))
-    return question
+        expectation = Expectation(found.model_type, spec, str(config))
+    return expectation
 
 
 @contextmanager
-def _into(report: Report) -> Iterator[None]:
-    """Records a finding or a failure."""
+def _recording_into(report: Report) -> Iterator[None]:
+    """Catches a mismatch or a failure, and records it in the report."""
     try:
         yield
     except MismatchError as mismatch:
-        finding, is_placed = mismatch.finding, mismatch.finding.differing_lines or not mismatch.finding.line
-        report.first_mismatch = finding if is_placed or not report.module else with_miswiring(finding, report.module)
+        finding = mismatch.finding
+        if finding.line and not finding.differing_lines and report.module:
+            finding = with_miswiring(finding, report.module)
+        report.first_mismatch = finding
     except InputError as error:
         report.error = str(error)
     except Exception as error:  # Python would exit with 1, which means a mismatch.
@@ -99,7 +105,7 @@ def _into(report: Report) -> Iterator[None]:
 
 
 def _check_against(program: Program, report: Report, other_program: Program, other: Report, *, may_diff: bool) -> None:
-    """Two decoders may differ in their signatures. Any other two modules are compared as they are."""
+    """Carries out --against. Two decoders must be the same model, and any other two modules go to `diff`."""
     against = other.file
     if report.verdict == "match":
         _compare_with(other, report)
@@ -120,25 +126,27 @@ def _check_against(program: Program, report: Report, other_program: Program, oth
             raise InputError(f"it is not known to be a Llama ({reason}), and against {against} {compared.error}")
 
 
-def _verify(function: Function, report: Report, question: Question, checkpoint: Checkpoint | None, full: bool) -> None:
+def _verify(
+    function: Function, report: Report, expectation: Expectation, checkpoint: Checkpoint | None, full: bool
+) -> None:
     try:
         dump, binding = _bind(function, report)
     except NoFamilyError as error:
-        if question.family == AUTO and not question.config:
+        if expectation.family == AUTO and not expectation.config:
             raise InputError(f"it is of no known family: line {error.finding.line}: {error.finding.message}") from error
         raise
-    report.binding, report.has_config = binding, bool(question.config)
+    report.binding, report.has_config = binding, bool(expectation.config)
     try:
-        binding = _check(dump, binding, question, report)
+        binding = _check(dump, binding, expectation, report)
     except (MismatchError, InputError):
-        if question.is_about_llama:
+        if expectation.is_plain_llama:
             report.nearest = _as_nearest_family(dump, binding, report)
         raise
     signature = binding.signature
     if checkpoint:
         check_weights(binding, checkpoint)
-    if question.config:
-        report.settled.append(f"the sizes and constants are those of {question.source}")
+    if expectation.config:
+        report.settled.append(f"the sizes and constants are those of {expectation.source}")
 
     def value_of(port: Port) -> np.ndarray:
         if checkpoint and port.is_weight and not any(each.part for each in signature.arguments):
@@ -150,7 +158,7 @@ def _verify(function: Function, report: Report, question: Question, checkpoint: 
 
 
 def _bind(function: Function, report: Report) -> tuple[Dump, Binding]:
-    """At the first sizes that the function admits."""
+    """Lowers and binds the function, at the first of the example sizes that works."""
     examples = list({repr(types): types for types in (function.example(*each) for each in _EXAMPLES)}.values())
     for types in examples[:-1]:
         with suppress(InputError):
@@ -160,9 +168,10 @@ def _bind(function: Function, report: Report) -> tuple[Dump, Binding]:
     return dump, bind_module(dump)
 
 
-def _check(dump: Dump, binding: Binding, question: Question, report: Report) -> Binding:
-    binding = check(binding, question, report, dump.start)
-    assumed, report.settled = list_assumptions(binding, question.source)
+def _check(dump: Dump, binding: Binding, expectation: Expectation, report: Report) -> Binding:
+    """Runs every check on a bound module, and lists in the report what they assumed."""
+    binding = check(binding, expectation, report, dump.start)
+    assumed, report.settled = list_assumptions(binding, expectation.source)
     report.assumed = [each for each in assumed if not (dump.carried and each.role == "results")]
     report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
     check_labels(binding)
@@ -177,17 +186,18 @@ def _as_nearest_family(dump: Dump, binding: Binding, report: Report) -> Report |
     """The check against another family, if the module has traits of one that the Llama it was compared with lacks."""
     if not report.binding or not report.measured:
         return None
-    question, other = Question(AUTO), Report(report.file, report.module)
-    with _into(other):
+    expectation, other = Expectation(AUTO), Report(report.file, report.module)
+    with _recording_into(other):
         measured = measure_model(report.binding, thorough=True)
-        if not differences(question.target(report.binding, measured).spec, report.binding.signature.config):
+        if not differences(expectation.target(report.binding, measured).spec, report.binding.signature.config):
             return None
         other.measured = measured
-        _check(dump, binding, question, other)
+        _check(dump, binding, expectation, other)
     return other if other.measured else None
 
 
 def _compare_with(other: Report, report: Report) -> None:
+    """Requires that `other` is a match too, and for the same model as `report`."""
     if finding := other.first_mismatch:
         report.module = other.module  # The finding's lines are that module's.
         raise MismatchError(replace(finding, message=f"{report.file} matches, but in {other.file} {finding.message}"))

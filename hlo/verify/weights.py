@@ -13,10 +13,10 @@ from checkpoints.tokenizers.huggingface import read_tokenizer, restore_tokenizer
 from hlo.formats.bundle import read_manifest
 from hlo.formats.program import Function, Weight
 from hlo.verify import probes
-from hlo.verify.compare.stored import Parts, Stored, own_weights
+from hlo.verify.compare.stored import StoredWeight, WeightParts, own_weights
 from hlo.verify.compare.values import checkpoint_value
 from hlo.verify.flax_model import neutral_weight
-from hlo.verify.layouts import in_model_rows, is_codes, is_outputs_first
+from hlo.verify.layouts import in_model_rows, is_outputs_first, is_quantised_type
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.report.record import Report
 from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, SCALAR_ROLES, Port, Signature
@@ -29,14 +29,14 @@ _POSITIONS = 4096  # A module does not say what context it was trained for.
 
 
 def own_tokenizer(path: Path) -> Tokenizer:
-    """A folder may hold Hugging Face's tokenizer files beside its module."""
+    """The tokenizer that is stored in a module's folder, or an empty one."""
     if not path.is_dir():
         return Tokenizer()
     return restore_tokenizer(path, manifest) if (manifest := read_manifest(path)) else read_tokenizer(path)
 
 
 def own_checkpoint(path: Path, report: Report) -> Checkpoint:
-    """From the weights that came with the module."""
+    """A checkpoint made of the weights that came with a verified module."""
     assert report.binding
     signature, weights = report.binding.signature, own_weights(report.binding)
     if any(port.is_weight and port.weight_name not in weights for port in signature.arguments):
@@ -44,28 +44,38 @@ def own_checkpoint(path: Path, report: Report) -> Checkpoint:
     if report.unknown:
         raise InputError(f"{path} does not hold its RoPE frequencies or epsilon; name a checkpoint with --weights")
     tensors = {name: _stored(signature, name, weights.get(name, {})) for name in signature.config.weights}
-    spec, reach = signature.config, signature.starts[-1] + signature.length
+    spec, reach = signature.config, signature.reach
     if manifest := read_manifest(path):
         spec = replace(spec, max_positions=manifest.max_positions)
     elif not report.has_config:
         spec = replace(spec, max_positions=max(_POSITIONS, reach))
-        unseen = "a sliding window or " if any(each.role == "reach" for each in report.assumed) else ""
+        unseen = "sliding window or " if any(each.role == "reach" for each in report.assumed) else ""
         logger.warning(
             "%s shows the model only up to %d tokens. Longer texts are served on the assumption that it has no %s"
             "change of RoPE beyond that. Put its config.json beside the module, or pass --weights or --max-context.",
-            *(path, reach, unseen.removeprefix("a ")),
+            path,
+            reach,
+            unseen,
         )
     return Checkpoint(str(path), spec, tensors, own_tokenizer(path))
 
 
-def _stored(signature: Signature, name: str, parts: Parts) -> StoredTensor:
-    shape, (port, weight) = signature.config.weights[name].shape, next(iter(parts.items()), (None, None))
-    if port and weight and (blocks := weight.blocks) and blocks.shape == shape and is_outputs_first(signature, port):
-        return replace(blocks, read=lambda: Tensor(blocks.format, in_model_rows(signature, name, blocks.read().data)))
-    format = FORMATS.get(port.type.dtype.name if port and not any(x.part for x in parts) else "", FORMATS["float32"])
+def _stored(signature: Signature, name: str, parts: WeightParts) -> StoredTensor:
+    """One weight as a checkpoint holds it. Blocks that are already in a served format are not expanded."""
+    shape, format = signature.config.weights[name].shape, FORMATS["float32"]
+    if parts:
+        port, weight = next(iter(parts.items()))
+        if (blocks := weight.blocks) and blocks.shape == shape and is_outputs_first(signature, port):
+
+            def read_blocks() -> Tensor:
+                return Tensor(blocks.format, in_model_rows(signature, name, blocks.read().data))
+
+            return replace(blocks, read=read_blocks)
+        if not any(each.part for each in parts):
+            format = FORMATS.get(port.type.dtype.name, format)
 
     def read() -> Tensor:
-        values = Stored.of(signature, parts).values if parts else neutral_weight(signature.config, name)
+        values = StoredWeight.of(signature, parts).values if parts else neutral_weight(signature.config, name)
         return Tensor(format, values.astype(format.dtype, order="C"))
 
     return StoredTensor(name, format, shape, read)
@@ -89,7 +99,10 @@ def input_ports(function: Function, report: Report) -> dict[str, Port]:
 
 
 def with_checkpoint(function: Function, report: Report, checkpoint: Checkpoint) -> Function:
-    """Callers then pass only tokens and positions. Tables are those that the verdict assumed, and caches are empty."""
+    """The function with defaults for all but its tokens and positions.
+
+    Weights come from the checkpoint, tables are those that the verdict assumed, and caches are empty.
+    """
     binding = report.binding
     assert binding
     signature, defaults = binding.signature, {}
@@ -97,22 +110,23 @@ def with_checkpoint(function: Function, report: Report, checkpoint: Checkpoint) 
 
     def value(name: str, indices: list[int]) -> np.ndarray:
         whole = np.zeros(*types[name])
-        for part, port in ((binding.plain.arguments[index], signature.arguments[index]) for index in indices):
-            own = (
-                checkpoint_value(signature, checkpoint, port)
-                if port.is_weight
-                else probes.argument(signature, port, probes.Trial(1))
-            )
-            whole[np.ix_(*part.indices(whole.shape)) if part.cuts else ...] = own
+        for index in indices:
+            part, port = binding.plain.arguments[index], signature.arguments[index]
+            where = np.ix_(*part.indices(whole.shape)) if part.cuts else ...
+            if port.is_weight:
+                whole[where] = checkpoint_value(signature, checkpoint, port)
+            else:
+                whole[where] = probes.argument(signature, port, probes.Trial(1))
         return whole
 
     for name, indices in _inputs(function, binding).items():
         port = signature.arguments[indices[0]]
         is_table = port.role in ("mask", *ROPE_ROLES) and not signature.is_gathered(signature.rows(port))
+        is_float_weight = port.is_weight and not port.part and not is_quantised_type(port.type)
         if name not in types:
             continue
         if port.role in (*CACHE_ROLES, None):
             defaults[name] = Weight.zeros(types[name])
-        elif is_table or port.role in SCALAR_ROLES or (port.is_weight and not port.part and not is_codes(port.type)):
+        elif is_table or port.role in SCALAR_ROLES or is_float_weight:
             defaults[name] = Weight(name, types[name], partial(value, name, indices))
     return function.with_defaults(defaults)

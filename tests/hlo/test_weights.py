@@ -10,7 +10,7 @@ from jax.extend.backend import get_compile_options
 from jaxlib.mlir.dialects import stablehlo
 
 from checkpoints.sources import open_checkpoint
-from hlo.verify.compare.stored import Stored, is_same_weight
+from hlo.verify.compare.stored import StoredWeight, is_same_weight
 from hlo.verify.verifier import verify_file
 from model.errors import InputError
 from server import Engine
@@ -131,14 +131,17 @@ def test_only_the_rounding_of_the_stored_types_is_allowed(saved, arguments, tmp_
     scaled = write_bundle(tmp_path, arguments | {"layers.1.w_up": arguments["layers.1.w_up"] * np.float32(1.005)})
     assert "layers.1.w_up" in verify_file(scaled, weights=str(saved.folder)).first_mismatch.message
     weight = arguments["layers.1.w_up"]
-    wide = Stored(weight, weight.dtype, 32)
+    wide = StoredWeight(weight, weight.dtype, 32)
     for dtype in map(np.dtype, (np.float16, jax.numpy.bfloat16)):
-        narrow = [Stored((weight * gain).astype(dtype).astype(np.float32), dtype, 16) for gain in (1, 1.005)]
+        narrow = [StoredWeight((weight * gain).astype(dtype).astype(np.float32), dtype, 16) for gain in (1, 1.005)]
         assert [is_same_weight(wide, each) for each in narrow] == [True, False]
     large = np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32)
     q8 = gguf.GGMLQuantizationType.Q8_0
-    quantised = Stored(gguf.dequantize(gguf.quantize(large, q8), q8), large.dtype, 8)
-    assert [is_same_weight(Stored(large * gain, large.dtype, 32), quantised) for gain in (1, 1.005)] == [True, False]
+    quantised = StoredWeight(gguf.dequantize(gguf.quantize(large, q8), q8), large.dtype, 8)
+    assert [is_same_weight(StoredWeight(large * gain, large.dtype, 32), quantised) for gain in (1, 1.005)] == [
+        True,
+        False,
+    ]
 
 
 def test_against_compares_the_weights_of_two_bundles(saved, arguments, dump, tmp_path):

@@ -1,57 +1,60 @@
 """Compares two dumps that have each been verified."""
 
-from hlo.verify.compare.stored import Stored, is_same_weight, own_weights
+from hlo.verify.compare.stored import StoredWeight, is_same_weight, own_weights
+from hlo.verify.expectation import describe_value
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.question import describe_value
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.report.record import Report
 from model.families.nearest import differences
 
 
 def check_same_model(report: Report, other: Report) -> None:
-    """A prefill and a decode step may well be the same model."""
+    """Raises MismatchError unless two verified modules are one model, such as its prefill and its decode step."""
     assert report.binding
     assert other.binding
     first, second = report.binding.signature, other.binding.signature
     unknown = report.unknown | other.unknown
     for layer, field, own, theirs in differences(first.config, second.config, 1e-5):
-        is_out_of_reach = (
-            field == "window" and not (own and theirs) and (own or theirs) >= min(first.slots, second.slots)
-        )
-        if field not in unknown and not is_out_of_reach:
-            raise _differ(f"{field} is {describe_value(own)} here, but {describe_value(theirs)} in {other.file}", layer)
-    if first.halves != second.halves:
+        only_one_has_window = field == "window" and not (own and theirs)
+        if field in unknown or (only_one_has_window and (own or theirs) >= min(first.slots, second.slots)):
+            continue
+        raise _differ(f"{field} is {describe_value(own)} here, but {describe_value(theirs)} in {other.file}", layer)
+    if first.rope_on_halves != second.rope_on_halves:
         raise _differ(f"rope_layout is {report.rope_layout} here, but {other.rope_layout} in {other.file}")
     _check_same_weights(report, report.binding, other.file, other.binding)
+    report.settled.append(_compare_signatures(report.binding, other.file, other.binding))
 
-    # Two modules that take the same types will be called alike, so they must mean the same by them.
-    for kind in ("arguments", "results"):
-        ours, others = (_meanings(each, kind) for each in (report.binding, other.binding))
-        if [each[0] for each in ours] != [each[0] for each in others]:
-            report.settled.append(f"{other.file} is the same model, but its {kind} have other types or another order")
-            return
-        for (_, part, own), (_, their_part, theirs) in zip(ours, others, strict=True):
-            if own.role and theirs.role and (part[:2], own.name) != (their_part[:2], theirs.name):
-                raise _differ(
-                    f"{kind[:-1]} {part.whole} is {own.name} here, but {theirs.name} in {other.file}", own.layer
-                )
+
+def _compare_signatures(binding: Binding, file: str, other: Binding) -> str:
+    """Says for the report whether the signatures are the same.
+
+    Two modules that take the same types will be called alike, so it is a mismatch if they mean other things by them.
+    """
+    first, second = binding.signature, other.signature
+    sides = (
+        ("argument", first.arguments, second.arguments, binding.plain.arguments, other.plain.arguments),
+        ("result", first.results, second.results, binding.plain.results, other.plain.results),
+    )
+    for kind, ports, their_ports, parts, their_parts in sides:
+        if [port.type for port in ports] != [port.type for port in their_ports]:
+            return f"{file} is the same model, but its {kind}s have other types or another order"
+        for own, theirs, part, their_part in zip(ports, their_ports, parts, their_parts, strict=True):
+            is_in_same_place = (part.whole, part.cuts) == (their_part.whole, their_part.cuts)
+            if own.role and theirs.role and not (is_in_same_place and own.name == theirs.name):
+                raise _differ(f"{kind} {part.whole} is {own.name} here, but {theirs.name} in {file}", own.layer)
     for key in ("inputs_first", "cache_axes", "logits"):
         if getattr(first, key) != getattr(second, key):
-            raise _differ(f"{key} is {getattr(first, key)} here, but {getattr(second, key)} in {other.file}")
-    report.settled.append(f"{other.file} is the same model, with the same signature")
-
-
-def _meanings(binding: Binding, kind: str) -> list[tuple]:
-    parts, ports = getattr(binding.plain, kind), getattr(binding.signature, kind)
-    return [(port.type, part, port) for part, port in zip(parts, ports, strict=True)]
+            raise _differ(f"{key} is {getattr(first, key)} here, but {getattr(second, key)} in {file}")
+    return f"{file} is the same model, with the same signature"
 
 
 def _check_same_weights(report: Report, binding: Binding, file: str, other: Binding) -> None:
-    """Those that both hold, by role."""
+    """Compares the values of the weights that both modules hold, role by role."""
     ours, theirs = own_weights(binding), own_weights(other)
-    for name in (shared := [name for name in ours if name in theirs]):
+    shared = [name for name in ours if name in theirs]
+    for name in shared:
         if ours[name] != theirs[name] and not is_same_weight(
-            Stored.of(binding.signature, ours[name]), Stored.of(other.signature, theirs[name])
+            StoredWeight.of(binding.signature, ours[name]), StoredWeight.of(other.signature, theirs[name])
         ):
             port, weight = next(iter(ours[name].items()))
             label = f" ({weight.label})" if weight.label not in ("", name) else ""

@@ -17,13 +17,13 @@ from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.record import Comparison, Report
 from hlo.verify.runner import Runner
-from hlo.verify.signature import CACHE_ROLES, Port
+from hlo.verify.signature import CACHE_OF, CACHE_ROLES, Port
 
 TRIAL = Trial(0)
 
 
 def run_end_to_end(binding: Binding, value_of: Callable[[Port], np.ndarray], report: Report) -> None:
-    """Each side carries its own residual stream from the tokens to the logits."""
+    """Runs both models from the tokens to the logits, each on its own residual stream, and compares every stage."""
     signature, programs = binding.signature, dict[Stage, tuple[StageRun, Runner, Runner]]()
     for group in binding.group(binding.stages, Fingerprints()):
         run = StageRun(binding, group[0], _cache_writes(binding, group[0]))
@@ -36,10 +36,7 @@ def run_end_to_end(binding: Binding, value_of: Callable[[Port], np.ndarray], rep
     variance = 0.0
     for stage in with_progress(binding.stages, "Running end to end"):
         run, own, flax = programs[stage]
-        arrays = {
-            port: on_cpu(value_of(port if port.layer is None else replace(port, layer=port.layer + (stage.layer or 0))))
-            for port in run.reference.signature.arguments
-        }
+        arrays = {port: on_cpu(value_of(_absolute(port, stage))) for port in run.reference.signature.arguments}
         inputs: list[Array] = [*own_stream, *(arrays[port] for port in run.ports)]
         actual = own(inputs)
         expected = flax([flax_stream, *arrays.values()])
@@ -55,13 +52,18 @@ def run_end_to_end(binding: Binding, value_of: Callable[[Port], np.ndarray], rep
             raise MismatchError(replace(finding, error=error, tolerance=tolerance))
 
 
+def _absolute(port: Port, stage: Stage) -> Port:
+    """A port of a stage's reference, whose layers count from 0, as the module has it."""
+    return port if port.layer is None else replace(port, layer=port.layer + (stage.layer or 0))
+
+
 def _cache_writes(binding: Binding, stage: Stage) -> dict[Value, Port]:
     """The last write to each cache, whether or not the module returns it."""
     caches = {(port.role, port.layer): port for port in binding.signature.find(*CACHE_ROLES)}
     writes = {}
     for node in stage.nodes:
         if node.name in WRITES and (place := binding.places.get(node)) and place.after:
-            port = caches.get(({"wk": "keys", "wv": "values"}.get(place.after.name), place.block.layer))
+            port = caches.get((CACHE_OF.get(place.after.name), place.block.layer))
             if port and port.type.shape == node.result.shape:
                 writes[port] = node.result
     return {value: port for port, value in writes.items()}

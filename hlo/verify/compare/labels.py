@@ -1,4 +1,7 @@
-"""What a program says of its own weights and caches. Data flow alone cannot tell that two have changed places."""
+"""Checks roles against the names that a program gives its weights and caches.
+
+Data flow alone cannot tell that two weights have changed places.
+"""
 
 import re
 from collections import defaultdict
@@ -18,14 +21,16 @@ def _roles_by_name() -> dict[re.Pattern, set[str]]:
     for family in families().values():
         for role, names in family.weight_names.items():
             for name in (name for name in names if "{layer}" in name):
-                roles[
-                    re.compile(name.removeprefix("model.").replace(".", "[._]").format(layer=r"(\d+)", expert=r"\d+"))
-                ].add(role)
+                pattern = name.removeprefix("model.").replace(".", "[._]").format(layer=r"(\d+)", expert=r"\d+")
+                roles[re.compile(pattern)].add(role)
     return roles
 
 
 def check_labels(binding: Binding) -> None:
-    """A model may have been cut or pruned, so a label's layer need only be that of its neighbours."""
+    """Raises MismatchError if a weight is used in another role or layer than its name says.
+
+    A model may have been cut or pruned, so the number in a name need only be that of the layer's other weights.
+    """
     ports, weights, patterns = binding.signature.arguments, binding.plain.weights, _roles_by_name()
     owners: dict[Weight, Weight] = {}
     layers: dict[int | None, dict[int, str]] = defaultdict(dict)
@@ -45,6 +50,7 @@ def check_labels(binding: Binding) -> None:
 
 
 def check_carried(carried: Sequence[Carried], binding: Binding) -> None:
+    """Raises MismatchError if the program stores a returned cache in another layer's state, or keys as values."""
     for result, argument, line in carried:
         written, read = binding.signature.results[result], binding.signature.arguments[argument]
         if (written.role, written.layer) != (read.role, read.layer):

@@ -8,7 +8,11 @@ from hlo.verify.finding import Finding
 
 
 def with_miswiring(finding: Finding, module: Module) -> Finding:
-    """Exporters leave no dead code, so a single value that nothing uses is the operand that was meant."""
+    """Moves a finding to the operation that was given a wrong operand, if there is a sign of one.
+
+    Exporters leave no dead code. So if exactly one value is unused, it is the operand that was meant, and the fault is
+    at the next operation that takes an earlier value of its type.
+    """
     operations = [op for op in walk(module.parsed.operation) if len(op.results) == 1]
     unused = [op for op in operations if op.operands and next(iter(op.result.uses), None) is None]
     if len(unused) != 1:

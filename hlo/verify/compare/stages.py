@@ -23,7 +23,7 @@ from hlo.verify.recognise.bind import Binding, relative
 from hlo.verify.recognise.plain import flatten, make_plain
 from hlo.verify.recognise.stages import Stage, Stream
 from hlo.verify.runner import Runner, extract
-from hlo.verify.signature import ROPE_ROLES, SHARED_ROLES, Port, Signature
+from hlo.verify.signature import ROPE_ROLES, SHARED_ROLES, BlockKind, Port, Signature
 from model.rope import frequencies
 
 TOLERANCE = 5e-5
@@ -33,7 +33,7 @@ _MAX_TRIALS = 12
 
 
 class Outcome(NamedTuple):
-    """Of the trial that came closest to its tolerance, or first passed it."""
+    """How a stage compares with its reference, in the first trial that failed or else in the closest one."""
 
     error: float
     tolerance: float
@@ -50,7 +50,7 @@ class Reference:
     """Some blocks of the Flax model. The stream and the arguments go in; the stream and the results come out."""
 
     signature: Signature  # With only these blocks' layers, numbered from 0.
-    blocks: tuple[tuple[str, int | None], ...]
+    blocks: tuple[tuple[BlockKind, int | None], ...]  # Each with its layer.
 
     def lower(self) -> str:
         signature = self.signature
@@ -65,6 +65,7 @@ class Reference:
         return lower_function(stage, [stream, *(port.type for port in signature.arguments)])
 
     def trials(self) -> list[Trial]:
+        """The trials to run. A small stage gets more of them."""
         signature, config, kinds = self.signature, self.signature.config, [kind for kind, _ in self.blocks]
         layer, tokens = config.layers[0], signature.batch * signature.length
         widths = {
@@ -74,24 +75,30 @@ class Reference:
         }
         affordable = int(_TRIAL_BUDGET / tokens / sum(widths.get(kind, 0) + config.hidden_size for kind in kinds))
         if kinds == ["embedding"]:
-            return [Trial(index) for index in range(max(1, min(64, affordable, -(-config.vocab_size // tokens))))]
+            for_whole_vocabulary = math.ceil(config.vocab_size / tokens)
+            return [Trial(index) for index in range(max(1, min(64, affordable, for_whole_vocabulary)))]
         count = max(2 if "attention" in kinds else 1, min(_MAX_TRIALS, affordable))
-        # Every other trial is louder. Some are much louder, to reach bounds, or quieter, to reach later norms' epsilon.
         gains = [1.0 + index % 2 for index in range(count)]
-        gains += [layer.qkv_clip] if layer.qkv_clip and "attention" in kinds else []
-        gains += [config.logit_cap / 4 / config.logit_scale] if config.logit_cap and kinds == ["head"] else []
-        gains += (
-            [0.05, 0.003] if layer.norm_before and (layer.qk_norm or layer.norm_after) and kinds != ["head"] else []
-        )
-        return [Trial(*each) for each in enumerate(gains)] + [Trial(len(gains), is_quiet=True)] * (len(kinds) > 1)
+        # Large gains reach a clip or a cap, and small ones reach the epsilon of a block's later norms.
+        if layer.qkv_clip and "attention" in kinds:
+            gains.append(layer.qkv_clip)
+        if config.logit_cap and kinds == ["head"]:
+            gains.append(config.logit_cap / 4 / config.logit_scale)
+        if layer.norm_before and (layer.qk_norm or layer.norm_after) and kinds != ["head"]:
+            gains += [0.05, 0.003]
+        trials = [Trial(number, gain) for number, gain in enumerate(gains)]
+        if len(kinds) > 1:
+            trials.append(Trial(len(trials), is_quiet=True))
+        return trials
 
     def tolerance(self, trial: Trial) -> float:
         signature = self.signature
         if not any(kind == "attention" for kind, _ in self.blocks):
             return TOLERANCE
-        # The last bit of a frequency is multiplied by the position.
-        is_computed = not signature.find(*set(ROPE_ROLES) - {"rope_frequencies"})
-        drift = 8 * float(np.finfo(np.float32).eps) * int(probes.positions(signature, trial).max()) * is_computed
+        drift = 0.0
+        if not signature.find(*set(ROPE_ROLES) - {"rope_frequencies"}):
+            # The module computes its own angles, so the last bit of a frequency is multiplied by the position.
+            drift = 8 * float(np.finfo(np.float32).eps) * int(probes.positions(signature, trial).max())
         return (TOLERANCE + drift) * (4 if trial.gain < 1 else trial.gain**2)
 
 
@@ -141,7 +148,10 @@ class StageRun:
         return make_plain(flat, [], can_split=False).graph
 
     def runner(self, graph: Graph, ports: Sequence[Port], *, is_dense: bool = False) -> Runner:
-        """For a graph whose last arguments are `ports`."""
+        """Compiles a graph whose last arguments are `ports`.
+
+        Unless `is_dense`, it takes large matrices as two factors.
+        """
         signature, first = self.reference.signature, len(graph.arguments) - len(ports)
         axes = {first + index: probes.factored_axis(signature, port) for index, port in enumerate(ports)}
         factored = {index: axis for index, axis in axes.items() if axis is not None and not is_dense}
@@ -157,7 +167,7 @@ class StageRun:
         return [tile for tile in tiles for _ in range(len(stream) // len(tiles))]
 
     def errors(self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> list[float]:
-        """Row by row, since the probes' rows are of every size."""
+        """The error of each output. It is taken row by row, since the rows of the test inputs differ widely in size."""
         wanted = [*self.tiles(expected[0], self.stage.output), *expected[1:]]
         for index, port in enumerate(self.reference.signature.results, len(self.stage.output)):
             if port.role == "token":  # Rounding may decide between two logits, so the module's own count.
@@ -171,8 +181,11 @@ def _is_copy(value: Value, of: Value) -> bool:
     return behind(value, reshapes) is behind(of, reshapes)
 
 
-class Comparer:
-    """Keeps the latest reference's probes and results, which serve every group of its kind."""
+class StageComparer:
+    """Compares stages with their references.
+
+    It keeps the latest reference's inputs and results, which serve every group of that kind.
+    """
 
     def __init__(self) -> None:
         self._reference: Reference | None = None
@@ -189,7 +202,7 @@ class Comparer:
         return [probes.stream(signature, trial), *self._arguments(run, signature.arguments, trial)]
 
     def compare(self, run: StageRun, graph: Graph | None = None) -> Outcome:
-        """`graph` stands in for the stage's own."""
+        """Runs the trials, up to the first that fails. If `graph` is given, it is run in place of the stage's own."""
         outcomes = []
         for outcome in self._outcomes(run, run.runner(graph or run.graph, run.ports)):
             outcomes.append(outcome)
@@ -218,20 +231,17 @@ class Comparer:
         signature, arrays = run.reference.signature, list[Array]()
         if run.reference != self._reference:  # All of a large model's would not fit.
             self._reference, self._fixed, self._expected, self._flax = run.reference, {}, {}, None
-            check_memory(
-                12 * sum(x.type.size for x in signature.arguments if probes.factored_axis(signature, x) is None)
-            )
+            dense = [port for port in signature.arguments if probes.factored_axis(signature, port) is None]
+            check_memory(12 * sum(port.type.size for port in dense))
         for port in ports:
             if not probes.is_fixed(signature, port):
                 arrays.append(probes.argument(signature, port, trial))
                 continue
             if (key := (port, trial.is_quiet)) not in self._fixed:
-                axis = probes.factored_axis(signature, port)
-                drawn = (
-                    [probes.argument(signature, port, trial)]
-                    if axis is None
-                    else probes.factors(signature, port, trial, axis)
-                )
+                if (axis := probes.factored_axis(signature, port)) is None:
+                    drawn = [probes.argument(signature, port, trial)]
+                else:
+                    drawn = probes.factors(signature, port, trial, axis)
                 self._fixed[key] = list(map(on_cpu, drawn))
             arrays += self._fixed[key]
         return arrays

@@ -1,4 +1,4 @@
-"""Whether two copies of a weight are the same but for how they are stored."""
+"""Compares two copies of a weight, allowing for the types that they are stored in."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,15 +9,15 @@ import numpy as np
 
 from hlo.formats.program import Weight
 from hlo.ir.error import relative_error
-from hlo.verify.layouts import in_model_rows, is_codes, model_weights
+from hlo.verify.layouts import in_model_rows, is_quantised_type, model_weights
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.signature import Port, Signature
 
-Parts = Mapping[Port, Weight]  # The arguments that make one weight: itself, its experts, or its codes and scales.
+WeightParts = Mapping[Port, Weight]  # The arguments that make one weight: itself, its experts, or its codes and scales.
 
 
-def own_weights(binding: Binding) -> dict[str, Parts]:
-    """By their names in the model, the weights that came with the module."""
+def own_weights(binding: Binding) -> dict[str, WeightParts]:
+    """The weights that came with the module, by their names in the model."""
     found: dict[str, dict] = defaultdict(dict)
     for index, port in enumerate(binding.signature.arguments):
         if port.is_weight:
@@ -25,20 +25,23 @@ def own_weights(binding: Binding) -> dict[str, Parts]:
     return {name: parts for name, parts in found.items() if all(parts.values())}
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
+    """A weight's values, with the precision that they were stored in."""
+
     values: np.ndarray  # In float32, and in the model's order.
     dtype: np.dtype  # What they were rounded to,
     bits: int  # or quantised to, if this is 8 or less.
 
     @classmethod
-    def of(cls, signature: Signature, parts: Parts) -> "Stored":
+    def of(cls, signature: Signature, parts: WeightParts) -> "StoredWeight":
         ((name, values),) = model_weights(signature, {port: each.read() for port, each in parts.items()}).items()
         port, weight = next((port, each) for port, each in parts.items() if not port.part)
-        bits = (4 if "4" in port.type.dtype.name else 8) if is_codes(port.type) else weight.bits
+        bits = (4 if "4" in port.type.dtype.name else 8) if is_quantised_type(port.type) else weight.bits
         return cls(in_model_rows(signature, name, values), port.type.dtype, bits)
 
 
-def is_same_weight(first: Stored, second: Stored) -> bool:
+def is_same_weight(first: StoredWeight, second: StoredWeight) -> bool:
+    """Whether two weights differ by no more than their rounding or quantisation explains."""
     ours, theirs = first.values, second.values
     if (bits := min(first.bits, second.bits)) <= 8:
         step = 2.0 ** min(0, 2 - bits)
@@ -49,5 +52,6 @@ def is_same_weight(first: Stored, second: Stored) -> bool:
     types = [jnp.finfo(dtype) for dtype in {first.dtype, second.dtype}]
     # Two copies in one narrow type were rounded alike.
     types = types if len(types) > 1 else [jnp.finfo(np.float32)]
-    rounding, smallest = (sum(float(getattr(each, key)) for each in types) for key in ("eps", "smallest_subnormal"))
+    rounding = sum(float(each.eps) for each in types)
+    smallest = sum(float(each.smallest_subnormal) for each in types)
     return bool(np.allclose(ours, theirs, rtol=0.51 * rounding + 2.0**-23, atol=smallest))

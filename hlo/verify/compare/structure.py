@@ -1,198 +1,258 @@
-"""Holds a module's arguments and results against those that the model calls for, before anything is run."""
+"""Checks that a module has the arguments and results that the model calls for. Nothing is run."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import combinations, pairwise
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, combinations, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from hlo.ir.graph import Node, Value
+from hlo.ir.passes.split import Part
 from hlo.verify.finding import Finding
-from hlo.verify.layouts import is_codes, is_matrix, weight_shape
+from hlo.verify.layouts import is_matrix, is_quantised_type, weight_shape
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.blocks import Block
-from hlo.verify.recognise.roles import EXTRA
+from hlo.verify.recognise.places import BlockPart
+from hlo.verify.recognise.roles import EXTRA, Use
 from hlo.verify.signature import CACHE_ROLES, SHARED_ROLES, Port
 
-# A block with what is wrong with it, or with the reason why it cannot be run.
-Misfit = tuple[Block, Finding | str]
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Why a block cannot be run. Unlike a Finding, it does not say that the module is wrong."""
+
+    reason: str
 
 
-def find_misfits(binding: Binding, family: str) -> dict[Block, Finding | str]:
-    """The first of each block. `family` is the model's name, for messages."""
-    misfits: dict[Block, Finding | str] = {}
-    for block, misfit in (*_of_uses(binding, family), *_of_blocks(binding), *_of_parts(binding), *_of_results(binding)):
-        misfits.setdefault(block, misfit)
-    return misfits
+class _Problem(NamedTuple):
+    block: Block
+    what: Finding | Unsupported
 
 
-def _of_uses(binding: Binding, family: str) -> Iterator[Misfit]:
-    for argument, node, (block, part, _), use in binding.uses:
-        port, name = binding.port(argument), binding.plain.describe(argument.index)
-        is_own = use.name == port.name or (use.role, port.role, use.part) == ("head", "embedding", port.part)
-        if port.role in SHARED_ROLES or (
-            port.role and is_own and (not port.is_weight or weight_shape(binding.signature, port))
-        ):
+class _Piece(NamedTuple):
+    """A weight or a cache that was cut out of a stacked or fused array."""
+
+    port: Port
+    part: Part
+    indices: Sequence[np.ndarray]  # Those that it covers, along each axis of the array.
+
+    def overlaps(self, other: "_Piece") -> bool:
+        axes = zip(self.indices, other.indices, strict=True)
+        return all(x[0] <= y[-1] and y[0] <= x[-1] and np.intersect1d(x, y).size for x, y in axes)
+
+
+def find_problems(binding: Binding, family: str) -> dict[Block, Finding | Unsupported]:
+    """The first problem of each block that has any. `family` names the model in messages, as in "a Llama"."""
+    problems = chain(
+        _misused_arguments(binding, family),
+        _missing_arguments(binding),
+        _misplaced_pieces(binding),
+        _wrong_results(binding),
+        _unused_arguments(binding),
+    )
+    first: dict[Block, Finding | Unsupported] = {}
+    for block, what in problems:
+        first.setdefault(block, what)
+    return first
+
+
+def _misused_arguments(binding: Binding, family: str) -> Iterator[_Problem]:
+    """Arguments that are used in two roles, in a role that the model lacks, or in none that is known."""
+    for use in binding.uses:
+        port, suggested, block = binding.port(use.argument), use.port, use.place.block
+        if port.role in SHARED_ROLES:
             continue
-        if port.role and not is_own:
-            message = (
-                f"{name} is {port.name}, and here it is also {'used again' if use.role in (None, EXTRA) else use.name}"
-            )
-        elif use.role in (None, "rope_cos"):
-            yield block, f"line {node.line}: what {name} holds cannot be told from its use"
+        name = binding.plain.describe(use.argument.index)
+        is_tied_head = suggested.role == "head" and port.role == "embedding" and suggested.part == port.part
+        if port.role and suggested.name != port.name and not is_tied_head:
+            other_role = "used again" if suggested.role in (None, EXTRA) else suggested.name
+            message = f"{name} is {port.name}, and here it is also {other_role}"
+        elif port.role and (not port.is_weight or weight_shape(binding.signature, port)):
+            continue
+        elif suggested.role in (None, "rope_cos"):
+            yield _Problem(block, Unsupported(f"line {use.node.line}: what {name} holds cannot be told from its use"))
             continue
         else:
-            message = f"{name} is {'a bias' if node.name == 'add' else 'a weight'} that {family} does not have here"
-        yield block, Finding(message=message, part=part, layer=block.layer, line=_reader(binding, argument, node).line)
+            kind = "a bias" if use.node.name == "add" else "a weight"
+            message = f"{name} is {kind} that {family} does not have here"
+        line = _first_reader(binding, use).line
+        yield _Problem(block, Finding(message=message, part=use.place.part, layer=block.layer, line=line))
 
 
-def _reader(binding: Binding, argument: Value, meeting: Node) -> Node:
-    """The first operation on the argument's way to where it meets the activations, if no other use shares that way."""
-    node, users = meeting, binding.flow.graph.users
-    while (value := next(x for x in node.operands if argument in binding.flow.leaves.get(x, ()))).node and len(
-        users[value]
-    ) == 1:
-        node = value.node
-    return node if value is argument and len(users[argument]) > 1 else meeting
+def _first_reader(binding: Binding, use: Use) -> Node:
+    """The operation to blame for a use of an argument.
+
+    If the argument is read in several places, that is the read which leads to this use alone. Otherwise it is where
+    the argument meets the activations.
+    """
+    flow, node = binding.flow, use.node
+    while True:
+        operand = next(each for each in node.operands if use.argument in flow.side_inputs.get(each, ()))
+        is_shared = len(flow.graph.users[operand]) > 1
+        if is_shared or not operand.node:
+            return node if is_shared and operand is use.argument else use.node
+        node = operand.node
 
 
-def _of_blocks(binding: Binding) -> Iterator[Misfit]:
-    signature, config = binding.signature, binding.signature.config
-    bound: dict[tuple, list[Port]] = defaultdict(list)
-    for port in signature.arguments:
-        bound[port.role, port.layer, port.part].append(port)
+def _missing_arguments(binding: Binding) -> Iterator[_Problem]:
+    """Weights and caches that a block needs, and that the module lacks or takes in the wrong size or type."""
+    by_layer: dict[int | None, list[Port]] = defaultdict(list)
+    for port in binding.signature.arguments:
+        by_layer[port.layer].append(port)
     for block in binding.blocks.all:
-        layer = config.layers[block.layer or 0]
-        roles = {
-            "embedding": ["embedding"],
-            "attention": [*config.attention_weights(layer), *CACHE_ROLES * bool(signature.find(*CACHE_ROLES))],
-            "feed-forward": list(config.feed_forward_weights(layer)),
-            "head": ["final_norm"] if config.tied_embeddings else ["final_norm", "head"],
-        }
-        for role in roles[block.kind]:
-            ports, weight = (
-                bound[role, block.layer, None],
-                config.weights.get(
-                    Port.named(role, ()).name if block.layer is None else f"layers.{block.layer}.{role}"
-                ),
-            )
-            is_scaled = bool(bound[role, block.layer, "scales"])
-            if not ports and not (binding.plain.inlined and weight and len(weight.shape) == 1):
-                message = f"no argument reaches the result as its {role}"
-            elif ports and weight and sum(port.type.size for port in ports) != math.prod(weight.shape):
-                message = f"its {role} is {ports[0].type}, where the model calls for {list(weight.shape)}"
-            elif ports and weight and is_codes(ports[0].type) and ports[0].type.is_integer and not is_scaled:
-                message = f"its {role} is {ports[0].type}, and no scales multiply it"
-            elif ports and ports[0].type.dtype.name.startswith("u") and not bound[role, block.layer, "zeros"]:
-                yield block, f"line {block.first.line}: {role} has unsigned codes, and their zero is no argument"
-                continue
-            else:
-                continue
-            part = "norm" if role.endswith("norm") else "cache write" if role in CACHE_ROLES else block.kind
-            line = next((node.line for node, place in binding.places.items() if place[:2] == (block, part)), None)
-            yield block, Finding(message=message, part=part, layer=block.layer, line=line or block.first.line)
+        for role in _required_roles(binding, block):
+            ports = [port for port in by_layer[block.layer] if port.role == role]
+            if what := _check_role(binding, block, role, ports):
+                yield _Problem(block, what)
 
 
-def _of_parts(binding: Binding) -> Iterator[Misfit]:
-    """The pieces of a stacked or fused array are compared one by one, so how they lie in it is checked here."""
+def _required_roles(binding: Binding, block: Block) -> list[str]:
+    config = binding.signature.config
+    layer = config.layers[block.layer or 0]
+    if block.kind == "attention":
+        caches = CACHE_ROLES if binding.signature.find(*CACHE_ROLES) else ()
+        return [*config.attention_weights(layer), *caches]
+    if block.kind == "feed-forward":
+        return list(config.feed_forward_weights(layer))
+    if block.kind == "head":
+        return ["final_norm"] if config.tied_embeddings else ["final_norm", "head"]
+    return ["embedding"]
+
+
+def _check_role(binding: Binding, block: Block, role: str, ports: list[Port]) -> Finding | Unsupported | None:
+    """Checks the arguments with one role in a block: a tensor or one for each expert, and any scales and zeros."""
+
+    def finding(message: str) -> Finding:
+        part: BlockPart = block.kind
+        if role.endswith("norm"):
+            part = "norm"
+        elif role in CACHE_ROLES:
+            part = "cache write"
+        lines = (node.line for node, place in binding.places.items() if place.block is block and place.part == part)
+        return Finding(message=message, part=part, layer=block.layer, line=next(lines, None) or block.first.line)
+
+    weight = binding.signature.config.weights.get(role if block.layer is None else f"layers.{block.layer}.{role}")
+    tensors, extras = [port for port in ports if not port.part], {port.part for port in ports}
+    if not tensors:
+        # An exporter that inlines weights may drop a norm's ones and a bias's zeros.
+        may_be_dropped = binding.plain.inlined and weight and len(weight.shape) == 1
+        return None if may_be_dropped else finding(f"no argument reaches the result as its {role}")
+    type = tensors[0].type
+    if weight and sum(port.type.size for port in tensors) != math.prod(weight.shape):
+        return finding(f"its {role} is {type}, where the model calls for {list(weight.shape)}")
+    if weight and is_quantised_type(type) and type.is_integer and "scales" not in extras:
+        return finding(f"its {role} is {type}, and no scales multiply it")
+    if type.dtype.name.startswith("u") and "zeros" not in extras:
+        return Unsupported(f"line {block.first.line}: {role} has unsigned codes, and their zero is no argument")
+    return None
+
+
+def _misplaced_pieces(binding: Binding) -> Iterator[_Problem]:
+    """Pieces of a stacked or fused array that overlap, or that are not in the order of their layers.
+
+    The comparison takes each piece by itself, so it would see neither.
+    """
     plain, signature = binding.plain, binding.signature
-    sides = (
-        (plain.arguments, signature.arguments, plain.flat.arguments),
-        (plain.results, signature.results, plain.flat.results),
-    )
-    orders: dict[tuple, dict[int | None, tuple]] = defaultdict(dict)
-    for side, (parts, ports, wholes) in enumerate(sides):
-        by_whole = defaultdict(list)
-        for part, port in zip(parts, ports, strict=True):
-            if part.cuts and port.role not in (None, *SHARED_ROLES):
-                whole = (
-                    wholes[part.whole] if part.whole < len(wholes) else plain.inlined[part.whole - len(wholes)].result
-                )
-                by_whole[part.whole].append((port, part, part.indices(whole.shape)))
-                orders[side, part.whole, port.role, port.part, port.expert][port.layer] = part.cuts, port, part.line
-        for pieces in by_whole.values():
-            for (first, _, ours), (second, part, theirs) in combinations(pieces, 2):
-                if all(
-                    x[0] <= y[-1] and y[0] <= x[-1] and np.intersect1d(x, y).size
-                    for x, y in zip(ours, theirs, strict=True)
-                ):
-                    yield _misplaced(binding, second, part.line, f"{second.name} overlaps {first.name} in their array")
-    for by_layer in orders.values():
-        in_order = [by_layer[layer] for layer in sorted(by_layer, key=lambda layer: layer or 0)]
-        for (before, first, _), (cuts, second, line) in pairwise(in_order):
-            if cuts < before:
-                yield _misplaced(binding, second, line, f"{second.name} comes before {first.name} in their stack")
+    arrays = [
+        *_pieces_by_array(signature.arguments, plain.arguments, list(map(plain.whole_argument, plain.arguments))),
+        *_pieces_by_array(signature.results, plain.results, [plain.flat.results[x.whole] for x in plain.results]),
+    ]
+    for pieces in arrays:
+        for first, second in combinations(pieces, 2):
+            if first.overlaps(second):
+                message = f"{second.port.name} overlaps {first.port.name} in their array"
+                yield _in_layer_of(binding, second.port, message, second.part.line)
+    for pieces in arrays:
+        stacks: dict[tuple, dict[int, _Piece]] = defaultdict(dict)
+        for piece in pieces:
+            stacks[piece.port.role, piece.port.part, piece.port.expert][piece.port.layer or 0] = piece
+        for by_layer in stacks.values():
+            for first, second in pairwise(by_layer[layer] for layer in sorted(by_layer)):
+                if second.part.cuts < first.part.cuts:
+                    message = f"{second.port.name} comes before {first.port.name} in their stack"
+                    yield _in_layer_of(binding, second.port, message, second.part.line)
 
 
-def _misplaced(binding: Binding, port: Port, line: int, message: str) -> Misfit:
+def _pieces_by_array(ports: Sequence[Port], parts: Sequence[Part], wholes: Sequence[Value]) -> list[list[_Piece]]:
+    found = defaultdict(list)
+    for port, part, whole in zip(ports, parts, wholes, strict=True):
+        if part.cuts and port.role not in (None, *SHARED_ROLES):
+            found[part.whole].append(_Piece(port, part, part.indices(whole.shape)))
+    return list(found.values())
+
+
+def _in_layer_of(binding: Binding, port: Port, message: str, line: int | None = None) -> _Problem:
+    """A finding about a weight or a cache, for the first block of its layer."""
     block = next((block for block in binding.blocks.all if block.layer == port.layer), binding.blocks.all[-1])
     part = "cache write" if port.role in CACHE_ROLES else "weights"
-    return block, Finding(message=message, part=part, layer=port.layer, line=line or binding.flow.graph.line)
+    return _Problem(block, Finding(message=message, part=part, layer=port.layer, line=line or binding.flow.graph.line))
 
 
-def _of_results(binding: Binding) -> Iterator[Misfit]:
+def _wrong_results(binding: Binding) -> Iterator[_Problem]:
+    """Results that have no role, and caches that are returned wrongly."""
     flow, signature, head, logits = binding.flow, binding.signature, binding.blocks.all[-1], binding.blocks.logits
     rows, remainder = divmod(logits.type.size, signature.config.vocab_size)
     if remainder or rows not in (signature.batch, signature.batch * signature.length):
-        yield head, f"the result {logits.type} is not the logits of every token, nor of one a sequence"
-    is_understood = True
+        reason = f"the result {logits.type} is not the logits of every token, nor of one a sequence"
+        yield _Problem(head, Unsupported(reason))
+    are_all_known = True
     for result, port, part in zip(flow.graph.results, signature.results, binding.plain.results, strict=True):
-        made_of = [binding.port(argument) for argument in flow.leaves.get(result, ())]
+        made_of = [binding.port(argument) for argument in flow.side_inputs.get(result, ())]
         if len(made_of) == 1 and (stale := made_of[0]).role in CACHE_ROLES and stale.type.size == result.type.size:
-            yield _misplaced(binding, stale, 0, f"{stale.name} is returned as it came in, without the new tokens")
+            yield _in_layer_of(binding, stale, f"{stale.name} is returned as it came in, without the new tokens")
         elif not port.role and not part.cuts:
-            is_understood = False
-            yield head, f"result {part.whole} ({port.type}) is neither the logits, the best token nor a cache"
+            are_all_known = False
+            reason = f"result {part.whole} ({port.type}) is neither the logits, the best token nor a cache"
+            yield _Problem(head, Unsupported(reason))
         elif not port.role:
-            yield (
-                head,
-                Finding(
-                    message=f"a part of result {part.whole} is no layer's cache",
-                    part="cache write",
-                    line=result.node.line if result.node else flow.graph.line,
-                ),
-            )
+            message = f"a part of result {part.whole} is no layer's cache"
+            line = result.node.line if result.node else flow.graph.line
+            yield _Problem(head, Finding(message=message, part="cache write", line=line))
+    if are_all_known:
+        yield from _unevenly_returned_caches(binding)
 
-    returned = [port for port in signature.results if port.role in CACHE_ROLES]
-    for block in binding.blocks.of("attention") if returned and is_understood else ():
-        own, port = (
-            [each.role for each in returned if each.layer == block.layer],
-            Port(logits.type, "keys", block.layer),
-        )
-        if sorted(map(str, own)) != list(CACHE_ROLES):
-            yield _misplaced(
-                binding,
-                port,
-                0,
-                f"the module returns caches, and of this layer's it returns {', '.join(map(str, own)) or 'none'}",
-            )
-        elif own[0] != returned[0].role:
-            yield _misplaced(
-                binding, port, 0, f"this layer's {own[0]} are returned before its {own[1]}, unlike the first layer's"
-            )
 
-    # Without this, a module that skips a layer would pass as a smaller model.
+def _unevenly_returned_caches(binding: Binding) -> Iterator[_Problem]:
+    """A module that returns any cache must return every layer's keys and values, in one order."""
+    returned = [port for port in binding.signature.results if port.role in CACHE_ROLES]
+    if not returned:
+        return
+    for block in binding.blocks.of("attention"):
+        roles = [str(port.role) for port in returned if port.layer == block.layer]
+        if sorted(roles) != list(CACHE_ROLES):
+            message = f"the module returns caches, and of this layer's it returns {', '.join(roles) or 'none'}"
+        elif roles[0] != returned[0].role:
+            message = f"this layer's {roles[0]} are returned before its {roles[1]}, unlike the first layer's"
+        else:
+            continue
+        line = binding.flow.graph.line
+        yield _Problem(block, Finding(message=message, part="cache write", layer=block.layer, line=line))
+
+
+def _unused_arguments(binding: Binding) -> Iterator[_Problem]:
+    """Weights and caches that reach no result. A module that skips a layer must not pass as a smaller model."""
+    plain, signature, graph = binding.plain, binding.signature, binding.flow.graph
+
+    def unused(message: str) -> _Problem:
+        return _Problem(binding.blocks.all[-1], Finding(message=message, part="wiring", line=graph.line))
+
     matrices = {port.type for port in signature.arguments if is_matrix(signature, port)}
-    for argument in (
-        each for each in flow.graph.arguments if each not in flow.graph.users and each not in flow.graph.results
-    ):
-        is_cache = (
-            len(argument.shape) > 3
-            and (binding.sizes.cache_slots(argument.type.size) or 0) >= signature.slots - signature.length > 0
-        )
-        if argument.type in matrices or is_cache:
-            name, kind = binding.plain.describe(argument.index), "cache" if is_cache else "weight"
-            message = f"{name} looks like a {kind}, but never reaches a result"
-            yield head, Finding(message=message, part="wiring", line=flow.graph.line)
-    yield from ((head, each) for each in _unused_layers(binding))
+    for argument in graph.arguments:
+        if argument in graph.users or argument in graph.results:
+            continue
+        slots = binding.sizes.cache_slots(argument.type.size) or 0
+        is_cache = len(argument.shape) > 3 and slots >= signature.slots - signature.length > 0
+        if is_cache or argument.type in matrices:
+            kind = "cache" if is_cache else "weight"
+            yield unused(f"{plain.describe(argument.index)} looks like a {kind}, but never reaches a result")
 
-
-def _unused_layers(binding: Binding) -> Iterator[Finding]:
-    plain, used = binding.plain, defaultdict[int, int](int)
-    for part, port in zip(plain.arguments, binding.signature.arguments, strict=True):
-        used[part.whole] += port.type.size if part.cuts and port.is_weight else 0
+    used = Counter[int]()  # Of each stacked or fused argument, the elements that are weights.
+    for part, port in zip(plain.arguments, signature.arguments, strict=True):
+        if part.cuts and port.is_weight:
+            used[part.whole] += port.type.size
     for argument in plain.flat.arguments:
         if 0 < used[argument.index] < argument.type.size:
-            message = f"a part of argument {argument.index} ({argument.type}) never reaches a result"
-            yield Finding(message=message, part="wiring", line=plain.graph.line)
+            yield unused(f"a part of argument {argument.index} ({argument.type}) never reaches a result")

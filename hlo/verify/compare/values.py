@@ -1,4 +1,4 @@
-"""Holds a verified module against real values: those that came with it, and those of a checkpoint."""
+"""Checks a verified module's own values: its tables against what was assumed, and its weights against a checkpoint."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ import numpy as np
 from checkpoints.checkpoint import Checkpoint, StoredTensor
 from hlo.formats.program import ZeroWeight
 from hlo.verify import probes
-from hlo.verify.compare.stored import Stored, is_same_weight, own_weights
+from hlo.verify.compare.stored import StoredWeight, is_same_weight, own_weights
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.layouts import module_weight
 from hlo.verify.recognise.bind import Binding
@@ -20,6 +20,7 @@ _HIDES = -1e4  # A score this much lower gets no weight at all.
 
 
 def check_zero_biases(zeros: Sequence[ZeroWeight], binding: Binding, report: Report) -> None:
+    """Checks that the biases which a converter added, and the model lacks, are zero."""
     for name, line, weight in zeros:
         if not weight.missing and weight.read().any():
             place = next((place for node, place in binding.places.items() if node.line == line), None)
@@ -42,8 +43,8 @@ def check_tables(binding: Binding) -> None:
         is_table = port.role in ("mask", "padding_mask", *ROPE_ROLES, *SCALAR_ROLES)
         if is_table and not _is_as_assumed(signature, port, value.read()):
             message = f"its own {binding.plain.describe(index)} breaks this: {describe_port(signature, port, True)}"
-            part = "RoPE" if port.role in ROPE_ROLES else "norm" if port.role == "epsilon" else "scores"
-            raise MismatchError(Finding(message=message, part=part))
+            parts = {"epsilon": "norm"} | dict.fromkeys(ROPE_ROLES, "RoPE")
+            raise MismatchError(Finding(message=message, part=parts.get(str(port.role), "scores")))
 
 
 def _is_as_assumed(signature: Signature, port: Port, value: np.ndarray) -> bool:
@@ -63,10 +64,13 @@ def _is_as_assumed(signature: Signature, port: Port, value: np.ndarray) -> bool:
 
 
 def check_weights(binding: Binding, checkpoint: Checkpoint) -> None:
+    """Raises MismatchError if a weight that came with the module is not the checkpoint's."""
     for name, parts in own_weights(binding).items():
         stored = _stored(checkpoint, name)
         dtype = np.dtype(np.float32) if stored.format.is_quantised else stored.format.dtype
-        if not is_same_weight(Stored.of(binding.signature, parts), Stored(stored.floats(), dtype, stored.format.bits)):
+        if not is_same_weight(
+            StoredWeight.of(binding.signature, parts), StoredWeight(stored.floats(), dtype, stored.format.bits)
+        ):
             port = next(iter(parts))
             where = binding.plain.describe(binding.signature.arguments.index(port))
             message = f"its own {name}, {where}, is not {stored.stored_name}"
@@ -74,6 +78,7 @@ def check_weights(binding: Binding, checkpoint: Checkpoint) -> None:
 
 
 def checkpoint_value(signature: Signature, checkpoint: Checkpoint, port: Port) -> np.ndarray:
+    """The checkpoint's weight for this argument, as the module takes it."""
     return module_weight(signature, port, _stored(checkpoint, port.weight_name).floats())
 
 

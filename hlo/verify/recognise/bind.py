@@ -12,15 +12,16 @@ from hlo.diff.constants import compact_array
 from hlo.formats.program import Dump, Weight
 from hlo.ir.graph import Node, Value, constant_values
 from hlo.verify.finding import MismatchError
-from hlo.verify.layouts import is_codes
+from hlo.verify.layouts import is_quantised_type
 from hlo.verify.recognise.blocks import Blocks, assemble
 from hlo.verify.recognise.flow import PRODUCTS, Flow, trace_flow
-from hlo.verify.recognise.plain import Plain, flatten, make_plain
+from hlo.verify.recognise.places import Place, place_nodes
+from hlo.verify.recognise.plain import PlainForm, flatten, make_plain
 from hlo.verify.recognise.roles import EXTRA, RoleFinder, Use
 from hlo.verify.recognise.sizes import Sizes, infer_sizes
-from hlo.verify.recognise.stages import Fingerprints, Place, Stage, cut_stages, place_nodes
+from hlo.verify.recognise.stages import Fingerprints, Stage, cut_stages
 from hlo.verify.runner import is_narrow
-from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, SHARED_ROLES, Port, Signature
+from hlo.verify.signature import CACHE_OF, ROPE_ROLES, SHARED_ROLES, Port, Signature
 from model.families.nearest import majority
 from model.spec import LayerSpec, ModelSpec, Rope
 
@@ -29,7 +30,9 @@ _SCALARS = {"mask_open": 0.0, "true": 1.0, "index_wrap": 3.0}
 
 @dataclass(frozen=True)
 class Binding:
-    plain: Plain
+    """A module recognised as a decoder: its blocks and stages, and the role of each argument and result."""
+
+    plain: PlainForm
     blocks: Blocks
     sizes: Sizes
     stages: list[Stage]
@@ -44,7 +47,7 @@ class Binding:
 
     @cached_property
     def is_widened(self) -> bool:
-        """Whether it is a 16-bit module. In any other, a rounding to 16 bits is a fault."""
+        """Whether it is a 16-bit module, which is run in float32. In any other, a rounding to 16 bits is a fault."""
         ends = (*self.flow.graph.arguments, *self.flow.graph.results)
         return self.sizes.precision.itemsize < 4 or any(is_narrow(each.type) for each in ends)
 
@@ -63,7 +66,7 @@ class Binding:
         return meanings
 
     def group(self, stages: list[Stage], fingerprints: Fingerprints) -> list[list[Stage]]:
-        """Stages with the same operations, attributes, constants and wiring, for layers that are meant to be alike."""
+        """Groups the stages that have the same spec, operations, constants and wiring. One run checks a whole group."""
         groups = defaultdict(list)
         for stage in stages:
             numbers = fingerprints.of(stage.nodes, self.meanings(stage))
@@ -79,13 +82,13 @@ def relative(port: Port, layer: int | None) -> Port:
     return port if port.layer is None else replace(port, layer=port.layer - (layer or 0))
 
 
-def aimed(binding: Binding, spec: ModelSpec) -> Binding:
-    """With this model in its signature, and the model's own values in the scalars and tables."""
+def with_model(binding: Binding, spec: ModelSpec) -> Binding:
+    """The binding with `spec` as its model, and with that model's values in its scalars, masks and RoPE tables."""
     users: dict[int, list[LayerSpec]] = defaultdict(list)
     for use in (use for use in binding.uses if use.port.role in SHARED_ROLES):
         users[use.argument.index].append(spec.layers[use.place.block.layer or 0])
 
-    def aim(port: Port, layers: list[LayerSpec]) -> Port:
+    def updated(port: Port, layers: list[LayerSpec]) -> Port:
         rope = majority([layer.rope for layer in layers if layer.rope] or spec.ropes or [Rope(dims=spec.head_dim)])
         if port.role in ROPE_ROLES:
             return replace(port, rope=rope)
@@ -99,12 +102,13 @@ def aimed(binding: Binding, spec: ModelSpec) -> Binding:
         }
         return replace(port, value=values.get(str(port.role), port.value))
 
-    ports = tuple(aim(x, users[index]) if users[index] else x for index, x in enumerate(binding.signature.arguments))
+    arguments = enumerate(binding.signature.arguments)
+    ports = tuple(updated(port, users[index]) if users[index] else port for index, port in arguments)
     return replace(binding, signature=replace(binding.signature, config=spec, arguments=ports))
 
 
 def bind_module(dump: Dump) -> Binding:
-    """If many products are with constants, the weights are sought among those."""
+    """Flattens a module and binds it. If over a third of its products take constants, the weights are inlined ones."""
     flat, passes = flatten(dump.module, dump.shapes)
 
     def bind_with(constants: Collection[Node]) -> Binding:
@@ -114,17 +118,25 @@ def bind_module(dump: Dump) -> Binding:
     with_constants = [node for node in products if not constants.isdisjoint(node.operands)]
     if 3 * len(with_constants) <= len(products) and not any(node.is_elided for node in flat.nodes):
         return bind_with(())
-    tensors = [node for node in flat.nodes if node.name == "constant" and not node.is_elided]
-    tensors = [x for x in tensors if (x.result.type.is_float or is_codes(x.result.type)) and compact_array(x).size > 1]
-    # What serves RoPE or the mask stays a constant.
+    # A first binding, with every tensor as an argument, tells the weights from the RoPE tables and masks.
+    tensors = list(filter(_may_be_weight, flat.nodes))
     trial, own = bind_with(tensors), len(flat.arguments)
     indices = {trial.plain.arguments[use.argument.index].whole for use in trial.uses if use.port.is_weight}
     forms = {trial.plain.inlined[index - own].form for index in indices if index >= own}
     return bind_with([node for node in tensors if node.form in forms])
 
 
-def bind(plain: Plain, signature: Signature | None = None) -> Binding:
-    """Raises MismatchError if the blocks are not wired as a decoder's. A `signature` gives the roles."""
+def _may_be_weight(node: Node) -> bool:
+    if node.name != "constant" or node.is_elided:
+        return False
+    return (node.result.type.is_float or is_quantised_type(node.result.type)) and compact_array(node).size > 1
+
+
+def bind(plain: PlainForm, signature: Signature | None = None) -> Binding:
+    """Recognises a decoder in a plain graph. Raises MismatchError if its blocks are not wired as a decoder's.
+
+    If a `signature` is given, the roles are taken from it and not inferred.
+    """
     blocks = assemble(trace_flow(plain.graph))
     sizes = infer_sizes(blocks)
     if blocks.finding:
@@ -147,7 +159,7 @@ def bind(plain: Plain, signature: Signature | None = None) -> Binding:
 
 
 def _name_arguments(arguments: list[Value], uses: list[Use], weights: Mapping[int, Weight]) -> tuple[Port, ...]:
-    """The role that most of an argument's uses give it, so that one faulty layer does not mislead the others."""
+    """Gives each argument the role that most of its uses suggest, so that one faulty layer does not mislead."""
     votes: dict[Value, list[Port]] = defaultdict(list)
     for use in sorted(uses, key=lambda use: use.node.name != "multiply"):  # A norm's weight, before its bias.
         if use.port.role not in (None, EXTRA):
@@ -155,9 +167,8 @@ def _name_arguments(arguments: list[Value], uses: list[Use], weights: Mapping[in
     ports = {argument: Port(argument.type, None) for argument in arguments}
     taken = set()
     for argument, ballots in votes.items():
-        port = majority(
-            replace(each, role="embedding") if each.role == "head" and _is_tied(ballots) else each for each in ballots
-        )
+        is_tied = any(each.role == "embedding" for each in ballots)
+        port = majority(replace(x, role="embedding") if is_tied and x.role == "head" else x for x in ballots)
         if port.role in SHARED_ROLES or port.name not in taken:
             ports[argument] = port
             taken.add(port.name)
@@ -167,7 +178,7 @@ def _name_arguments(arguments: list[Value], uses: list[Use], weights: Mapping[in
     for index, argument in enumerate(tables):
         ports[argument] = Port(argument.type, None if len(tables) % 2 else ("rope_cos", "rope_sin")[index % 2])
 
-    scalings = {(use.place.block, use.node.origin[:2]): use for use in uses if ports[use.argument].role == "scale"}
+    scalings = {(use.place.block, use.node.origin.site): use for use in uses if ports[use.argument].role == "scale"}
     for argument, port in ports.items():
         if port.role == "scale":  # It may be applied to both q and k, and it may divide.
             factors = majority(sum(block is each for each, _ in scalings) for block, _ in scalings)
@@ -180,25 +191,22 @@ def _name_arguments(arguments: list[Value], uses: list[Use], weights: Mapping[in
     return tuple(ports.values())
 
 
-def _is_tied(ballots: list[Port]) -> bool:
-    return any(port.role == "embedding" for port in ballots)
-
-
 def _lowest(port: Port) -> float:
     return float(jnp.finfo(port.type.dtype).min) if port.type.is_float else 0
 
 
 def _name_result(blocks: Blocks, sizes: Sizes, places: dict[Node, Place], result: Value) -> Port:
-    place = places.get(result.node) if result.node else None
-    if place and place.block.kind == "head" and place.after:
-        rows = blocks.logits.type.size // sizes.config.vocab_size
-        is_logits = result.type.is_float and result.type.size == blocks.logits.type.size
-        return Port(
-            result.type,
-            "logits" if is_logits else "token" if result.type.is_integer and result.type.size == rows else None,
-        )
-    if place and place.after and place.after.name in ("wk", "wv"):
-        slots = sizes.cache_slots(result.type.size) or 0
+    """Tells the logits, the best token and the caches apart, by the product that each comes from and by its size."""
+    type, place = result.type, places.get(result.node) if result.node else None
+    if not place or not place.after:
+        return Port(type, None)
+    if place.block.kind == "head":
+        if type.is_float and type.size == blocks.logits.type.size:
+            return Port(type, "logits")
+        if type.is_integer and type.size == blocks.logits.type.size // sizes.config.vocab_size:
+            return Port(type, "token")
+    elif role := CACHE_OF.get(place.after.name):
+        slots = sizes.cache_slots(type.size) or 0
         if slots >= sizes.slots - sizes.length or slots == sizes.length:
-            return Port(result.type, CACHE_ROLES[place.after.name == "wv"], place.block.layer)
-    return Port(result.type, None)
+            return Port(type, role, place.block.layer)
+    return Port(type, None)

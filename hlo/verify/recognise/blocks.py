@@ -8,19 +8,24 @@ from hlo.ir.cuts import WRITES
 from hlo.ir.graph import Node, Value, ancestors
 from hlo.verify.finding import Finding, NoFamilyError
 from hlo.verify.recognise.flow import Flow, Product
+from hlo.verify.signature import BlockKind
 from model.errors import InputError
 
 _NONLINEAR = frozenset({"logistic", "exponential", "tanh", "maximum", "erf", "erfc", "custom_call"})
 
 
 class Role(NamedTuple):
+    """What a product does in its block."""
+
     name: str  # Of a product's weight, or "scores" or "mix".
     expert: int | None = None
 
 
 @dataclass(eq=False)
 class Block:
-    kind: str  # embedding, attention, feed-forward or head
+    """The products of the embedding, of one attention or feed-forward block, or of the head."""
+
+    kind: BlockKind
     products: dict[Role, Product]
     layer: int | None = None
 
@@ -40,16 +45,19 @@ class Block:
 
 @dataclass
 class Blocks:
+    """A module's blocks in order, and the first way in which they are not wired as a decoder's, if any."""
+
     flow: Flow
     logits: Value
     all: list[Block] = field(default_factory=list)
     finding: Finding | None = None
 
-    def of(self, kind: str) -> list[Block]:
+    def of(self, kind: BlockKind) -> list[Block]:
         return [block for block in self.all if block.kind == kind]
 
 
 def assemble(flow: Flow) -> Blocks:
+    """Builds each block backwards from the product that writes its result to the residual stream."""
     embedding, *products = dict.fromkeys(flow.products.values())
     irregular = [product.node for product in products if product.kind == "irregular"]
     head, logits = _find_head(flow, products, irregular)
@@ -64,7 +72,8 @@ def assemble(flow: Flow) -> Blocks:
 
     layer, previous = -1, "feed-forward"
     for block in blocks.all[1:]:
-        layer += block.kind == "attention" or previous == block.kind
+        if block.kind in ("attention", previous):  # Two feed-forward blocks in a row: a layer lacks its attention.
+            layer += 1
         block.layer, previous = layer, block.kind
     placed = {head, *(product for block in blocks.all for product in block.products.values())}
     strays = irregular or [product.node for product in products if product not in placed]
@@ -92,10 +101,12 @@ def _find_head(flow: Flow, products: list[Product], irregular: list[Node]) -> tu
 
 
 def _attention(output: Product) -> Block:
+    """The attention block that ends in this output projection."""
     (mix,) = output.inputs
     values, scores = sorted(mix.inputs, key=lambda product: product.kind)
 
     def likeness_to_keys(product: Product) -> tuple[bool, int]:
+        """Keys are written to a cache, or else have the smaller matrix."""
         return any(node.name in WRITES for node in product.path), -_size(product)
 
     queries, keys = sorted(scores.inputs, key=likeness_to_keys)
@@ -104,7 +115,11 @@ def _attention(output: Product) -> Block:
 
 
 def _add_feed_forward(blocks: list[Block], down: Product, router: Product | None) -> None:
-    """The gate goes through a function of its own before it meets the other. Experts count in the order of the file."""
+    """Adds the feed-forward block that ends in `down`, or adds one more expert to the last block.
+
+    The gate is the projection that goes through an activation before it meets the other. Experts are numbered in the
+    order of the file.
+    """
     ranked = sorted(down.inputs, key=lambda product: sum(node.name in _NONLINEAR for node in product.path))
     products = {"gate": ranked[-1], "up": ranked[0], "down": down}
     if not router:
@@ -139,12 +154,14 @@ def _refuse_other_architectures(blocks: Blocks, irregular: list[Node]) -> None:
 
 
 def _stray(blocks: Blocks, node: Node) -> Finding:
+    """The finding for a product that belongs to no block."""
     done = sum(block.first.order < node.order for block in blocks.of("feed-forward"))
     message = f"this {node.name} combines values that a decoder never combines"
     return Finding(message=message, part="wiring", layer=done, line=node.line)
 
 
 def _gaps(blocks: Blocks) -> Iterator[Finding]:
+    """Findings for layers that lack a block, and for blocks that use one projection in two roles."""
     previous = "feed-forward"
     for block in blocks.all[1:]:
         layer, line = block.layer or 0, block.first.line

@@ -1,35 +1,46 @@
-"""Follows the tokens through the module's matrix products.
+"""Traces the activations from the embedding through the module's matrix products, and classifies each product.
 
-Names, order and shapes do not tell wq from wk. What a product is fed by does: two projections that meet make
-the scores, the scores meet the values, and so on. Everything between the products is left to the numbers.
+Names, order and shapes do not tell wq from wk, but data flow does: two projections that meet make the attention scores,
+the scores meet the values, and so on. The operations between the products are checked later, by running them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hlo.ir.cuts import WRITES
 from hlo.ir.graph import Graph, Node, Value
-from hlo.verify.layouts import is_codes
+from hlo.verify.layouts import is_quantised_type
 from model.errors import InputError
 
 PRODUCTS = frozenset({"dot_general", "dot"})
 _LOOKUPS = frozenset({"gather", "torch_index_select", "dynamic_slice"})
 _NONE: frozenset = frozenset()
+_MAX_EMBEDDING_CANDIDATES = 16
+
+ProductKind = Literal[
+    "entry",  # Reads the residual stream: wq, wk, wv, the gate and up projections, and the head.
+    "exit",  # Writes to the residual stream: the embedding, wo, and the down projection.
+    "router",  # An entry whose results are ranked, to choose experts.
+    "scores",  # Queries times keys.
+    "mix",  # Attention weights times values.
+    "irregular",  # One that no decoder has.
+]
+_BETWEEN_ACTIVATIONS: dict[tuple[str, ...], ProductKind] = {("entry", "entry"): "scores", ("entry", "scores"): "mix"}
 
 
 @dataclass(eq=False)
 class Product:
-    """An "entry" is a projection out of the residual stream, and an "exit" is whatever adds to it.
+    """One matrix product of the model, or its embedding lookup.
 
     One that is computed in several parts, for devices or for blocks of tokens, has a node for each.
     """
 
-    kind: Literal["entry", "exit", "router", "scores", "mix", "irregular"]
+    kind: ProductKind
     weight: Value | None
-    inputs: tuple["Product", ...]
+    inputs: tuple["Product", ...]  # The nearest products before it.
     nodes: list[Node] = field(default_factory=list)
-    path: list[Node] = field(default_factory=list)  # From it, until its result meets another's.
+    path: list[Node] = field(default_factory=list)  # From it, until its result meets another product's.
 
     @property
     def node(self) -> Node:
@@ -38,92 +49,122 @@ class Product:
 
 @dataclass
 class Flow:
+    """What each value of a graph is made from."""
+
     graph: Graph
     tokens: Value
     # For each value that depends on the embedding: the nearest products before it. A choice of experts, or any
     # other integer, carries no activations, and so keeps only its routers.
     sources: dict[Value, frozenset[Product]]
-    leaves: dict[Value, frozenset[Value]]  # For each value that carries no activations: its arguments.
+    # For each value that carries no activations, such as a weight or a mask: the arguments that it is made from.
+    side_inputs: dict[Value, frozenset[Value]]
     products: dict[Node, Product]  # In order, with the embedding first.
 
     @property
     def nodes(self) -> list[Node]:
-        """Those that depend on the embedding."""
+        """The nodes that depend on the embedding."""
         return [node for node in self.graph.nodes if node.result in self.sources]
 
-    def fed_operand(self, node: Node, by: Product | None = None) -> Value:
-        """The first operand that carries activations."""
-        fed = (each for each in node.operands if each not in self.leaves)
-        return next(each for each in fed if by is None or by in self.sources[each])
+    def activation_operand(self, node: Node, by: Product | None = None) -> Value:
+        """The node's first operand that carries activations, or the first that carries those of the product `by`."""
+        operands = (each for each in node.operands if each not in self.side_inputs)
+        return next(each for each in operands if by is None or by in self.sources[each])
 
 
 def activations(sources: Iterable[Product]) -> list[Product]:
+    """The sources other than routers, in the order of the graph."""
     return sorted((each for each in sources if each.kind != "router"), key=lambda each: each.node.order)
 
 
 def trace_flow(graph: Graph) -> Flow:
-    lookups, table, tokens = _find_embedding(graph)
+    """Follows the activations through the graph, in one pass from the embedding."""
+    (table, tokens), lookups = _find_embedding(graph)
     embedding = Product("exit", table, ())
     flow = Flow(graph, tokens, {}, {argument: frozenset([argument]) for argument in graph.arguments}, {})
     known: dict[tuple, Product] = {}
     caches: set[Value] = set()
     for node in graph.nodes:
         sources = _NONE.union(*(flow.sources.get(each, _NONE) for each in node.operands))
-        leaves = _NONE.union(*(flow.leaves.get(each, _NONE) for each in node.operands))
+        arguments = _NONE.union(*(flow.side_inputs.get(each, _NONE) for each in node.operands))
         if node not in lookups and not any(each in flow.sources for each in node.operands):
-            flow.leaves.update(dict.fromkeys(node.results, leaves))
+            flow.side_inputs.update(dict.fromkeys(node.results, arguments))
             continue
         if node.name in WRITES:
-            caches |= flow.leaves.get(node.operands[0], _NONE)
-        if len(sources) == 1 and (only := next(iter(sources))).kind == "entry" and _ranks(node):
+            caches |= flow.side_inputs.get(node.operands[0], _NONE)
+        if len(sources) == 1 and (only := next(iter(sources))).kind == "entry" and _is_ranking(node):
             only.kind = "router"
-        if product := embedding if node in lookups else node.name in PRODUCTS and _classify(flow, node, caches):
+        product = embedding if node in lookups else _classify(flow, node, caches)
+        if product:
             product = flow.products[node] = known.setdefault((product.weight, frozenset(product.inputs)), product)
             product.nodes.append(node)
             sources = frozenset([product])
         routers = frozenset(each for each in sources if each.kind == "router")
         for result in node.results:
-            flow.sources[result] = sources if result.type.is_inexact or is_codes(result.type) else routers
+            flow.sources[result] = sources if result.type.is_inexact or is_quantised_type(result.type) else routers
             if flow.sources[result] == routers:
-                flow.leaves[result] = leaves
-        if len(fed := sources - routers or routers) == 1:
-            next(iter(fed)).path.append(node)
+                flow.side_inputs[result] = arguments
+        owners = (sources - routers) or routers
+        if len(owners) == 1:
+            next(iter(owners)).path.append(node)
     return flow
 
 
-def _ranks(node: Node) -> bool:
-    """Whether it looks for the largest elements, as only a router's scores and the logits are searched."""
+def _is_ranking(node: Node) -> bool:
+    """Whether the node looks for the largest elements. Among projections, only a router's and the head's are ranked."""
     if node.name != "reduce":
         return node.name in ("sort", "top_k", "topk") or "topk" in (node.target or "").lower()
     return len(node.results) > 1 or any(inner.name == "maximum" for inner in node.regions[0].nodes)
 
 
-def _find_embedding(graph: Graph) -> tuple[set[Node], Value, Value]:
-    """Of the lookups in a matrix argument by an integer argument, those that most products depend on."""
-    leaves = {argument: frozenset([argument]) for argument in graph.arguments}
-    candidates: dict[tuple[Value, Value], set[Node]] = {}
+class _Lookup(NamedTuple):
+    """A matrix argument, and the integer argument that picks its rows."""
+
+    table: Value
+    tokens: Value
+
+
+def _find_embedding(graph: Graph) -> tuple[_Lookup, set[Node]]:
+    """The lookup that the most products depend on, and the nodes that carry it out."""
+    made_from = {argument: frozenset([argument]) for argument in graph.arguments}
+    candidates: dict[_Lookup, set[Node]] = {}
     for node in graph.nodes:
-        own = [leaves.get(each, _NONE) for each in node.operands]
-        if node.name in _LOOKUPS | PRODUCTS and (table := _matrix(own[node.name in PRODUCTS])) and len(candidates) < 16:
-            # A product with one-hot rows is a lookup too.
-            by = own[0] if node.name in PRODUCTS else _NONE.union(*own[1:])
-            if by and all(each.type.is_integer and not is_codes(each.type) for each in by):
-                tokens = max(by, key=lambda each: (each.type.size, -each.index))
-                candidates.setdefault((table, tokens), set()).add(node)
+        operands = [made_from.get(each, _NONE) for each in node.operands]
+        if len(candidates) < _MAX_EMBEDDING_CANDIDATES and (lookup := _as_lookup(node, operands)):
+            candidates.setdefault(lookup, set()).add(node)
         if node.name not in PRODUCTS:
-            leaves.update(dict.fromkeys(node.results, _NONE.union(*own)))
+            made_from.update(dict.fromkeys(node.results, _NONE.union(*operands)))
     if not candidates:
         raise InputError("no matrix is looked up by token ids, so this is not a language model")
-    table, tokens = max(candidates, key=lambda key: (_products_after(graph, candidates[key]), key[0].type.size))
-    return candidates[table, tokens], table, tokens
+    best = max(candidates, key=lambda each: (_products_after(graph, candidates[each]), each.table.type.size))
+    return best, candidates[best]
+
+
+def _as_lookup(node: Node, operands: list[frozenset[Value]]) -> _Lookup | None:
+    """The lookup that the node is, if any. `operands` has the arguments that each of its operands is made from."""
+    if node.name in PRODUCTS:  # A product with one-hot rows is a lookup too.
+        table, indices = _matrix(operands[1]), operands[0]
+    elif node.name in _LOOKUPS:
+        table, indices = _matrix(operands[0]), _NONE.union(*operands[1:])
+    else:
+        return None
+    if table and indices and all(each.type.is_integer and not is_quantised_type(each.type) for each in indices):
+        return _Lookup(table, _largest(indices))
+    return None
+
+
+def _largest(arguments: Iterable[Value]) -> Value:
+    """The argument with the most elements, or the first of several such."""
+    return max(arguments, key=lambda each: (each.type.size, -each.index))
 
 
 def _matrix(arguments: frozenset[Value]) -> Value | None:
     """The weight among the arguments of an operand. Beside it may be its scales, or experts that it is stacked with."""
-    weights = [each for each in arguments if (each.type.is_float or is_codes(each.type)) and each.type.size > 1]
-    if not weights or len((largest := max(weights, key=lambda each: (each.type.size, -each.index))).shape) < 2:
+    weights = [
+        each for each in arguments if (each.type.is_float or is_quantised_type(each.type)) and each.type.size > 1
+    ]
+    if not weights or len((largest := _largest(weights)).shape) < 2:
         return None
-    return largest if is_codes(largest.type) or all(each.type == largest.type for each in weights) else None
+    return largest if is_quantised_type(largest.type) or all(each.type == largest.type for each in weights) else None
 
 
 def _products_after(graph: Graph, lookups: set[Node]) -> int:
@@ -136,19 +177,20 @@ def _products_after(graph: Graph, lookups: set[Node]) -> int:
 
 
 def _classify(flow: Flow, node: Node, caches: set[Value]) -> Product | None:
-    """None for a product that is only a way to write a sum or a shuffle."""
-    fed = [found for each in node.operands if (found := activations(flow.sources.get(each, _NONE)))]
-    inputs = tuple(product for sources in fed for product in sources)
+    """The product that the node computes. None for any other node, and for a product that only sums or shuffles."""
+    if node.name not in PRODUCTS:
+        return None
+    by_operand = [found for each in node.operands if (found := activations(flow.sources.get(each, _NONE)))]
+    inputs = tuple(product for sources in by_operand for product in sources)
     kinds = sorted(product.kind for product in inputs)
-    if len(fed) != 1:
+    if len(by_operand) != 1:
         if set(kinds) <= {"exit"}:
             return None
-        between: Mapping = {("entry", "entry"): "scores", ("entry", "scores"): "mix"}
-        return Product(between.get(tuple(kinds), "irregular"), None, inputs)
-    leaves = _NONE.union(*(flow.leaves.get(each, _NONE) for each in node.operands))
-    if all(each.type.size == 1 for each in leaves):
+        return Product(_BETWEEN_ACTIVATIONS.get(tuple(kinds), "irregular"), None, inputs)
+    arguments = _NONE.union(*(flow.side_inputs.get(each, _NONE) for each in node.operands))
+    if all(each.type.size == 1 for each in arguments):
         return None
-    if not (weight := _matrix(leaves)) or weight in caches:
+    if not (weight := _matrix(arguments)) or weight in caches:
         return Product("irregular", None, inputs)
     if "exit" in kinds and set(kinds) <= {"exit", "irregular"}:  # A broken block must not hide those after it.
         return Product("entry", weight, inputs)

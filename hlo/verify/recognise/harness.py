@@ -18,8 +18,12 @@ from hlo.verify.signature import CACHE_ROLES
 Injected = Mapping[Value, ArrayLike]
 
 
-class Bench:
-    """Norms have neutral weights here, biases, caches and the stream are zero, and all rows have the last positions."""
+class Harness:
+    """Runs any part of one stage, with chosen values injected into it.
+
+    Unless they are injected, norms have neutral weights, while biases, caches and the residual stream are zero. Every
+    sequence has the last positions that the module allows.
+    """
 
     def __init__(self, binding: Binding, stage: Stage, dtype: DTypeLike | None = np.float64) -> None:
         self.binding, self.stage, self._dtype = binding, stage, dtype
@@ -27,7 +31,7 @@ class Bench:
         self.positions = probes.positions(self.signature, probes.Trial(0))[0]
 
     def run(self, outputs: Sequence[Value], injected: Injected | None = None) -> list[np.ndarray]:
-        """`injected` replaces values of the graph, and is broadcast to their shapes."""
+        """Computes `outputs`. Each injected value replaces one of the graph's, and is broadcast to its shape."""
         given = dict.fromkeys(self.stage.stream, 0) | dict(injected or {})
         nodes = ancestors(outputs, given)
         used = {*outputs, *(operand for node in nodes for operand in node.operands)}
@@ -37,21 +41,25 @@ class Bench:
         return runner([np.broadcast_to(given[each], each.shape) for each in inputs])
 
     def peak(self, output: Value, injected: Injected) -> float:
+        """The largest element of one output."""
         return float(self.run([output], injected)[0].max())
 
     def input_of(self, product: Product, by: Product | None = None) -> Value:
-        return self.binding.flow.fed_operand(product.node, by)
+        """The activations that a product takes. Where it takes two, `by` picks those that come from that product."""
+        return self.binding.flow.activation_operand(product.node, by)
 
     def _argument(self, argument: Value) -> ArrayLike:
+        """The value of an argument that is not injected."""
         port, own = self.binding.port(argument), self.binding.weights.get(argument.index)
         if str(port.role).endswith("norm"):
             return 1 - self.signature.config.norm_offset
         if port.is_weight or port.role in (*CACHE_ROLES, None):
-            return int(port.part == "scales")
+            return 1 if port.part == "scales" else 0
         return own.read() if own else probes.argument(self.signature, port, probes.Trial(0))
 
 
 def results_of(product: Product, value: ArrayLike) -> dict[Value, ArrayLike]:
+    """An injection that sets the product's result, on every device, to `value`."""
     return {node.result: value for node in product.nodes}
 
 
@@ -62,7 +70,7 @@ def softmax_input(block: Block) -> Value:
     return first.operands[0] if first else path[0].result
 
 
-def shortest(value: float, tolerance: float) -> float:
+def shortest_decimal(value: float, tolerance: float) -> float:
     """The decimal with the fewest digits within a relative tolerance."""
     rounded = (float(f"{value:.{digits}e}") for digits in range(17))
     return next((each for each in rounded if abs(each - value) <= tolerance * abs(value)), value)

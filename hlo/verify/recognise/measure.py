@@ -1,6 +1,7 @@
 """Works out the model that a module computes: its structure from the roles, and its constants by running it.
 
-Nothing here is trusted. It only proposes the model that the module is then compared with.
+A constant is measured by injecting a known value before it, and reading the value after it. That works however the
+module spells the arithmetic. Nothing here is trusted: it only proposes the model that the module is then compared with.
 """
 
 import math
@@ -8,73 +9,88 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from hlo.diff.probes import uniform
 from hlo.ir.graph import Value
 from hlo.ir.passes.widen import wider
-from hlo.verify.recognise.bench import Bench, results_of, shortest, softmax_input
-from hlo.verify.recognise.bind import Binding, aimed
+from hlo.verify.recognise.bind import Binding, with_model
 from hlo.verify.recognise.blocks import Block
+from hlo.verify.recognise.harness import Harness, results_of, shortest_decimal, softmax_input
 from hlo.verify.recognise.positions import measure_rope, unreached_window, visible_window
 from hlo.verify.recognise.sizes import weight_size
-from hlo.verify.recognise.stages import Fingerprints
-from model.spec import LayerSpec, ModelSpec, Routing, usual_score_scale
+from hlo.verify.recognise.stages import Fingerprints, Stage
+from model.spec import LayerSpec, ModelSpec, Rope, Routing, usual_score_scale
 
 # For an epsilon that is an argument. A layer that has a usual value written into it must not pass by luck.
 ODD_EPSILON = 3.7e-5
 _SAMPLE = 1 << 18  # Elements that are enough to tell whether a mixture has changed.
-_GELU_OF_ONE = 0.8412
-_SMALL, _LARGE = 2.0**-16, 2.0**20
+_GELU_OF_ONE = 0.8412  # SiLU gives 0.7311.
+_SMALL, _LARGE = 2.0**-16, 2.0**20  # Values to inject: far below any cap or root of epsilon, and far above.
+
+Fields = dict[str, Any]  # Measured values, by the name of their field in a LayerSpec or a ModelSpec.
+
+
+class _ScaleAndCap(NamedTuple):
+    scale: float
+    cap: float | None
 
 
 def measure_model(binding: Binding, *, thorough: bool) -> ModelSpec:
-    """Unless `thorough`, only the constants in which one Llama differs from another are measured."""
+    """The model that the module seems to be. Unless `thorough`, only what varies between Llamas is measured."""
     spec = replace(binding.sizes.config, norm_eps=ODD_EPSILON, layers=_structure(binding))
     if binding.signature.find("embedding_scale"):  # As Gemma's, which transformers keeps in a buffer.
         spec = replace(spec, embedding_scale=math.sqrt(spec.hidden_size))
     groups = binding.group(binding.stages, Fingerprints())
     precision = 2.0**-8 if binding.is_widened else 2e-7
 
-    def bench(group: list, spec: ModelSpec) -> Bench:
-        return Bench(aimed(binding, spec), group[0])
+    def harness(group: list[Stage], spec: ModelSpec) -> Harness:
+        return Harness(with_model(binding, spec), group[0])
 
+    # The norms come first, since every other measurement passes through them.
     if thorough:
-        spec = replace(spec, norm_offset=_norm_offset(bench(groups[-1], spec)))
+        spec = replace(spec, norm_offset=_norm_offset(harness(groups[-1], spec)))
     votes = Counter[float]()
     for group in groups:
-        if epsilon := _epsilon(bench(group, spec)):
-            votes[shortest(epsilon, 2 * precision)] += len(group)
-    spec = replace(spec, norm_eps=max(votes, key=votes.__getitem__, default=1e-5))
+        if epsilon := _epsilon(harness(group, spec)):
+            votes[shortest_decimal(epsilon, 2 * precision)] += len(group)
+    spec = replace(spec, norm_eps=votes.most_common(1)[0][0] if votes else 1e-5)
 
-    layers, whole = list(spec.layers), dict[str, Any]()
+    layers = list(spec.layers)
+    model_fields: Fields = {}
     for group in groups:
         for index, block in enumerate(group[0].blocks):
-            found = _measure_block(bench(group, spec), block, spec.layers[block.layer or 0], thorough)
+            found = _measure_block(harness(group, spec), block, spec.layers[block.layer or 0], thorough)
             found = {key: _tidy(key, value, precision, spec) for key, value in found.items() if _is_valid(value)}
             if block.layer is None:
-                whole |= found
-            for layer in (stage.blocks[index].layer for stage in group if block.layer is not None):
-                layers[layer or 0] = replace(layers[layer or 0], **found)
-    return replace(spec, layers=tuple(layers), **whole)
+                model_fields |= found
+                continue
+            for stage in group:
+                layer = stage.blocks[index].layer or 0
+                layers[layer] = replace(layers[layer], **found)
+    return replace(spec, layers=tuple(layers), **model_fields)
 
 
 def _structure(binding: Binding) -> tuple[LayerSpec, ...]:
-    """All that the roles and the places of operations tell."""
+    """Each layer's spec, as far as it can be told without running anything: its norms, biases and experts."""
     config, layers = binding.sizes.config, []
     ports = {(port.role, port.layer): port for port in binding.signature.arguments}
-    norms = {(x.block.layer, x.part, bool(x.after)) for node, x in binding.places.items() if node.name == "reduce"}
+    sums = [place for node, place in binding.places.items() if node.name == "reduce"]  # Every norm has one.
     for index, block in enumerate(binding.blocks.of("feed-forward")):
-        is_whole = (port := ports.get(("q_norm", index))) and port.type.size > config.head_dim
+        norms = [place for place in sums if place.block.layer == index and place.part == "norm"]
+        qk_norm: Literal["head", "whole"] | None = None
+        if any(place.block.layer == index and place.part == "q/k norm" for place in sums):
+            weight = ports.get(("q_norm", index))
+            qk_norm = "whole" if weight and weight.type.size > config.head_dim else "head"
         experts = weight_size(block, "router") // config.hidden_size if block.is_routed else 0
         is_stack = experts and all(role.expert is None for role in block.products)
         layer = replace(
             config.layers[0],
-            norm_before=(index, "norm", False) in norms,
-            norm_after=(index, "norm", True) in norms,
-            qk_norm=("whole" if is_whole else "head") if (index, "q/k norm", True) in norms else None,
+            norm_before=any(not place.after for place in norms),
+            norm_after=any(place.after for place in norms),
+            qk_norm=qk_norm,
             qkv_bias=sum((role, index) in ports for role in ("bq", "bk", "bv")) > 1,
             output_bias=("bo", index) in ports,
             ffn_bias=("b_up", index) in ports and not experts,
@@ -93,100 +109,140 @@ def _tidy(key: str, value: Any, precision: float, spec: ModelSpec) -> Any:
     """A constant as its author would have written it. The usual ones are known even after rounding to 16 bits."""
     if not isinstance(value, float):
         return value
-    usual = {"score_scale": usual_score_scale(spec.head_dim), "embedding_scale": math.sqrt(spec.hidden_size)}.get(
-        key, 1.0
-    )
-    return usual if math.isclose(value, usual, rel_tol=2 * precision) else shortest(value, 2e-7)
+    usual_values = {"score_scale": usual_score_scale(spec.head_dim), "embedding_scale": math.sqrt(spec.hidden_size)}
+    usual = usual_values.get(key, 1.0)
+    return usual if math.isclose(value, usual, rel_tol=2 * precision) else shortest_decimal(value, 2e-7)
 
 
-def _measure_block(bench: Bench, block: Block, layer: LayerSpec, thorough: bool) -> dict[str, Any]:
-    """Fields of the layer's spec, or for the embedding and the head those of the model's."""
-    found: dict[str, Any] = {}
+def _measure_block(harness: Harness, block: Block, layer: LayerSpec, thorough: bool) -> Fields:
+    """The fields of its layer's spec that a block determines, or for the embedding and the head those of the model."""
     if block.kind == "attention":
-        found = {"rope": measure_rope(bench, block), "window": unreached_window(bench, block)}
+        rope, window = measure_rope(harness, block), unreached_window(harness, block)
+        if not thorough:
+            return {"rope": rope, "window": window}
+        found = _measure_attention(harness, block, layer, rope)
+        return found | {"rope": rope, "window": visible_window(harness, block) or window}
     if not thorough:
-        return found
-    output, is_last = bench.stage.output[0], block is bench.stage.blocks[-1]
+        return {}
     if block.kind == "embedding":
-        first, *others = block["embedding"].nodes
-        rows = (
-            {node.result: 0 for node in others} | {first.result: 1}
-            if len(bench.stage.output) == 1
-            else results_of(block["embedding"], 1)
-        )
-        return {"embedding_scale": bench.peak(output, rows)} if is_last else {}
-    if block.kind == "head":
-        return dict(zip(("logit_scale", "logit_cap"), _scale_and_cap(bench, block, "head", output), strict=True))
+        return _measure_embedding(harness, block)
     if block.kind == "feed-forward":
-        found = {"routing": _routing(bench, block, layer.routing)} if layer.routing and is_last else {}
-        ones = results_of(block["w_gate"], 1) | results_of(block["w_up"], 1)
-        is_gelu = not layer.routing and math.isclose(
-            bench.peak(bench.input_of(block["w_down"]), ones), _GELU_OF_ONE, rel_tol=0.01
-        )
-        return found | {"activation": "gelu_tanh" if is_gelu else "silu"}
+        return _measure_feed_forward(harness, block, layer)
+    logits = _scale_and_cap(harness, block, "head", harness.stage.output[0])
+    return {"logit_scale": logits.scale, "logit_cap": logits.cap}
 
-    # Whatever RoPE does, a token's own q and k turn alike, and no two others meet at a larger score.
-    size = 1 if not layer.qk_norm else _LARGE
-    own = bench.peak(block["scores"].node.result, results_of(block["wq"], size) | results_of(block["wk"], size))
-    before = own / bench.signature.config.head_dim / (found["rope"].scale ** 2 if found["rope"] else 1)
-    after, cap = _scale_and_cap(bench, block, "scores", softmax_input(block))
-    clip = bench.peak(bench.input_of(block["mix"], block["wv"]), results_of(block["wv"], _LARGE))
-    found |= {"score_scale": before * after, "score_cap": cap, "qkv_clip": clip if clip < _LARGE / 1000 else None}
-    found["window"] = visible_window(bench, block) or found["window"]
-    if is_last:  # Only one device's product is set, since theirs are added up.
-        result = results_of(block["wo"], 0) | {block["wo"].node.result: size if not layer.norm_after else _LARGE}
-        found["residual_scale"] = bench.peak(output, result) / (1 if layer.norm_after else size)
+
+def _ends_stage(harness: Harness, block: Block) -> bool:
+    """Whether the stage's output is this block's, so that what the block adds to the stream can be read there."""
+    return block is harness.stage.blocks[-1]
+
+
+def _measure_embedding(harness: Harness, block: Block) -> Fields:
+    if not _ends_stage(harness, block):
+        return {}
+    lookup, output = block["embedding"], harness.stage.output
+    rows = results_of(lookup, 1)
+    if len(output) == 1:  # The devices' lookups are added up, so only one of them is set.
+        rows = results_of(lookup, 0) | {lookup.node.result: 1}
+    return {"embedding_scale": harness.peak(output[0], rows)}
+
+
+def _measure_feed_forward(harness: Harness, block: Block, layer: LayerSpec) -> Fields:
+    if layer.routing:
+        routing = _routing(harness, block, layer.routing) if _ends_stage(harness, block) else layer.routing
+        return {"routing": routing, "activation": "silu"}
+    ones = results_of(block["w_gate"], 1) | results_of(block["w_up"], 1)
+    activation_of_one = harness.peak(harness.input_of(block["w_down"]), ones)
+    return {"activation": "gelu_tanh" if math.isclose(activation_of_one, _GELU_OF_ONE, rel_tol=0.01) else "silu"}
+
+
+def _measure_attention(harness: Harness, block: Block, layer: LayerSpec, rope: Rope | None) -> Fields:
+    """The scale and the cap of the scores, the clip on q, k and v, and the residual multiplier."""
+    # With q and k all ones, the largest score is that of a token with itself, which RoPE's rotation does not change.
+    # A norm on q and k makes ones of any value far above its epsilon.
+    size = _LARGE if layer.qk_norm else 1
+    queries_and_keys = results_of(block["wq"], size) | results_of(block["wk"], size)
+    own_score = harness.peak(block["scores"].node.result, queries_and_keys)
+    scale_before = own_score / harness.signature.config.head_dim / (rope.scale**2 if rope else 1)
+    after = _scale_and_cap(harness, block, "scores", softmax_input(block))
+
+    clip = harness.peak(harness.input_of(block["mix"], block["wv"]), results_of(block["wv"], _LARGE))
+    found: Fields = {
+        "score_scale": scale_before * after.scale,
+        "score_cap": after.cap,
+        "qkv_clip": clip if clip < _LARGE / 1000 else None,
+    }
+    if _ends_stage(harness, block):
+        # The devices' products are added up, so only one of them is set.
+        injected = results_of(block["wo"], 0) | {block["wo"].node.result: _LARGE if layer.norm_after else size}
+        added = harness.peak(harness.stage.output[0], injected)
+        found["residual_scale"] = added if layer.norm_after else added / size
     return found
 
 
-def _scale_and_cap(bench: Bench, block: Block, role: str, output: Value) -> tuple[float, float | None]:
-    small, large = (bench.peak(output, results_of(block[role], each)) for each in (_SMALL, _LARGE))
-    return small / _SMALL, large if large / _LARGE < small / _SMALL / 2 else None
+def _scale_and_cap(harness: Harness, block: Block, role: str, output: Value) -> _ScaleAndCap:
+    """What lies between a product and `output`. A small value shows the factor, and a large one stops at the cap."""
+    small, large = (harness.peak(output, results_of(block[role], each)) for each in (_SMALL, _LARGE))
+    scale = small / _SMALL
+    is_capped = large / _LARGE < scale / 2
+    return _ScaleAndCap(scale, large if is_capped else None)
 
 
-def _normed(bench: Bench) -> Value:
-    """What the stage's first projection takes."""
-    return bench.binding.flow.fed_operand(bench.stage.blocks[0].first)
+def _normed(harness: Harness) -> Value:
+    """The value that the stage's first projection takes, which is the result of its norm."""
+    return harness.binding.flow.activation_operand(harness.stage.blocks[0].first)
 
 
-def _norm_offset(bench: Bench) -> float:
-    """With zeros for its weight, the final norm gives nothing, unless it adds one to them."""
-    weights = [each for each in bench.stage.arguments if bench.binding.port(each).role == "final_norm"]
-    if not weights or len(bench.stage.blocks) > 1:
+def _norm_offset(harness: Harness) -> float:
+    """1 if norms multiply by their weight plus one, or else 0. Only the first kind gives anything for a weight of 0."""
+    weights = [each for each in harness.stage.arguments if harness.binding.port(each).role == "final_norm"]
+    if not weights or len(harness.stage.blocks) > 1:
         return 0.0
-    return float(bench.peak(_normed(bench), dict.fromkeys(bench.stage.stream, 1) | {weights[0]: 0}) > 0.5)
+    return float(harness.peak(_normed(harness), dict.fromkeys(harness.stage.stream, 1) | {weights[0]: 0}) > 0.5)
 
 
-def _epsilon(bench: Bench) -> float | None:
-    """A row of c comes out of the norm as c / sqrt(c^2 + epsilon), however the norm is written."""
-    if not bench.stage.stream:
+def _epsilon(harness: Harness) -> float | None:
+    """The epsilon of the stage's first norm.
+
+    However that is written, a row of c comes out as c / sqrt(c^2 + epsilon).
+    """
+    if not harness.stage.stream:
         return None
-    small, large = (bench.peak(_normed(bench), dict.fromkeys(bench.stage.stream, each)) for each in (_SMALL, _LARGE))
+    small, large = (
+        harness.peak(_normed(harness), dict.fromkeys(harness.stage.stream, each)) for each in (_SMALL, _LARGE)
+    )
     # A wrong factor in the norm is a fault of its own, and must not pass for another epsilon.
     return _SMALL**2 * ((large / small) ** 2 - 1) if 0.1 < large < 10 and 0 < small < large else None
 
 
-def _routing(bench: Bench, block: Block, routing: Routing) -> Routing:
-    """Lowers the scores of the worst experts. While none of them is a chosen one, the mixture keeps its direction."""
-    downs = [x for role, x in block.products.items() if role.name == "expert_down"]
+def _routing(harness: Harness, block: Block, routing: Routing) -> Routing:
+    """How many experts a token goes through, and whether their weights are renormalised.
+
+    The router's scores are injected, with all but the best few lowered further. As long as no chosen expert is among
+    those lowered, the mixture changes only by a factor, and with renormalised weights not at all.
+    """
+    down = next(product for role, product in block.products.items() if role.name == "expert_down")
     nodes = [node for role, product in block.products.items() if role.name != "router" for node in product.nodes]
     injected = {node.result: uniform(index, wider(node.result.type, np.float64), 1) for index, node in enumerate(nodes)}
-    outputs = [bench.stage.output[0], bench.input_of(downs[0])]
+    outputs = [harness.stage.output[0], harness.input_of(down)]  # The weights may be applied after `down` or before.
 
     @cache
     def mixtures(kept: int) -> list[np.ndarray]:
         ranks = np.arange(routing.experts)
         scores = results_of(block["router"], -ranks / routing.experts - 5 * (ranks >= kept))
-        return [each.ravel()[:: 1 + each.size // _SAMPLE] for each in bench.run(outputs, injected | scores)]
+        return [each.ravel()[:: 1 + each.size // _SAMPLE] for each in harness.run(outputs, injected | scores)]
 
-    def is_unchanged(kept: int, *, but_for_size: bool = True) -> bool:
-        pairs = zip(mixtures(kept), mixtures(routing.experts), strict=True)
-        return all(
-            np.allclose(x * (np.abs(y).sum() / np.abs(x).sum() if but_for_size and x.any() else 1), y) for x, y in pairs
-        )
+    def is_proportional(kept: int) -> bool:
+        for lowered, original in zip(mixtures(kept), mixtures(routing.experts), strict=True):
+            factor = np.abs(original).sum() / np.abs(lowered).sum() if lowered.any() else 1
+            if not np.allclose(lowered * factor, original):
+                return False
+        return True
 
-    enough = 1  # Few are chosen, so the search starts from below.
-    while enough < routing.experts and not is_unchanged(enough):
-        enough *= 2
-    chosen = bisect_left(range(routing.experts), True, enough // 2 + 1, min(enough, routing.experts), key=is_unchanged)
-    return replace(routing, chosen=chosen, renormalise=is_unchanged(chosen, but_for_size=False))
+    upper = 1  # Few are chosen, so the search doubles from below before it bisects.
+    while upper < routing.experts and not is_proportional(upper):
+        upper *= 2
+    counts = range(routing.experts)
+    chosen = bisect_left(counts, True, lo=upper // 2 + 1, hi=min(upper, routing.experts), key=is_proportional)
+    is_unchanged = all(map(np.allclose, mixtures(chosen), mixtures(routing.experts)))
+    return replace(routing, chosen=chosen, renormalise=is_unchanged)

@@ -15,10 +15,10 @@ from jaxlib.mlir import ir
 from hlo.formats.program import Weight
 from hlo.ir.builder import Builder, without_effects
 from hlo.ir.from_mlir import from_mlir
-from hlo.ir.graph import Graph, Node
+from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.module import Module
 from hlo.ir.passes.fold import merge_repeats
-from hlo.ir.passes.inline import inline
+from hlo.ir.passes.inline import CALLS, inline
 from hlo.ir.passes.lift import lift
 from hlo.ir.passes.normalise import is_annotation, normalise
 from hlo.ir.passes.specialise import specialise
@@ -39,7 +39,7 @@ _PURE_CALLS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk", "TopK"})
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainForm:
     """The plain graph, and where its arguments and results lie in those of the module."""
 
     graph: Graph
@@ -47,7 +47,7 @@ class Plain:
     results: list[Part]
     flat: Graph  # Before anything was lifted or split, so with the module's own signature.
     inlined: list[Node]  # The constants that hold weights. They count as arguments, after the module's own.
-    passes: list[str]  # Those that changed it.
+    passes: list[str]  # The names of the passes that changed the graph.
     own_weights: Mapping[int, Weight] = field(default_factory=dict)  # By the module's arguments.
 
     def describe(self, index: int) -> str:
@@ -57,9 +57,14 @@ class Plain:
         whole = f"argument {part.whole}" if beyond < 0 else f"the constant on line {self.inlined[beyond].line}"
         return f"{'a part of ' if part.cuts else ''}{whole} ({type})"
 
+    def whole_argument(self, part: Part) -> Value:
+        """The module's argument, or the inlined constant, that a part was cut from."""
+        beyond = part.whole - len(self.flat.arguments)
+        return self.flat.arguments[part.whole] if beyond < 0 else self.inlined[beyond].result
+
     @cached_property
     def weights(self) -> dict[int, Weight]:
-        """By the plain graph's arguments, those that came with the module, even if their values did not."""
+        """The weights that came with the module, by the plain graph's arguments. Some may lack their values."""
         wholes = dict(self.own_weights)
         for index, node in enumerate(self.inlined, len(self.flat.arguments)):
             missing = "its values were elided" if node.is_elided else None
@@ -73,17 +78,17 @@ class Plain:
         return {index: piece(part, index) for index, part in enumerate(self.arguments) if part.whole in wholes}
 
     def lower(self, signature: Signature) -> str:
-        """The Flax model with the module's own arguments and results."""
+        """The Flax model as StableHLO text, with the module's own arguments and results."""
 
         def model(*arrays: jax.Array) -> list[jax.Array]:
             wholes = [*arrays, *(jnp.asarray(np.array(constant_array(node))) for node in self.inlined)]
             outputs = flax_model.forward(signature, [part.of(wholes[part.whole]) for part in self.arguments])
             results = [jnp.zeros(*each.type) for each in self.flat.results]
             for part, output in zip(self.results, outputs, strict=True):
-                starts = [int(each[0]) for each in part.indices(results[part.whole].shape)]
-                results[part.whole] = (
-                    jax.lax.dynamic_update_slice(results[part.whole], output, starts) if part.cuts else output
-                )
+                if part.cuts:
+                    starts = [int(each[0]) for each in part.indices(results[part.whole].shape)]
+                    output = jax.lax.dynamic_update_slice(results[part.whole], output, starts)
+                results[part.whole] = output
             return results
 
         if elided := next((node for node in self.inlined if node.is_elided), None):
@@ -101,21 +106,27 @@ def flatten(module: Module, shapes: Sequence[tuple[int, ...]] = ()) -> tuple[Gra
         applied.append(name)
         return rewrite(graph)
 
-    calls = ("call", "composite", "fusion", "named_computation", "assuming")
-    graph = apply(partial(inline, limit=MAX_OPERATIONS), "inline", lambda node: node.name in calls)
+    graph = apply(partial(inline, limit=MAX_OPERATIONS), "inline", lambda node: node.name in CALLS)
     if shapes:
         is_open = not all(each.type.is_static for each in graph.arguments)
         graph = apply(partial(_specialise, shapes=shapes), "specialise", lambda node: is_open or _is_dynamic(node))
     graph = apply(unroll, "unroll", lambda node: node.name in ("while", "case", "if"))
     if takes_tiles(graph):
         raise InputError("it is one device's program, and does not say what it holds tiles of; export it before that")
-    applied += ["unshard"] * ((whole := unshard(graph)) is not graph)
-    applied += ["normalise"] * any(map(is_annotation, whole.nodes))
+    whole = unshard(graph)
+    if whole is not graph:
+        applied.append("unshard")
+    if any(map(is_annotation, whole.nodes)):
+        applied.append("normalise")
     return without_effects(normalise(whole)), applied
 
 
 def _specialise(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Graph:
-    """JAX passes symbolic sizes as scalars, and does not say of which axes. Only the right sizes fit the shapes."""
+    """Fixes the graph's dynamic sizes.
+
+    JAX passes symbolic sizes as scalar arguments, and does not say of which axes. Each assignment of sizes to them is
+    tried, since only the right one fits the shapes.
+    """
     attributes = graph.module.entry().attributes
     described = list(map(str, ir.ArrayAttr(attributes["arg_attrs"]))) if "arg_attrs" in attributes else []
     symbols = [
@@ -146,14 +157,20 @@ def _is_dynamic(node: Node) -> bool:
     return not all(each.type.is_static for each in node.results) or node.kind.startswith(("shape.", "tensor."))
 
 
-def make_plain(flat: Graph, passes: list[str], weights: Collection[Node] = (), *, can_split: bool = True) -> Plain:
-    """`weights` are the constants to treat as arguments, beside those whose values were elided."""
+def make_plain(flat: Graph, passes: list[str], weights: Collection[Node] = (), *, can_split: bool = True) -> PlainForm:
+    """Gives each weight and cache of a flat graph an argument of its own.
+
+    `weights` are the constants to turn into arguments, beside those whose values were elided.
+    """
     chosen = {*weights, *(node for node in flat.nodes if node.is_elided)}
     lifted, inlined = lift(flat, chosen) if chosen else (flat, [])
     _check_supported(lifted)
     graph, arguments, results = split(lifted) if can_split else unsplit(merge_repeats(lifted))
-    is_split = any(part.cuts for part in (*arguments, *results))
-    return Plain(graph, arguments, results, flat, inlined, passes + ["lift"] * bool(inlined) + ["split"] * is_split)
+    if inlined:
+        passes = [*passes, "lift"]
+    if any(part.cuts for part in (*arguments, *results)):
+        passes = [*passes, "split"]
+    return PlainForm(graph, arguments, results, flat, inlined, passes)
 
 
 def _check_supported(graph: Graph) -> None:

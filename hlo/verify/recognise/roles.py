@@ -1,4 +1,4 @@
-"""Says what an argument must be, from the place where it meets the activations."""
+"""Infers each argument's role from the place where it meets the activations."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,20 +7,22 @@ from typing import NamedTuple
 
 from hlo.ir.cuts import WRITES
 from hlo.ir.graph import WHOLE_VIEWS, Node, Value, ancestors
-from hlo.verify.layouts import is_codes
+from hlo.verify.layouts import is_quantised_type
 from hlo.verify.recognise.flow import Flow, Product
+from hlo.verify.recognise.places import Place
 from hlo.verify.recognise.sizes import Sizes
-from hlo.verify.recognise.stages import Place
-from hlo.verify.signature import SHARED_ROLES, Port
+from hlo.verify.signature import CACHE_OF, SHARED_ROLES, Port
 
 EXTRA = "extra"  # A weight that no family has.
 _NORMS = {"attention": "attention_norm", "feed-forward": "ffn_norm", "head": "final_norm"}
-# By the product that they follow.
+# The roles of vectors that multiply a product's result, or are added to it, by the role of that product.
 _GAINS = {"wq": "q_norm", "wk": "k_norm", "wo": "attention_post_norm", "w_down": "ffn_post_norm"}
 _BIASES = {f"w{name}": f"b{name}" for name in ("q", "k", "v", "o", "_gate", "_up", "_down")}
 
 
 class Use(NamedTuple):
+    """One place where an argument meets the activations, and the role that this suggests for it."""
+
     argument: Value
     node: Node
     place: Place
@@ -28,18 +30,21 @@ class Use(NamedTuple):
 
 
 class RoleFinder:
+    """Lists every use of every argument. `bind` then takes a vote among each argument's uses."""
+
     def __init__(self, flow: Flow, sizes: Sizes, places: dict[Node, Place]) -> None:
         self._flow, self._sizes, self._places = flow, sizes, places
         self._meetings = [
             (argument, operand, node)
             for node in places
-            if node.result not in flow.leaves
+            if node.result not in flow.side_inputs
             for operand in node.operands
-            for argument in sorted(flow.leaves.get(operand, ()), key=lambda argument: argument.index)
+            for argument in sorted(flow.side_inputs.get(operand, ()), key=lambda argument: argument.index)
         ]
-        self._after: dict[Value, set[str]] = defaultdict(set)
+        self._after: dict[Value, set[str]] = defaultdict(set)  # The products whose results each argument meets.
         for argument, _, node in self._meetings:
-            self._after[argument].update(role.name for role in [places[node].after] if role)
+            if role := places[node].after:
+                self._after[argument].add(role.name)
         self._scales: dict[Product, Value] = {}
 
     def uses(self) -> Iterator[Use]:
@@ -58,22 +63,23 @@ class RoleFinder:
         return found
 
     def _matrix(self, argument: Value, node: Node, place: Place) -> Port | None:
-        """A product's weight, or what belongs to its codes. Scales may be applied before the product or after."""
+        """The port of an argument that is a product's weight, or its scales or zeros.
+
+        Scales may be applied before the product or after it.
+        """
         if not place.after or not (weight := (product := place.block.products[place.after]).weight):
             return None
         port = Port(argument.type, place.after.name, place.block.layer, place.after.expert)
         if argument is weight and node in product.nodes:
             return port
-        if not is_codes(weight.type) or not (argument.type.is_float or is_codes(argument.type)):
+        if not is_quantised_type(weight.type) or not (argument.type.is_float or is_quantised_type(argument.type)):
             return None
         if node in product.nodes and any(each.name == "subtract" for each, _ in self.consumers(argument)):
             return replace(port, part="zeros")
         is_factor = node in product.nodes or node.name == "multiply"
-        return (
-            replace(port, part="scales")
-            if is_factor and self._scales.setdefault(product, argument) is argument
-            else None
-        )
+        if is_factor and self._scales.setdefault(product, argument) is argument:  # Only the first factor is the scales.
+            return replace(port, part="scales")
+        return None
 
     def _role(self, argument: Value, operand: Value, node: Node) -> str | None:
         place, type = self._places[node], argument.type
@@ -92,8 +98,8 @@ class RoleFinder:
             return None
         if not after:
             return _NORMS[place.block.kind] if type.size == self._sizes.config.hidden_size else EXTRA
-        if after in ("wk", "wv") and (node.name in WRITES | {"concatenate", "select"} or len(type.shape) > 2):
-            return ("keys" if after == "wk" else "values") if self._sizes.cache_slots(type.size) else None
+        if after in CACHE_OF and (node.name in WRITES | {"concatenate", "select"} or len(type.shape) > 2):
+            return CACHE_OF[after] if self._sizes.cache_slots(type.size) else None
         return (_GAINS if node.name in ("multiply", "divide") else _BIASES).get(after, EXTRA)
 
     def _integer_role(self, argument: Value, place: Place) -> str | None:
@@ -111,7 +117,7 @@ class RoleFinder:
         return "start" if size in (1, sizes.batch) else None
 
     def _only_wraps_negative_indices(self, argument: Value) -> bool:
-        """As `size` does in select(index < 0, index + size, index)."""
+        """Whether the argument is only ever the `size` in select(index < 0, index + size, index)."""
         return all(
             node.name == "add"
             and all((user.name, index) == ("select", 1) for user, index in self.consumers(node.result))
@@ -124,9 +130,12 @@ class RoleFinder:
         if place.part.endswith("norm"):
             return "epsilon" if node.name == "add" and is_direct else None
         if after == "scores" and "select" in names:
-            return "mask_open" if next(x for each, x in consumers if each.name == "select") == 1 else "mask_closed"
+            operand = next(index for each, index in consumers if each.name == "select")
+            return "mask_open" if operand == 1 else "mask_closed"
         if after in ("wq", "wk", "scores") and names <= {"multiply", "divide"}:
-            return "scale" if is_direct else "rope_scale" if after != "scores" else "mask_closed"
+            if is_direct:
+                return "scale"
+            return "mask_closed" if after == "scores" else "rope_scale"
         return "embedding_scale" if after == "embedding" and names == {"multiply"} else None
 
     def _rope_role(self, argument: Value, operand: Value) -> str | None:
@@ -137,9 +146,9 @@ class RoleFinder:
             return "rope_table"
         if any(each.name in ("cosine", "sine", "exponential") for each in ancestors([operand])):
             return "rope_frequencies" if 2 * type.size <= head_dim else None
-        return (
-            "rope_cos_sin" if type.shape[-2:] == (head_dim // 2, 2) and len(type.shape) > 2 else "rope_cos"
-        )  # Or sines.
+        if type.shape[-2:] == (head_dim // 2, 2) and len(type.shape) > 2:
+            return "rope_cos_sin"
+        return "rope_cos"  # A table of sines looks the same. `bind` and `conventions` decide between them.
 
     def _mask_role(self, argument: Value) -> str | None:
         sizes, shape = self._sizes, argument.type.shape

@@ -15,6 +15,8 @@ from model.spec import ModelSpec, plain_decoder
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes of the model, and of the inputs that the module takes."""
+
     config: ModelSpec  # A plain decoder of these sizes.
     batch: int
     length: int
@@ -27,15 +29,20 @@ class Sizes:
         return None if remainder else slots
 
     def stream_tiles(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """Along batch, length and hidden, into how many tiles of this shape the residual stream divides."""
+        """How many tiles of this shape make up the residual stream, along batch, length and hidden.
+
+        None if the stream does not divide evenly into such tiles.
+        """
         whole, rows = (self.batch, self.length, self.config.hidden_size), math.prod(shape[:-1])
-        if sum(size > 1 for size in shape[:-1]) < 2 and (len(shape) != 3 or np.mod(whole, shape).any()):
-            shape = (-(-rows // self.length), min(rows, self.length), math.prod(shape[-1:]))  # Rows, in one axis.
+        has_one_row_axis = sum(size > 1 for size in shape[:-1]) < 2
+        if has_one_row_axis and (len(shape) != 3 or np.mod(whole, shape).any()):  # Batch and length are merged.
+            shape = (math.ceil(rows / self.length), min(rows, self.length), math.prod(shape[-1:]))
         is_even = len(shape) == 3 and rows == shape[0] * shape[1] and not np.mod(whole, shape).any()
         return tuple(np.floor_divide(whole, shape).tolist()) if is_even else None
 
 
 def weight_size(block: Block, role: str) -> int:
+    """The number of elements in the weight of one of the block's products."""
     weight = block[role].weight
     return weight.type.size if weight else 0
 
@@ -66,7 +73,7 @@ def infer_sizes(blocks: Blocks) -> Sizes:
     if not 0 < count <= batch * slots:
         raise InputError(f"{blocks.flow.tokens.type} tokens attend to only {slots} slots, which is not supported")
     entries = [node for node, product in blocks.flow.products.items() if product.kind == "entry"]
-    precision = majority(blocks.flow.fed_operand(node).type.dtype for node in entries)
+    precision = majority(blocks.flow.activation_operand(node).type.dtype for node in entries)
     return Sizes(config, batch, count // batch, slots, precision)
 
 
@@ -78,11 +85,11 @@ def _hidden_size(blocks: Blocks) -> int:
 
 
 def _batch_size(blocks: Blocks, config: ModelSpec, slots: int) -> int:
-    """A vector of tokens is one sequence, unless each token has values of its own to attend to."""
+    """The number of sequences. A vector of tokens is one, unless each token has values of its own to attend to."""
     tokens, block = blocks.flow.tokens, blocks.of("attention")[0]
     if len(tokens.shape) == 2 or tokens.type.size == 1:
         return tokens.shape[0] if tokens.shape else 1
-    values = sum(blocks.flow.fed_operand(node, block["wv"]).type.size for node in block["mix"].nodes)
+    values = sum(blocks.flow.activation_operand(node, block["wv"]).type.size for node in block["mix"].nodes)
     heads, count = values // (slots * config.head_dim), tokens.type.size
     could_be_one = heads in (config.kv_heads, config.heads)
     has_caches = any(len(each.shape) > 3 and each.shape[0] == count for each in blocks.flow.graph.arguments)

@@ -1,15 +1,13 @@
-"""Cuts the module at the residual stream, and says which part of which block each operation belongs to."""
+"""Cuts the module at the residual stream into stages, which can be run and compared one at a time."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
-from hlo.ir.cuts import WRITES
 from hlo.ir.graph import Node, Value, ancestors
-from hlo.verify.recognise.blocks import Block, Blocks, Role
+from hlo.verify.recognise.blocks import Block, Blocks
 from hlo.verify.recognise.flow import Flow, activations
 from hlo.verify.recognise.sizes import Sizes
 
@@ -17,20 +15,14 @@ from hlo.verify.recognise.sizes import Sizes
 Stream = tuple[Value, ...]
 
 
-class Place(NamedTuple):
-    block: Block
-    part: str
-    after: Role | None = None  # The product whose result this works on.
-
-
 @dataclass(eq=False)
 class Stage:
-    """One block, or several where the stream does not pass between them by itself."""
+    """The operations between two cuts: one block, or several if the stream never passes between them alone."""
 
     blocks: list[Block]
     stream: Stream  # Empty where the tokens come in.
     output: Stream
-    results: list[Value] = field(default_factory=list)  # Others that the module returns.
+    results: list[Value] = field(default_factory=list)  # What else of it the module returns, such as caches.
 
     @property
     def layer(self) -> int | None:
@@ -50,20 +42,23 @@ class Stage:
 
 
 def arguments_of(nodes: list[Node]) -> list[Value]:
+    """The graph's arguments that these nodes use, in order."""
     used = {operand for node in nodes for operand in node.operands if not operand.node}
     return sorted(used, key=lambda argument: argument.index)
 
 
 def cut_stages(blocks: Blocks, sizes: Sizes) -> list[Stage]:
+    """Cuts after each block, at the last value that holds the whole stream before the next block branches off it."""
     flow = blocks.flow
     owner = {product: index for index, block in enumerate(blocks.all) for product in block.products.values()}
     cuts: dict[int, Stream] = {}
     forked = set()
     for stream, users in _bottlenecks(flow, blocks.logits):
         sources = activations(flow.sources[stream[0]])
-        if not sources or any(each.kind != "exit" for each in sources) or (after := owner[sources[-1]]) in forked:
+        is_stream = sources and all(each.kind == "exit" for each in sources)
+        if not is_stream or (after := owner[sources[-1]]) in forked:
             continue
-        if (tiles := sizes.stream_tiles(stream[0].shape)) and not len(stream) % math.prod(tiles):
+        if (tiles := sizes.stream_tiles(stream[0].shape)) and len(stream) % math.prod(tiles) == 0:
             cuts[after] = stream
         if users > 1 and after in cuts:  # The next block begins here.
             forked.add(after)
@@ -85,99 +80,31 @@ def _bottlenecks(flow: Flow, logits: Value) -> Iterator[tuple[Stream, int]]:
     """The values that every path from the embedding to the logits goes through, and how many operations use each."""
     nodes = [node for node in ancestors([logits]) if node.result in flow.sources]
     users = Counter(operand for node in nodes for operand in set(node.operands) if operand in flow.sources)
-    awaited: dict[Value, int] = {}
+    live: dict[Value, int] = {}  # The live values, with how many users each has yet to meet.
     for node in nodes:
-        for operand in set(node.operands) & awaited.keys():
-            awaited[operand] -= 1
-            if not awaited[operand]:
-                del awaited[operand]
-        awaited.update({result: users[result] for result in node.results if users[result]})
-        if awaited and all(each.node and _are_twins(each.node, node) for each in awaited):
-            sites = {(user.origin[:2], user.name) for user in flow.graph.users[next(iter(awaited))]}
-            yield tuple(awaited), len(sites)
+        for operand in set(node.operands) & live.keys():
+            live[operand] -= 1
+            if not live[operand]:
+                del live[operand]
+        live.update({result: users[result] for result in node.results if users[result]})
+        if live and all(each.node and _are_twins(each.node, node) for each in live):
+            sites = {(user.origin.site, user.name) for user in flow.graph.users[next(iter(live))]}
+            yield tuple(live), len(sites)
 
 
 def _are_twins(first: Node, second: Node) -> bool:
     """Whether they are one operation of the file, on one device or on two."""
-    return first is second or (first.origin[:2] == second.origin[:2] and first.form == second.form)
-
-
-def place_nodes(blocks: Blocks, stages: list[Stage]) -> dict[Node, Place]:
-    flow, nodes = blocks.flow, blocks.flow.nodes
-    roles = {product: (block, role) for block in reversed(blocks.all) for role, product in block.products.items()}
-    starts = {stage.blocks[0]: max(each.node.order for each in stage.stream if each.node) for stage in stages[1:]}
-    readers: dict[Value, set[Block]] = defaultdict(set)  # The blocks whose products come next: one, or some of many.
-    for node in reversed(nodes):
-        product = flow.products.get(node)
-        reached = {roles[product][0]} if product else set().union(*(readers[each] for each in node.results))
-        for operand in node.operands:
-            readers[operand] |= reached if len(readers[operand]) < 2 else set()
-    has_norm = {each for each in roles if any(x.name == "reduce" and x.result.type.is_float for x in each.path)}
-
-    places: dict[Node, Place] = {}
-    weighted: set[Node] = set()  # Past a norm on q or k.
-    for node in nodes:
-        earlier = [each.node for each in node.operands if each.node in places and each.node]
-        if not (fed := activations(sources := flow.sources[node.result]) or list(sources)):
-            places[node] = places[earlier[0]]
-            continue
-        (block, role), before = roles[latest := fed[-1]], {places[each].part for each in earlier}
-        reader = next(iter(found), None) if len(found := readers[node.result]) == 1 else None
-        is_stream = len(fed) > 1 or block.layer is None  # Where no cut tells where a block begins.
-        if node in flow.products:
-            part = f"projection {role.name}" if block.kind == "attention" and latest.weight else block.kind
-            part = {"scores": "scores", "mix": "attention output", "router": "router"}.get(role.name, part)
-        elif latest.kind == "exit" and reader and (node.order > starts[reader] if reader in starts else is_stream):
-            places[node] = Place(reader, "norm")
-            continue
-        elif latest.kind == "exit" and block.layer is not None:
-            is_own = all(roles[each][0] is block for each in fed)
-            part = (
-                "residual"
-                if not is_own
-                else block.kind
-                if block.is_routed
-                else "norm"
-                if latest in has_norm
-                else "residual"
-            )
-        elif block.kind != "attention":
-            part = "router" if role.name == "router" else block.kind
-        elif latest.weight:
-            is_norm = latest in has_norm and weighted.isdisjoint(earlier)
-            part = "q/k norm" if is_norm else _part_before_attention(flow, node, role, before)
-            if not is_norm or (node.name == "multiply" and _takes_a_tensor(flow, node)):
-                weighted.add(node)
-        elif role.name == "scores":
-            part = "softmax" if node.name in ("reduce", "exponential") or "softmax" in before else "scores"
-        else:
-            part = "attention output"
-        places[node] = Place(block, part, role)
-    return places
-
-
-def _takes_a_tensor(flow: Flow, node: Node) -> bool:
-    return any(argument.type.size > 1 for each in node.operands for argument in flow.leaves.get(each, ()))
-
-
-def _part_before_attention(flow: Flow, node: Node, role: Role, before: set[str]) -> str:
-    fed = {each for each in node.operands if each not in flow.leaves}
-    if node.name in WRITES or (node.name == "concatenate" and _takes_a_tensor(flow, node)):
-        return "cache write"
-    is_repeat = node.name != "pad" and node.result.type.size > sum(each.type.size for each in fed)
-    if role.name != "wq" and (is_repeat or "KV heads" in before):
-        return "KV heads"
-    return "cache write" if "cache write" in before else "values" if role.name == "wv" else "RoPE"
+    return first is second or (first.origin.site == second.origin.site and first.form == second.form)
 
 
 class Fingerprints:
-    """Numbers values so that two get the same number exactly when the same operations make them, reshapes aside."""
+    """Value numbering: two values get the same number exactly when the same operations make them, reshapes aside."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
 
     def of(self, nodes: list[Node], inputs: Mapping[Value, Hashable]) -> dict[Value, int]:
-        """`inputs` says what the stream and each argument stand for."""
+        """The number of each value of these nodes. `inputs` says what the stream and each argument stand for."""
         numbers = {value: self._number(meaning) for value, meaning in inputs.items()}
         for node in nodes:
             if node.name == "reshape":

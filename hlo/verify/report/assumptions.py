@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from hlo.verify.question import describe_value
+from hlo.verify.expectation import describe_value
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, Port, Signature
 
@@ -32,6 +32,8 @@ _SENTENCES = {
 
 
 class Assumption(NamedTuple):
+    """One sentence of the report's list, with the module's arguments that it is about."""
+
     role: str
     arguments: list[int]
     sentence: str
@@ -44,7 +46,7 @@ class Assumption(NamedTuple):
 
 
 def describe_port(signature: Signature, port: Port, is_known: bool) -> str:
-    """What the argument was taken to hold. `is_known` if real values have settled the model's constants."""
+    """What the argument was taken to hold. `is_known` says whether real values gave the model's constants."""
     starts, ropes = signature.starts, [port.rope] if port.rope else signature.config.ropes
     return _SENTENCES[str(port.role)].format(
         value=port.value,
@@ -57,26 +59,33 @@ def describe_port(signature: Signature, port: Port, is_known: bool) -> str:
 
 
 def list_assumptions(binding: Binding, config_source: str) -> tuple[list[Assumption], list[str]]:
-    """What is assumed, and what the module's own values or a config have settled."""
+    """The report's two lists: what is assumed, and what is settled by the module's own values or by a config."""
     signature, found = binding.signature, defaultdict(list)
     for role in _SENTENCES:
-        for index, port in ((index, port) for index, port in enumerate(signature.arguments) if port.role == role):
-            is_configured = config_source and role in ("epsilon", *ROPE_ROLES)
-            reason = "its own values" if index in binding.weights else config_source if is_configured else ""
-            found[role, describe_port(signature, port, bool(reason)), reason].append(
-                binding.plain.arguments[index].whole
-            )
-    listed = [(Assumption(role, indices, sentence), reason) for (role, sentence, reason), indices in found.items()]
-    assumed = [each for each, reason in listed if not reason]
+        for index, port in enumerate(signature.arguments):
+            if port.role != role:
+                continue
+            evidence = config_source if role in ("epsilon", *ROPE_ROLES) else ""
+            if index in binding.weights:
+                evidence = "its own values"
+            sentence = describe_port(signature, port, is_known=bool(evidence))
+            found[role, sentence, evidence].append(binding.plain.arguments[index].whole)
+    assumed, settled = [], []
+    for (role, sentence, evidence), arguments in found.items():
+        assumption = Assumption(role, arguments, sentence)
+        if evidence:
+            settled.append(f"by {evidence}, {assumption}")
+        else:
+            assumed.append(assumption)
     assumed += [Assumption(role, [], sentence) for role, sentence in _in_general(binding, config_source).items()]
-    return assumed, [f"by {reason}, {each}" for each, reason in listed if reason]
+    return assumed, settled
 
 
 def _in_general(binding: Binding, config_source: str) -> dict[str, str]:
+    """The assumptions that are about no one argument, by topic."""
     signature, sentences = binding.signature, {}
-    reach = signature.starts[-1] + signature.length
     if not config_source and not any(layer.window for layer in signature.config.layers):
-        sentences["reach"] = f"nothing changes past {reach} tokens: a wider sliding window would not show"
+        sentences["reach"] = f"nothing changes past {signature.reach} tokens: a wider sliding window would not show"
     if "specialise" in binding.plain.passes:
         sentences["sizes"] = f"it behaves at other sizes as at {signature.batch} x {signature.length} tokens"
     if not signature.find(*CACHE_ROLES) and signature.slots > signature.length:

@@ -1,4 +1,4 @@
-"""All that a verification established, and its form as JSON."""
+"""The verifier's report, and its form as JSON."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -14,6 +14,8 @@ from model.spec import ModelSpec, plain_arguments
 
 @dataclass(frozen=True)
 class Comparison:
+    """The measured error of one stage, which stands for all the layers that have the same operations."""
+
     stage: str
     layers: list[int]  # Those that have exactly these operations.
     error: float
@@ -22,6 +24,8 @@ class Comparison:
 
 @dataclass
 class Report:
+    """Everything that a verification established. It is filled in as the checks proceed."""
+
     file: str
     module: Module | None = None
     binding: Binding | None = field(default=None, repr=False)  # With the model that the module was compared with.
@@ -32,7 +36,7 @@ class Report:
     round_trip: float | None = None  # The largest error of the Flax model's own module.
     end_to_end: list[Comparison] = field(default_factory=list)
     assumed: list[Assumption] = field(default_factory=list)
-    settled: list[str] = field(default_factory=list)
+    settled: list[str] = field(default_factory=list)  # What need not be assumed, since real values confirm it.
     first_mismatch: Finding | None = None
     error: str | None = None  # Why the module cannot be checked.
     nearest: "Report | None" = None  # For a module that is no Llama: its check as the family that it is most like.
@@ -47,7 +51,7 @@ class Report:
 
     @property
     def unknown(self) -> set[str]:
-        """The fields of the model that the module takes as arguments, and that no real value has settled."""
+        """The fields of the model that the module takes as arguments, and for which no real value is known."""
         if not self.binding or self.has_config:
             return set()
         ports, fields = self.binding.signature.arguments, {"epsilon": "norm_eps"} | dict.fromkeys(ROPE_ROLES, "rope")
@@ -57,11 +61,11 @@ class Report:
 
     @property
     def rope_layout(self) -> str:
-        return "halves" if self.binding and self.binding.signature.halves else "pairs"
+        return "halves" if self.binding and self.binding.signature.rope_on_halves else "pairs"
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """A value that is not known is None."""
+        """The model and the module's sizes, as the JSON report gives them. A value that is not known is None."""
         if not self.binding:
             return None
         signature = self.binding.signature
@@ -77,7 +81,10 @@ class Report:
 
     @property
     def arguments(self) -> list[dict[str, str | None]]:
-        """The module's own. One that holds several weights has all their roles, with * for every layer."""
+        """The role and type of each of the module's own arguments.
+
+        One that holds several weights has all their roles, with * for the layer in a stack.
+        """
         if not self.binding:
             return []
         plain, roles = self.binding.plain, [dict[str, None]() for _ in self.binding.plain.flat.arguments]

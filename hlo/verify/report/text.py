@@ -10,17 +10,20 @@ from model.spec import ModelSpec, usual_score_scale
 
 
 def layer_ranges(layers: list[int]) -> str:
+    """Layers as in "0-6, 8-31"."""
     runs = [[layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda x: x[1] - x[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def place(finding: Finding) -> str:
+    """Where a finding is, as in "layer 7, norm, line 791"."""
     part = "final norm" if finding.part == "norm" and finding.layer is None else finding.part
     parts = [None if finding.layer is None else f"layer {finding.layer}", part, finding.line and f"line {finding.line}"]
     return ", ".join(str(part) for part in parts if part)
 
 
 def a_family(family: str | None) -> str:
+    """A family's name with its article, as in "an Olmo2"."""
     name = families()[family].__name__ if family else "Llama"
     return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
 
@@ -50,7 +53,7 @@ def other_family(report: Report) -> str | None:
 
 
 def _traits(spec: ModelSpec) -> list[str]:
-    """What it has beyond a plain Llama, in any layer."""
+    """What the model has beyond a plain Llama, in any layer."""
     traits: list[object] = [
         spec.norm_offset and "norm weights plus one",
         spec.embedding_scale != 1 and f"embedding times {spec.embedding_scale:.4g}",
@@ -78,6 +81,7 @@ def _traits(spec: ModelSpec) -> list[str]:
 
 
 def describe_model(report: Report) -> list[tuple[str, str]]:
+    """The labelled rows at the top of a report."""
     if not (config := report.config) or not report.binding:
         return []
     signature, passes = report.binding.signature, report.binding.plain.passes
@@ -107,7 +111,7 @@ def describe_model(report: Report) -> list[tuple[str, str]]:
 
 
 def stage_rows(report: Report) -> list[Comparison]:
-    """With the worst stage of the run end to end last."""
+    """The rows of the table of stages. A run end to end adds one, for its worst stage."""
     if not report.end_to_end:
         return report.comparisons
     worst = max(report.end_to_end, key=lambda each: each.error / each.tolerance)
@@ -146,6 +150,8 @@ def _row(comparison: Comparison) -> str:
 
 
 def _evidence(report: Report, finding: Finding) -> Iterator[str]:
+    """The lines of the module that a finding cites, beside those of a layer that matches."""
+
     def listing(lines: tuple[int, ...]) -> Iterator[str]:
         return (f"  {line:>6} | {report.module.excerpt(line) if report.module else ''}" for line in lines)
 

@@ -25,7 +25,9 @@ def diff(left: Path | Program, right: Path | Program, settings: Settings | None 
     report = DiffReport(files[0], files[1])
     try:
         check_tolerances(settings.rtol, settings.atol)
-        programs = [each if isinstance(each, Program) else open_program(each, as_it_is=True) for each in (left, right)]
+        programs = [
+            each if isinstance(each, Program) else open_program(each, skip_checksums=True) for each in (left, right)
+        ]
         for functions in _function_pairs(programs[0], programs[1], settings.function):
             if not report.first_difference:
                 _diff_functions(functions, settings, report)

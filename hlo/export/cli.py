@@ -1,3 +1,5 @@
+"""The `export` command."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 

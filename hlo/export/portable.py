@@ -64,20 +64,20 @@ def write_bundle(
 
 
 def _positions(spec: ModelSpec, slots: int) -> int:
-    """How far the functions hold for the model. They show nothing of a window or a change of RoPE past their slots."""
+    """The context that the bundle may be served at. It ends before a window or a change of RoPE that it cannot show."""
     unseen = [each for each in (spec.long_after, *(layer.window for layer in spec.layers)) if each and each >= slots]
     return min([spec.max_positions, *unseen])
 
 
 def _dtype(stored: StoredTensor, weight: WeightSpec, asked: Format | None) -> np.dtype:
-    """No other runtime knows GGML's blocks."""
+    """The type to store a weight in. A quantised one is expanded, since no other runtime knows GGML's blocks."""
     if weight.is_exact:
         return np.dtype(np.float32)
     return (asked or (FORMATS["float16"] if stored.format.is_quantised else stored.format)).dtype
 
 
 def _write_function(folder: Path, name: str, signature: Signature, inputs: int) -> None:
-    """The first `inputs` of its arguments are the caller's."""
+    """Writes a function and its .meta file. The first `inputs` of its arguments are the caller's."""
     module = parse_module(flax_model.lower(signature))
     with module.parsed.context:
         names = [ir.DictAttr.get({"jax.result_info": ir.StringAttr.get(port.name)}) for port in signature.results]

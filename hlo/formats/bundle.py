@@ -1,4 +1,4 @@
-"""A folder as PyTorch/XLA's `save_as_stablehlo` writes it: functions, and the values of most of their arguments.
+"""Reads a bundle: a folder as PyTorch/XLA's `save_as_stablehlo` writes it, with functions and their weights.
 
 The bundles that hloserve exports have the same layout, and a manifest.
 """
@@ -24,17 +24,23 @@ FORMAT_VERSION = 1
 
 
 class Manifest(StoredTokenizer):
+    """The bundle.json of a bundle that hloserve exported."""
+
     format_version: int = FORMAT_VERSION
     max_positions: PositiveInt
 
 
 class Location(BaseModel):
+    """Where one of a function's arguments comes from, in PyTorch/XLA's terms."""
+
     type_: Literal["parameter", "constant", "input_arg"]
     position: int
     name: str
 
 
 class Meta(BaseModel):
+    """What is read of a function's .meta file."""
+
     input_locations: list[Location]
     unused_inputs: list[tuple[Location, object]] = []
 
@@ -48,7 +54,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def check_bundle(folder: Path) -> None:
-    """Against its checksums, if it has any."""
+    """Raises InputError if the bundle has checksums, and a file does not match its own."""
     files = [
         *folder.glob(MANIFEST),
         *folder.glob("tokenizer.json"),

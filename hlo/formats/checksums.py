@@ -17,7 +17,7 @@ def write_checksums(folder: Path) -> None:
 
 
 def check_checksums(folder: Path, needed: list[str]) -> None:
-    """Of every file that is listed, which must include those that are `needed`. A folder without a list passes."""
+    """Checks every file that the folder's list names, which must include those `needed`. Without a list it passes."""
     if not (folder / FILE).exists():
         return
     with reading(folder / FILE):

@@ -1,4 +1,4 @@
-"""Holds the arrays that a caller gives against the inputs that a function takes."""
+"""Checks the arrays that a caller gives against the inputs that a function takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,7 +14,10 @@ Arrays = Mapping[str, Array]
 
 
 def match_inputs(slots: Sequence[Slot], given: Arrays, unused: Iterable[str] = ()) -> dict[str, Array]:
-    """By the slots' names. XLA compares only sizes in bytes, and computes nonsense from any other mistake."""
+    """The given arrays by their inputs' names, with their types and shapes checked.
+
+    XLA itself compares only sizes in bytes, and computes nonsense from any other mistake.
+    """
     known = by_key(slots)
     arrays: dict[str, Array] = {}
     for key, array in given.items():
@@ -41,4 +44,4 @@ def require_inputs(slots: Sequence[Slot], arrays: Arrays) -> None:
 
 def listing(slots: Sequence[Slot]) -> str:
     shown = ", ".join(f"{slot.name} ({slot.type})" for slot in slots[:4]) or "none"
-    return shown + f" and {len(slots) - 4} more" * (len(slots) > 4)
+    return f"{shown} and {len(slots) - 4} more" if len(slots) > 4 else shown

@@ -14,11 +14,13 @@ _MAX_DEPTH = 50
 
 
 class Locations:
+    """The locations in one module's text. The text is fetched only when a location is first asked for."""
+
     def __init__(self, lines: Callable[[], list[str]]) -> None:
         self._read = lines
 
     def source(self, line: int) -> str | None:
-        """Such as "model.py:12 (aten__rsqrt)": the innermost place, and the outermost name."""
+        """Where a line came from, such as "model.py:12 (aten__rsqrt)": the innermost place, and the outermost name."""
         depth, text = 0, ""
         for text in self._lines[line - 1 : line - 1 + _MAX_LINES]:  # The location follows any regions.
             depth += text.count("{") - text.count("}")
@@ -28,7 +30,7 @@ class Locations:
         return f"{place} ({name})" if place and name else place or name or None
 
     def argument_names(self, line: int) -> list[str]:
-        """Of the function on that line, where its arguments' locations are names."""
+        """The names of the arguments of the function on this line, where their locations are names."""
         signature = ""
         for text in self._lines[line - 1 : line - 1 + _MAX_LINES]:
             signature += text
@@ -38,6 +40,7 @@ class Locations:
         return ["" if place else name for name, place in described]
 
     def _describe(self, location: str, seen: set[str]) -> tuple[str, str]:
+        """A location's name and its file:line, following aliases. Either may be empty."""
         name = ""
         for part in _PART.finditer(location):
             if part["line"] and part["text"] != '"-"':  # Which is MLIR's name for a text that it parsed.

@@ -26,7 +26,7 @@ def tensor_types(function: ir.Operation, side: Side) -> list[TensorType]:
 
 
 def given_names(function: ir.Operation, side: Side) -> list[str]:
-    """One for each tensor, and empty where there is none."""
+    """The exporter's name for each input or output tensor, or an empty one where it gave none."""
     count, key = len(tensor_types(function, side)), "arg_attrs" if side == "input" else "res_attrs"
     lists: list[ir.Attribute] = list(ir.ArrayAttr(function.attributes[key])) if key in function.attributes else []
     names = [next((_tidy(each[key]) for key in _KEYS if key in each), "") for each in map(ir.DictAttr, lists)]
@@ -34,14 +34,14 @@ def given_names(function: ir.Operation, side: Side) -> list[str]:
 
 
 def _tidy(attribute: ir.Attribute) -> str:
-    """JAX writes paths such as result['logits'], and result[0] where there is no name."""
+    """A name from JAX's path for it: result['logits'] is logits, and result[0] has none."""
     path = re.sub(r"^result\b", "", str(attribute).strip('"'))
     parts = re.findall(r"[\w-]+", path)
     return "" if all(part.isdigit() for part in parts) else ".".join(parts)
 
 
 def make_slots(side: Side, described: Sequence[tuple[int, str, TensorType]]) -> tuple[Slot, ...]:
-    """From positions, names and types. A name that could mean two tensors is not used."""
+    """Slots from positions, names and types. A name that could mean two tensors is not used."""
     counts = Counter(name for _, name, _ in described)
     slots = []
     for position, name, type in sorted(described, key=lambda each: each[0]):

@@ -16,7 +16,7 @@ from model.errors import InputError
 
 
 def read_inputs(path: Path, outputs: Sequence[Slot] = (), inputs: Sequence[Slot] = ()) -> dict[str, np.ndarray]:
-    """Outputs are skipped, so that one file can hold a test case whole."""
+    """The arrays in a file, less any outputs, so that one file can hold a whole test case."""
     names = {slot.name for slot in outputs} - {slot.name for slot in inputs}
     arrays = read_arrays(path).items()
     return {name: array for name, array in arrays if name not in names and not re.fullmatch(r"output_\d+", name)}
@@ -33,7 +33,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
-    """Not by numpy.savez, which would take some names for its own options."""
+    """Writes an .npz file. numpy.savez is not used, since it would take some names for its own options."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:

@@ -20,7 +20,7 @@ _EXAMPLE_SIZE = 8
 
 @dataclass(frozen=True)
 class Weight:
-    """A value that comes with a program. Those with equal keys are one."""
+    """A tensor that comes with a program, read on demand. Two with equal keys are the same weight."""
 
     key: Hashable
     type: TensorType = field(compare=False)
@@ -42,7 +42,7 @@ class Weight:
 
 
 def unless_changed(file: Path, read: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
-    """Reads a file only as it is now. What is verified and what is loaded are then the same."""
+    """Wraps `read` so that it fails if the file changes from now on. What is loaded is then what was verified."""
 
     def version() -> tuple[int, ...]:
         with reading(file):
@@ -60,7 +60,7 @@ def unless_changed(file: Path, read: Callable[[], np.ndarray]) -> Callable[[], n
 
 @dataclass(frozen=True)
 class Slot:
-    """An input or an output. It answers to its place as well as to its name."""
+    """An input or an output of a function. Callers may use its name or its place."""
 
     name: str
     place: str  # Such as input_0.
@@ -70,11 +70,13 @@ class Slot:
 
 
 def by_key(slots: Sequence[Slot]) -> dict[str, Slot]:
-    """A name goes before a place: Keras calls its first input input_1."""
+    """The slots by both their names and their places. A name wins, since Keras calls its first input input_1."""
     return {slot.place: slot for slot in slots} | {slot.name: slot for slot in slots}
 
 
 class Lowered(NamedTuple):
+    """A function as a module, with what to pass for each of its arguments."""
+
     module: Module
     # For each tensor that its entry function takes: the name of an input, a weight, or None for the platform's index.
     arguments: Sequence[str | Weight | None]
@@ -82,14 +84,18 @@ class Lowered(NamedTuple):
     def sizes(self, types: Mapping[str, TensorType], platform: str) -> list[tuple[int, ...] | int]:
         """Each argument's shape, or the platform's index, as `specialise` takes them."""
         platforms = self.module.platforms
-        index = platforms.index(platform) if platform in platforms else 0
-        return [
-            types[each].shape if isinstance(each, str) else index if each is None else each.type.shape
-            for each in self.arguments
-        ]
+
+        def size(argument: str | Weight | None) -> tuple[int, ...] | int:
+            if argument is None:
+                return platforms.index(platform) if platform in platforms else 0
+            return types[argument].shape if isinstance(argument, str) else argument.type.shape
+
+        return list(map(size, self.arguments))
 
 
 class ZeroWeight(NamedTuple):
+    """A bias that a converter added, and that is left out of a dump because it should be zero."""
+
     name: str
     line: int
     weight: Weight
@@ -118,6 +124,8 @@ class Dump:
 
 @dataclass(frozen=True)
 class Function:
+    """One function of a program, which can be lowered to StableHLO for given input types."""
+
     name: str
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
@@ -129,7 +137,7 @@ class Function:
     weights: tuple[Weight, ...] = ()  # Those that come with it.
 
     def example(self, batch: int = _EXAMPLE_SIZE, slots: int = _EXAMPLE_SIZE) -> dict[str, TensorType]:
-        """Types that the inputs may well have. `slots` is for the later axes of floats, such as a cache's."""
+        """Plausible types for the inputs, with every size fixed. `slots` is for a float's later axes, as a cache's."""
 
         def shape(type: TensorType) -> tuple[int, ...]:
             first = batch if len(type.shape) > 1 else _EXAMPLE_SIZE
@@ -155,6 +163,8 @@ class Function:
 
 @dataclass(frozen=True)
 class Program:
+    """All that one file or folder holds."""
+
     path: Path
     form: str
     functions: Mapping[str, Function]
@@ -172,10 +182,11 @@ class Program:
         return self.functions.get(self.default or only)
 
     def only(self, name: str) -> "Program":
-        """Without its other functions."""
+        """The program with only this function."""
         return replace(self, functions={name: self.function(name)}, default=name, companions=())
 
     def function(self, name: str | None = None) -> Function:
-        if found := self.functions.get(name) if name else self.find_entry():
+        found = self.functions.get(name) if name else self.find_entry()
+        if found:
             return found
         raise InputError(f"{self.path} has no function named {name or 'main'}, but {', '.join(self.functions)}")

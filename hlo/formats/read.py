@@ -55,7 +55,7 @@ def read_module(file: Path) -> ModuleFile:
 
 
 def parse_module(text: str, context: ir.Context | None = None) -> Module:
-    """Only modules in one context can have their operations compared."""
+    """Parses StableHLO, VHLO or HLO text. Modules that are to be compared must be parsed in one `context`."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     code = respell(module_text(without_pretty_locations(text)))
     if "func" not in code and xla_hlo.HEADER.search(text):
@@ -100,7 +100,7 @@ def _parse_error(error: ir.MLIRError, code: str) -> InputError:
 
 
 def _parse_bytecode(data: bytes) -> Module:
-    """By way of its printed form, which gives it lines to cite."""
+    """Reads bytecode by way of its printed form, which gives it lines to cite."""
 
     def with_locations() -> list[str]:
         return str(_deserialise(data).operation.get_asm(enable_debug_info=True, use_local_scope=True)).split("\n")
@@ -109,7 +109,7 @@ def _parse_bytecode(data: bytes) -> Module:
 
 
 def _deserialise(data: bytes) -> ir.Module:
-    """Each operation of an artifact has a version, so one that a later minor release wrote may still be read whole."""
+    """Reads a portable artifact. One from a later minor release is tried too, since each operation has a version."""
     ours, producer = stablehlo.get_current_version(), _PRODUCER.search(data, 0, 64)
     theirs = producer[1].decode() if producer else ours
     too_new = InputError(

@@ -36,7 +36,7 @@ _LOAD = re.compile(rf"util\.global\.load(?:\.indirect)? (?:immutable )?(%[\w.$-]
 
 
 def without_pretty_locations(text: str) -> str:
-    """`--mlir-pretty-debuginfo` writes locations in a form that MLIR itself cannot read."""
+    """Removes the locations that `--mlir-pretty-debuginfo` writes, which MLIR itself cannot read."""
     lines = []
     for line in text.split("\n"):
         if line.startswith(" at ") or re.match(r"#loc\d* = ", line):  # The rest of a call stack, or an alias.
@@ -61,6 +61,8 @@ def respell(code: str) -> str:
 
 
 def _with_new_arrays(line: str) -> str:
+    """Respells a line's `dense<[1, 2]>` attributes as `array<i64: 1, 2>`."""
+
     def array(match: re.Match[str]) -> str:
         values = match["values"] if "," in match["values"] else ", ".join([match["values"]] * int(match["count"]))
         return f"{match['name']} = array<{match['type']}{': ' if values else ''}{values}>"
@@ -69,16 +71,16 @@ def _with_new_arrays(line: str) -> str:
 
 
 def _with_a_byte_each(constant: re.Match[str]) -> str:
-    """Older MLIR stored booleans a bit to an element, the first in the lowest bit."""
+    """Unpacks a constant of booleans. Older MLIR stored a bit for each, the first in the lowest bit."""
     count = math.prod(map(int, constant["shape"][:-1].split("x")))
-    if count < 2 or len(constant["data"]) != 2 * -(-count // 8):
+    if count < 2 or len(constant["data"]) != 2 * math.ceil(count / 8):
         return constant[0]
     bits = np.unpackbits(np.frombuffer(bytes.fromhex(constant["data"]), np.uint8), count=count, bitorder="little")
     return f'dense<"0x{bits.tobytes().hex()}">{constant["type"]}'
 
 
 def _with_resources_inline(code: str) -> str:
-    """XLA cannot read a resource. Its first four bytes are an alignment, and the rest is a dense constant's data."""
+    """Writes each resource as a dense constant, which XLA can read. A resource's first four bytes are an alignment."""
     start = code.rfind("{-#")
     resources = {match["name"]: match["data"] for match in _RESOURCE.finditer(code, max(start, 0))}
     if start < 0 or "#-}" not in code[start:]:
@@ -89,7 +91,7 @@ def _with_resources_inline(code: str) -> str:
 
 
 def _with_globals_as_functions(code: str) -> str:
-    """IREE keeps weights in immutable globals."""
+    """Turns the immutable globals in which IREE keeps weights into functions that return a constant."""
     names = dict(_ADDRESS.findall(code))
     if len(names) != len(set(_ADDRESS.findall(code))):  # Two functions use one name for different pointers.
         return code

@@ -19,15 +19,14 @@ _SIGNS = (b"ML\xefR", b"func.func", b"vhlo.func", b"HloModule ")
 
 
 def is_program(path: Path) -> bool:
-    """As against a checkpoint."""
-    if path.suffix.lower() in _UNCOMPILED or path.is_dir():
-        return (
-            path.suffix.lower() in (".mlmodelc", *_UNCOMPILED)
-            or bundle.is_bundle(path)
-            or (path / "model.mil").is_file()
-        )
-    if path.suffix.lower() in _SUFFIXES or not path.is_file():
-        return path.suffix.lower() in _SUFFIXES
+    """Whether the path holds a module, rather than a checkpoint."""
+    suffix = path.suffix.lower()
+    if suffix in _UNCOMPILED:
+        return True
+    if path.is_dir():
+        return suffix == ".mlmodelc" or bundle.is_bundle(path) or (path / "model.mil").is_file()
+    if suffix in _SUFFIXES or not path.is_file():
+        return suffix in _SUFFIXES
     try:
         with path.open("rb") as file:
             start = file.read(1 << 20)
@@ -36,8 +35,8 @@ def is_program(path: Path) -> bool:
     return not start.startswith(b"GGUF") and (is_hlo_proto(start) or any(sign in start for sign in _SIGNS))
 
 
-def open_program(path: Path, *, as_it_is: bool = False) -> Program:
-    """`as_it_is` skips a bundle's checksums, for comparing one that has been edited."""
+def open_program(path: Path, *, skip_checksums: bool = False) -> Program:
+    """Opens a module in any form. `skip_checksums` is for comparing a bundle that has been edited."""
     path = local_path(path)
     with about(path):
         if path.suffix.lower() in _UNCOMPILED:
@@ -49,7 +48,7 @@ def open_program(path: Path, *, as_it_is: bool = False) -> Program:
 
             return open_coreml(path)
         if path.is_dir():
-            if not as_it_is:
+            if not skip_checksums:
                 bundle.check_bundle(path)
             return bundle.open_bundle(path)
         module, exported = read_module(path)

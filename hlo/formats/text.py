@@ -18,7 +18,10 @@ _PARENTHESIS = re.compile(rf"{STRING}|[()]")
 
 
 def module_text(text: str) -> str:
-    """Blanks titles, prose and code fences, and drops locations, which would name the exporter's files instead."""
+    """Only the module's code: titles, prose and code fences become blank lines, and locations are dropped.
+
+    The parser then locates each operation by its line in this file, and not in the exporter's.
+    """
     lines, depth, is_open = [], 0, False
     for line in text.split("\n"):
         start = None if depth > 0 else _TOP_LEVEL.match(line)

@@ -25,7 +25,7 @@ _KEPT_SETTINGS = re.compile(r", (?:num_partitions|replica_count)=\d+|, frontend_
 
 
 def is_hlo_proto(data: bytes) -> bool:
-    """It begins with its name and its entry computation's, either bare or inside an HloProto."""
+    """Whether the data is an HloModuleProto, bare or in an HloProto. One begins with its name and its entry's."""
     return bool(re.match(rb"(\n[\x80-\xff]{0,4}[\0-\x7f])?\n[\x01-\xff]\x01?[\w.<>()-]+\x12", data))
 
 
@@ -100,7 +100,7 @@ def _numbered(lines: list[str]) -> tuple[str, int]:
 
 
 def _listed_groups(groups: re.Match[str]) -> str:
-    """jaxlib would convert groups that are given by a mesh's axes without that mesh's order of devices."""
+    """Replica groups that are given by a mesh's axes, as a list. jaxlib would ignore the mesh's order of devices."""
     return str(Mesh.parse(groups[1]).groups(groups[2])).replace("[", "{").replace("]", "}")
 
 
@@ -115,7 +115,7 @@ def _parameter_names(entry: list[str]) -> list[str]:
 
 
 def _source_location(text: str, lines: list[str], line: int) -> str | None:
-    """From an instruction's metadata, which newer dumps keep in tables at the top."""
+    """Where an instruction came from, by its metadata. Newer dumps keep that in tables at the top."""
 
     def field(record: str, key: str) -> str:
         return found[1] if (found := re.search(rf'\b{key}=("[^"]*"|\d+)', record)) else ""

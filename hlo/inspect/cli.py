@@ -1,3 +1,5 @@
+"""The `inspect` command."""
+
 import json
 from dataclasses import asdict
 from typing import Annotated

@@ -29,7 +29,7 @@ class Cost:
 
 
 def count(module: Module) -> Cost:
-    """A function's operations count once for each call of it."""
+    """The cost of the module's entry function. A called function's operations count once for each call."""
     cost, constants = Cost(is_exact=not module.is_dynamic), set()
     if not (functions := _call_counts(module)):  # The summary gives the reason.
         functions, cost.is_exact = [(each, 1) for each in module.functions().values()], False
@@ -43,14 +43,11 @@ def count(module: Module) -> Cost:
             cost.is_exact &= not name.endswith("while")
             if (target := call_target(op)) is not None:
                 cost.custom_calls[target] += calls
-            elif (
-                name.endswith("constant")
-                and len(op.results) == 1
-                and (value := constant_value(op) or op) not in constants
-            ):
-                constants.add(value)
-                if not getattr(value, "is_splat", False):
+            elif name.endswith("constant") and len(op.results) == 1:
+                value = constant_value(op) or op
+                if value not in constants and not getattr(value, "is_splat", False):
                     cost.constant_bytes += _size(op.results[0]) * _bits(op.results[0].type) // 8
+                constants.add(value)
     return cost
 
 
@@ -79,14 +76,13 @@ def _call_counts(module: Module) -> list[tuple[ir.Operation, int]]:
 
 
 def _flops(name: str, op: ir.Operation) -> int:
-    """A multiplication and its addition are two."""
+    """An operation's FLOPs. A multiplication and its addition count as two."""
     if not op.name.startswith(("stablehlo.", "mhlo.", "chlo.")):
         return 0
     if name in ("dot", "dot_general", "convolution", "dynamic_conv"):
         attributes = {key: op.attributes[key] for key in op.attributes}
-        return (
-            2 * _size(op.results[0]) * terms_per_sum(name, attributes, _shape(op.operands[0]), _shape(op.operands[1]))
-        )
+        terms = terms_per_sum(name, attributes, _shape(op.operands[0]), _shape(op.operands[1]))
+        return 2 * _size(op.results[0]) * terms
     if name == "einsum":
         letters = ir.StringAttr(op.attributes["einsum_config"]).value.partition("->")[0].split(",")
         sizes = (zip(own.strip(), _shape(each), strict=False) for own, each in zip(letters, op.operands, strict=False))
@@ -99,9 +95,9 @@ def _flops(name: str, op: ir.Operation) -> int:
 
 
 def _shape(value: ir.Value) -> list[int]:
-    return (
-        [size if size >= 0 else 1 for size in value.type.shape] if isinstance(value.type, ir.RankedTensorType) else []
-    )
+    if not isinstance(value.type, ir.RankedTensorType):
+        return []
+    return [size if size >= 0 else 1 for size in value.type.shape]
 
 
 def _size(value: ir.Value) -> int:

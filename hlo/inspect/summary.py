@@ -25,7 +25,7 @@ class FunctionSummary:
     inputs: list[dict[str, str]]
     outputs: list[dict[str, str]]
     operations: dict[str, int]
-    obstacle: str | None
+    obstacle: str | None  # Why it cannot run here.
     custom_calls: dict[str, int] = field(default_factory=dict)
     flops: int | None = None
     is_exact: bool = True
@@ -110,11 +110,8 @@ def _function_rows(function: FunctionSummary, device: str) -> Iterator[tuple[str
             yield "" if index else label, line
     yield "Operations", f"{sum(function.operations.values()):,}: {counted(function.operations)}"
     if function.flops is not None:
-        yield (
-            "FLOPs",
-            f"{function.flops:.4g}"
-            + " or more, with loops run once and dynamic sizes as 1 or their default" * (not function.is_exact),
-        )
+        caveat = "" if function.is_exact else " or more, with loops run once and dynamic sizes as 1 or their default"
+        yield "FLOPs", f"{function.flops:.4g}{caveat}"
         yield "Bytes", ", ".join(f"{name} {decimal(size)}" for name, size in function.bytes.items())
         yield "Custom calls", counted(function.custom_calls)
     if function.tuning:
@@ -124,8 +121,11 @@ def _function_rows(function: FunctionSummary, device: str) -> Iterator[tuple[str
 
 def _tensor_lines(tensors: list[dict[str, str]]) -> list[str]:
     if len(tensors) <= _LISTED:
-        return [f"{each['name']}: {each['type']}" + " (state)" * ("kind" in each) for each in tensors]
+        return [f"{each['name']}: {each['type']}" + (" (state)" if "kind" in each else "") for each in tensors]
     names = defaultdict(list)
     for each in tensors:
         names[each["type"]].append(each["name"])
-    return [f"{first}{f' and {len(rest)} more' * bool(rest)}: {type}" for type, (first, *rest) in names.items()]
+    return [
+        f"{first} and {len(rest)} more: {type}" if rest else f"{first}: {type}"
+        for type, (first, *rest) in names.items()
+    ]

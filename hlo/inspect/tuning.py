@@ -18,7 +18,10 @@ _LISTED = 6
 
 
 def preview_tuning(function: Function, device: jax.Device) -> Coverage:
-    """Constants whose values were elided count as the weights that they would be."""
+    """How much of a function the tuned kernels would cover.
+
+    Constants whose values were elided count as the weights that they would be.
+    """
     types = function.example()
     try:
         lowered = function.lower(types)
@@ -55,7 +58,8 @@ def tuning_rows(coverage: Coverage) -> Iterator[tuple[str, str]]:
 def _share_rows(shares: Sequence[Share], total: int) -> Iterator[tuple[str, str]]:
     for each in shares[:_LISTED]:
         lines = sorted(set(each.lines))
-        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:3]))}{', ...' * (len(lines) > 3)}"
+        shown = ", ".join(map(str, lines[:3])) + (", ..." if len(lines) > 3 else "")
+        where = f"lines {shown}" if len(lines) > 1 else f"line {shown}"
         yield "", f"{each.flops / total:6.1%}  {len(each.lines):,} x {each.what} ({where})"
     if rest := shares[_LISTED:]:
         yield "", f"{sum(each.flops for each in rest) / total:6.1%}  {sum(len(each.lines) for each in rest):,} others"

@@ -57,7 +57,7 @@ def verify_file(
     with _recording_into(report):
         checkpoint = open_checkpoint(weights) if isinstance(weights, str) else weights
         expectation = _expectation(family, config, checkpoint)
-        program = source if isinstance(source, Program) else open_program(source, as_it_is=bool(against))
+        program = source if isinstance(source, Program) else open_program(source, skip_checksums=bool(against))
         _verify(program.function(), report, expectation, checkpoint, full)
         for companion in program.companions:
             with _recording_into(other := Report(f"its function {companion}")):
@@ -65,7 +65,7 @@ def verify_file(
             _compare_with(other, report)
     if against and program:
         with _recording_into(report):
-            other_program = open_program(against, as_it_is=True)
+            other_program = open_program(against, skip_checksums=True)
             other = verify_file(other_program, family=family, config=config, weights=checkpoint)
             _check_against(program, report, other_program, other, may_diff=not (checkpoint or config or family))
     report.seconds = time.monotonic() - start

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +42,15 @@ class Constant:
     depth: int = 0
 
 
+class SourceText(NamedTuple):
+    lines: list[str]
+    sha256: str
+
+
 class Converter:
-    def __init__(self, function: MilFunction, folder: Path, source: tuple[list[str], str]) -> None:
-        """`source` has the lines of the file, and its hash."""
+    """One Core ML function, sorted into its constants and its body, and ready to be traced for any input types."""
+
+    def __init__(self, function: MilFunction, folder: Path, source: SourceText) -> None:
         self.function, self._source = function, source
         self.constants: dict[str, Constant] = {}
         self._known: dict[str, Value] = {}
@@ -76,6 +82,7 @@ class Converter:
             self.constants[statement.name] = Constant(statement, weight, (weight,), lambda get: get(weight))
 
     def _expression(self, statement: Statement) -> Constant:
+        """The weight that a `constexpr_` statement decompresses from other constants."""
         names = [name for _, name in statement.uses()]
         if unknown := [name for name in names if name not in self.constants and name not in self._known]:
             raise InputError(f"{statement.operation} takes only constants, and {unknown[0]} is not one")
@@ -94,7 +101,7 @@ class Converter:
         return Constant(statement, key, tuple(each for part in parts.values() for each in part.stored), build, depth)
 
     def evaluate(self, inputs: Mapping[str, Value], constant: Callable[[Constant], Value]) -> dict[str, Value]:
-        """The outputs, and the states as they end."""
+        """Runs the body, and returns the outputs and the final states. `constant` gives each weight's value."""
         values = self._known | dict(inputs)
 
         def value_of(name: str) -> Value:
@@ -124,7 +131,7 @@ class Converter:
         return {name: value_of(name) for name in (*self.function.outputs, *states)}
 
     def lower(self, function: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Module:
-        """Each operation is given the line of the statement that it came from."""
+        """Traces `function` to a module, in which each operation has the line of the statement that it came from."""
 
         def main(*arguments: jax.Array) -> list[jax.Array]:
             with jax.disable_jit():  # Inner functions would be shared between lines.
@@ -135,19 +142,17 @@ class Converter:
         for op in walk(parsed.operation):
             scope = _SCOPE.search(str(op.location))
             op.location = ir.Location.file("-", int(scope[1]) if scope else self.function.line, 1, parsed.context)
-        return Module(parsed, *self._source, "Core ML program")
+        return Module(parsed, self._source.lines, self._source.sha256, "Core ML program")
 
 
 def _apply(statement: Statement, values: Mapping[str, Value], *, folds: bool = False) -> Value:
-    """With `folds`, known values of any size are computed at once."""
+    """Computes one statement. Known operands use NumPy if they are small or `folds` is set, and all else JAX."""
     assert statement.type
     is_moving = statement.operation in MOVING
     with about(f"line {statement.line}"), about(statement.operation), jax.named_scope(f"mil_line_{statement.line}"):
         declared = tensor_type(statement.type)
-        if (
-            statement.operation == "cast"
-            and str(values.get(str(statement.arguments.get("dtype")))) != statement.type.element
-        ):
+        cast_to = values.get(str(statement.arguments.get("dtype")))
+        if statement.operation == "cast" and str(cast_to) != statement.type.element:
             raise InputError(f"its dtype is not {statement.type.element}, which {statement.name} is declared as")
         try:
             is_known = all(

@@ -26,6 +26,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def make_dump(converter: Converter) -> Dump:
+    """The function at one size, with each weight expanded into one argument, and each state into one for each layer."""
     function = converter.function
     zeros = _unwritten_biases(converter)
     inner = {name for each in function.statements if each.operation.startswith("constexpr_") for _, name in each.uses()}
@@ -41,9 +42,8 @@ def make_dump(converter: Converter) -> Dump:
         rest = iter(arrays)
         given: dict[str, Value] = {name: next(rest) for name in sizes.inputs}
         given |= {name: cache.whole([next(rest) for _ in range(cache.count)]) for name, cache in sizes.caches.items()}
-        dense: dict[object, Value] = dict(zip(weights, rest, strict=True)) | dict.fromkeys(
-            zeros, np.zeros((), _FLOAT32)
-        )
+        dense: dict[object, Value] = dict(zip(weights, rest, strict=True))
+        dense |= dict.fromkeys(zeros, np.zeros((), _FLOAT32))
         results = converter.evaluate(given, lambda constant: dense[constant.key])
         written = zip(*(cache.used_parts(results[name]) for name, cache in sizes.caches.items()), strict=False)
         return [*(results[name] for name in function.outputs), *(part for layer in written for part in layer)]
@@ -60,7 +60,7 @@ def make_dump(converter: Converter) -> Dump:
 
 
 def _carried(function: MilFunction, sizes: "_Sizes") -> list[Carried]:
-    """The arguments go state by state, and the results layer by layer."""
+    """Which result each cache argument is read back from. Arguments go state by state, and results layer by layer."""
     lines = {each.arguments.get("input"): each.line for each in function.statements if each.operation == "write_state"}
     layers = min((cache.count for cache in sizes.caches.values()), default=0)
     carried, first = [], len(sizes.inputs)
@@ -79,7 +79,7 @@ class _Sizes(NamedTuple):
 
 
 def _choose_sizes(function: MilFunction, length: int, slots: int) -> _Sizes:
-    """As near to those as the program allows."""
+    """The sizes to verify at, as near to `length` and `slots` as the program allows."""
     states = {name: tensor_type(type) for name, type in function.inputs.items() if type.is_state}
     types = {name: tensor_type(type) for name, type in function.inputs.items() if not type.is_state}
     tokens = next((name for name, type in types.items() if type.is_integer and type.shape), None)
@@ -111,7 +111,7 @@ class _Cache:
     def __init__(self, state: TensorType, slots: int, capacity: int) -> None:
         self._is_stacked = len(state.shape) == 5 or (len(state.shape) == 4 and state.shape[0] > 1)
         self.count = state.shape[0] if self._is_stacked else 1
-        self._shape = shape = state.shape[self._is_stacked :]
+        self._shape = shape = state.shape[1:] if self._is_stacked else state.shape
         if len(shape) < 3 or not state.is_float or not 0 < self.count <= _MAX_LAYERS:
             raise InputError(f"a state of {state} is not a cache of keys or values")
         self._axis = max(range(len(shape) - 1), key=lambda axis: (shape[axis] == capacity, shape[axis], axis))
@@ -119,7 +119,7 @@ class _Cache:
         self.part = TensorType(shape, _FLOAT32).with_size(self._axis, self._slots)
 
     def whole(self, parts: list[jax.Array]) -> Layers | jax.Array:
-        """The slots that must not be read hold NaN."""
+        """The state from its parts. The slots that must not be read hold NaN."""
         padding = [(0, size - used, 0) for size, used in zip(self._shape, self.part.shape, strict=True)]
         padded = tuple(jax.lax.pad(part, np.float32("nan"), padding) for part in parts)
         return Layers(padded) if self._is_stacked else padded[0]
@@ -130,7 +130,10 @@ class _Cache:
 
 
 def _unwritten_biases(converter: Converter) -> dict[object, ZeroWeight]:
-    """coremltools gives a linear without a bias one of zeros, named for its argument, and merges equal ones."""
+    """The biases that the model's author never wrote.
+
+    coremltools gives a linear without a bias one of zeros, named for its argument, and merges equal ones.
+    """
     uses = defaultdict(list)
     for statement in converter.body:
         for parameter, name in statement.uses():
@@ -148,6 +151,7 @@ def _unwritten_biases(converter: Converter) -> dict[object, ZeroWeight]:
 
 
 def _dense(converter: Converter, constant: Constant) -> Weight:
+    """A constant as one weight, expanded if it is stored compressed."""
     assert constant.statement.type
     type = tensor_type(constant.statement.type)
     if not type.is_static:
@@ -181,7 +185,7 @@ def _value(constant: Constant) -> np.ndarray:
 
 
 def _blocks(converter: Converter, constant: Constant, type: TensorType) -> StoredTensor | None:
-    """Integers with a float16 scale for each 32 are GGML's q4_0 or q8_0, without loss."""
+    """The weight as GGML's q4_0 or q8_0, if it is integers with a float16 scale for each 32. Nothing is lost."""
     arguments = constant.statement.arguments
     if arguments.keys() != {"data", "scale"} or len(type.shape) != 2 or type.shape[1] % BLOCK:
         return None
@@ -189,11 +193,9 @@ def _blocks(converter: Converter, constant: Constant, type: TensorType) -> Store
     if not (data and scale and data.statement.type and scale.statement.type):
         return None
     format = {"int4": "q4_0", "int8": "q8_0"}.get(data.statement.type.element)
-    if (
-        not format
-        or scale.statement.type[:2] != ("fp16", (type.shape[0], type.shape[1] // BLOCK))
-        or data.statement.type.shape != type.shape
-    ):
+    scales, (rows, columns) = scale.statement.type, type.shape
+    has_block_scales = scales.element == "fp16" and scales.shape == (rows, columns // BLOCK)
+    if not format or not has_block_scales or data.statement.type.shape != type.shape:
         return None
     return StoredTensor(
         str(constant.statement.name), FORMATS[format], type.shape, partial(_as_ggml, format, data, scale)

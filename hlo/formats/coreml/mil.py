@@ -92,7 +92,7 @@ class MilFunction:
 
 
 def parse_mil(text: str) -> list[MilFunction]:
-    """Whatever stands above `program(` is a title."""
+    """The functions of a program. Whatever stands above `program(` is taken for a title."""
     if not (start := _START.search(text)):
         hint = "; it is binary or UTF-16, and text must be UTF-8" if "\0" in text else ""
         raise InputError(f"no Core ML program was found in it{hint}")
@@ -114,6 +114,8 @@ def _integer(token: object) -> int:
 
 @lark.v_args(inline=True)
 class _Builder(lark.Transformer):
+    """Builds the functions from the parse tree. Each method is named after its rule in the grammar."""
+
     def start(self, version: str, attributes: dict, *functions: MilFunction) -> list[MilFunction]:
         if len({function.name for function in functions}) < len(functions):
             raise InputError("two functions have the same name")
@@ -137,10 +139,10 @@ class _Builder(lark.Transformer):
         return [statement for group in groups for statement in group]
 
     def statement(self, *parts: Any) -> list[Statement]:
-        """A value that is written in place becomes a `const` before it."""
+        """The statement, after a `const` for each value that is written in place among its arguments."""
         *assigned, operation, fields, attributes = parts
         line, results = operation.line, assigned[0] if assigned else []
-        if len(results) != (operation != "write_state"):
+        if len(results) != (0 if operation == "write_state" else 1):
             raise InputError(f"line {line}: {operation} does not have {len(results)} results")
         name, type = results[0] if results else (None, None)
         if operation == "const":
@@ -166,7 +168,7 @@ class _Builder(lark.Transformer):
         return [*constants, Statement(line, str(operation), name, type, arguments)]
 
     def operation(self, name: lark.Token) -> lark.Token:
-        """Refused here, before any blocks of its own, which the grammar does not know."""
+        """Refuses an unknown operation at its name, before any blocks of its own, which the grammar does not know."""
         if name not in SUPPORTED:
             raise InputError(f"line {name.line}: the Core ML operation {name[:80]} is not supported")
         return name

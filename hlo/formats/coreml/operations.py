@@ -34,6 +34,7 @@ class Layers:
 
 
 def _known(value: Value) -> Any:
+    """A value that must be known while converting, as Python numbers."""
     if isinstance(value, jax.Array):
         raise InputError("a size or an index depends on the values of an input, which is not supported")
     return np.asarray(value).tolist()
@@ -59,11 +60,10 @@ def _slices(shape: Sequence[int], begin: Value, end: Value, **options: Value) ->
 
 def _slice_by_index(xp: Any, x: Value, **bounds: Value) -> Value:
     slices, squeezed = _slices(x.shape, **bounds)
-    part = (
-        jnp.stack([each[tuple(slices[1:])] for each in x.parts[slices[0]]])
-        if isinstance(x, Layers)
-        else x[tuple(slices)]
-    )
+    if isinstance(x, Layers):
+        part = jnp.stack([each[tuple(slices[1:])] for each in x.parts[slices[0]]])
+    else:
+        part = x[tuple(slices)]
     return part.reshape([size for size, is_dropped in zip(part.shape, squeezed, strict=True) if not is_dropped])
 
 
@@ -99,7 +99,7 @@ def _gather(
 
 
 def _reshape(xp: Any, x: Value, shape: Value) -> Value:
-    """A 0 keeps the size that is as far from the end."""
+    """A reshape, in which a size of 0 keeps the old size that is as far from the last axis."""
     sizes = _known(shape)
     kept = ((1,) * len(sizes) + x.shape)[x.ndim :]
     return x.reshape([size or own for size, own in zip(sizes, kept, strict=True)])
@@ -143,7 +143,7 @@ def _reduce_mean(xp: Any, x: Value, axes: Value = None, keep_dims: Value = False
 
 
 def _in_blocks(values: Value, counts: Sequence[int]) -> Value:
-    """Each axis split in two: which block, and where in it."""
+    """The values with each axis split in two: which block, and where in it."""
     return values.reshape(
         [each for size, count in zip(values.shape, counts, strict=True) for each in (count, size // count)]
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from hlo.formats.coreml.convert import Converter
+from hlo.formats.coreml.convert import Converter, SourceText
 from hlo.formats.coreml.dump import make_dump
 from hlo.formats.coreml.mil import parse_mil
 from hlo.formats.coreml.values import tensor_type
@@ -26,7 +26,7 @@ def open_coreml(path: Path) -> Program:
         raise InputError("it has no model.mil; only ML programs are read, not Core ML's older neural networks")
     data = read_limited(file, MAX_BYTES)
     text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
-    source = text.split("\n"), hashlib.sha256(data).hexdigest()
+    source = SourceText(text.split("\n"), hashlib.sha256(data).hexdigest())
     functions = {each.name: _function(Converter(each, file.parent, source)) for each in parse_mil(text)}
     return Program(path, "Core ML program", functions)
 
@@ -46,15 +46,12 @@ def _function(converter: Converter) -> Function:
         return tuple(made)
 
     with about(f"line {mil.line}"):
-        inputs, outputs = (
-            slots("input", [name for name in mil.inputs if name not in states]),
-            slots("output", mil.outputs),
-        )
+        inputs = slots("input", [name for name in mil.inputs if name not in states])
+        outputs = slots("output", mil.outputs)
         for slot in inputs:
             shape, limits = mil.default_shapes.get(slot.name), mil.ranges.get(slot.name)
-            if (shape and (not slot.type.admits(shape) or min(shape) < 0)) or (
-                limits and len(limits) != len(slot.type.shape)
-            ):
+            is_shape_wrong = shape and (not slot.type.admits(shape) or min(shape) < 0)
+            if is_shape_wrong or (limits and len(limits) != len(slot.type.shape)):
                 raise InputError(f"the flexible shapes of {slot.name} do not fit its type")
     weights = list(dict.fromkeys(each for constant in converter.constants.values() for each in constant.stored))
 

@@ -61,7 +61,7 @@ def written_value(literal: Literal) -> np.ndarray | str:
 
 
 def stored_weight(type: Type, blob: Blob, folder: Path) -> Weight:
-    """Elements of less than a byte stay packed."""
+    """A weight in the program's weight file. Elements of less than a byte stay packed."""
     name = PurePosixPath(blob.path)
     if name.parts[:1] != ("@model_path",) or ".." in name.parts or "\0" in blob.path or len(blob.path) > 200:
         raise InputError(f"{blob.path[:80]!r} is not inside the model's folder")
@@ -91,7 +91,7 @@ def _read(file: Path, offset: int, type: Type, stored: TensorType) -> np.ndarray
 
 
 def unpack(stored: Any, type: Type) -> Any:
-    """Elements follow each other from the lowest bit of the first byte."""
+    """Expands elements of less than a byte. They follow each other from the lowest bit of the first byte."""
     bits, count = _ELEMENTS[type.element].bits, math.prod(type.shape)
     if bits >= 8:
         return stored

@@ -57,7 +57,10 @@ def _swap_within_heads(x: AnyArray, head_dim: int, turned: tuple[int, int], axis
 def llama3_stretch(
     rope: Rope, factor: float, low_turns: float, high_turns: float, trained_positions: int
 ) -> tuple[float, ...]:
-    """Pairs that turn few times in the trained context are slowed by `factor`, fast ones kept, the rest blended."""
+    """Llama 3's scaling: pairs that turn few times in the trained context are slowed by `factor`.
+
+    Those that turn many times are kept, and those between are blended.
+    """
     turns = frequencies(rope).astype(float) * trained_positions / (2 * np.pi)
     return _blended(np.interp(turns, [low_turns, high_turns], [0, 1]), factor)
 

@@ -111,6 +111,8 @@ def _vector(size: int, *, is_sharded: bool = False, rotated_dims: int = 0) -> We
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A decoder: its sizes, the constants that all layers share, and a spec for each layer."""
+
     vocab_size: int
     hidden_size: int
     heads: int
@@ -138,7 +140,7 @@ class ModelSpec:
 
     @property
     def ropes(self) -> list[Rope]:
-        """The distinct ones."""
+        """The distinct RoPEs of its layers."""
         return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
 
     @property
@@ -166,18 +168,20 @@ class ModelSpec:
         }
 
     def attention_weights(self, layer: LayerSpec) -> dict[str, WeightSpec]:
-        """By role."""
+        """The weights of a layer's attention block, by role."""
         hidden, turned = self.hidden_size, layer.rope.dims if layer.rope else 0
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {"q": (queries, turned), "k": (keys, turned), "v": (keys, 0)}
         weights = {"attention_norm": _vector(hidden)} if layer.norm_before else {}
         for part, (rows, dims) in parts.items():
             weights[f"w{part}"] = WeightSpec((rows, hidden), 0, dims)
-        for part, (rows, dims) in parts.items() if layer.qkv_bias else ():
-            weights[f"b{part}"] = _vector(rows, is_sharded=True, rotated_dims=dims)
-        for role, rows in (("q_norm", queries), ("k_norm", keys)) if layer.qk_norm else ():
+        if layer.qkv_bias:
+            for part, (rows, dims) in parts.items():
+                weights[f"b{part}"] = _vector(rows, is_sharded=True, rotated_dims=dims)
+        if layer.qk_norm:
             is_whole = layer.qk_norm == "whole"
-            weights[role] = _vector(rows if is_whole else self.head_dim, is_sharded=is_whole, rotated_dims=turned)
+            for role, rows in (("q_norm", queries), ("k_norm", keys)):
+                weights[role] = _vector(rows if is_whole else self.head_dim, is_sharded=is_whole, rotated_dims=turned)
         weights["wo"] = WeightSpec((hidden, queries), 1)
         if layer.output_bias:
             weights["bo"] = _vector(hidden)
@@ -186,7 +190,7 @@ class ModelSpec:
         return weights
 
     def feed_forward_weights(self, layer: LayerSpec) -> dict[str, WeightSpec]:
-        """By role."""
+        """The weights of a layer's feed-forward block, by role."""
         hidden, width = self.hidden_size, layer.ffn_size
         weights = {"ffn_norm": _vector(hidden)} if layer.norm_before else {}
         if layer.routing:

@@ -55,7 +55,7 @@ class VerifiedModule:
         return {key: verdict[key] for key in ("file", "sha256", "verdict", "family", "assumed", "settled")}
 
 
-def examine(program: Program, weights: str | Path | None, revision: str | None = None) -> VerifiedModule:
+def verify_for_serving(program: Program, weights: str | Path | None, revision: str | None = None) -> VerifiedModule:
     """Verifies a module against the checkpoint `weights`, its own config.json, or else the nearest family."""
     checkpoint = open_checkpoint(weights, revision=revision) if weights else None
     logger.info("Verifying %s", program.path)
@@ -84,7 +84,7 @@ def open_source(
     `revision` is that of the checkpoint on the hub, whether SOURCE or `weights` names it.
     """
     if not isinstance(source, VerifiedModule) and is_program(path := local_path(source)):
-        source = examine(open_program(path), weights, revision)
+        source = verify_for_serving(open_program(path), weights, revision)
     if isinstance(source, VerifiedModule):
         checkpoint = source.checkpoint
     elif weights:

@@ -26,7 +26,7 @@ _logged_fields: set[str] = set()
 
 
 class Body(BaseModel):
-    """Types are strict: "5" is not 5. A null asks for nothing."""
+    """A JSON object in a request. Types are strict, so "5" is not 5, and a null is the same as no field."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 

@@ -49,7 +49,10 @@ class _Mailbox:
 
 
 class Call:
-    """The engine's requests for one HTTP request. Creating it submits them, so bad ones fail before a reply begins."""
+    """The engine's requests for one HTTP request.
+
+    Creating it submits them, so that a bad one fails before the reply begins.
+    """
 
     def __init__(
         self, http: fastapi.Request, model: TextModel, requests: Sequence[Request], *, streaming: bool
@@ -62,7 +65,7 @@ class Call:
         http.state.generations = self.generations  # The gate cancels them however the reply ends.
 
     async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
-        """Each with the index of its request."""
+        """Yields the tokens as they come, each with the index of its request."""
         unfinished = len(self.generations)
         while unfinished:
             for index, event in await self._mailbox.batches.get():
@@ -84,7 +87,7 @@ class Call:
         return list(reply.add(token.text, is_last=bool(token.finish_reason), is_constrained=is_constrained))
 
     def usage(self, choices: int = 1) -> Usage:
-        """As far as tokens have been handed out. A prompt counts once, however many `choices` it has."""
+        """The token counts so far. A prompt counts once, however many `choices` it has."""
         firsts = self.generations[::choices]
         return Usage(
             prompt=sum(len(each.request.prompt) for each in firsts),
@@ -95,7 +98,10 @@ class Call:
     def event_stream(
         self, events: AsyncIterator[Json | str], error_event: Callable[[Json], Json] = lambda body: body
     ) -> StreamingResponse:
-        """An event that has a `type` is named by it. A failure is the last event: `error_event` of its usual body."""
+        """A response of server-sent events. An event that has a `type` is named by it.
+
+        A failure becomes the last event, which `error_event` makes from its usual body.
+        """
 
         def line(event: Json | str) -> str:
             if isinstance(event, str):
@@ -114,5 +120,5 @@ class Call:
 
 
 def json_reply(content: Any) -> fastapi.Response:
-    """In ASCII, because a reply may repeat text of the request that cannot be encoded."""
+    """A JSON response. It is ASCII, because it may repeat text of the request that UTF-8 cannot encode."""
     return fastapi.Response(json.dumps(content, separators=(",", ":")), media_type="application/json")

@@ -17,7 +17,8 @@ def choose_model(tasks: Tasks, task: str, asked: str | None) -> str:
     """
     suited = [name for name in tasks if tasks[name] == task]
     named = [asked] if asked in tasks else [name for name in tasks if asked and PurePath(name).name == asked]
-    if len(chosen := [name for name in named if name in suited]) == 1:
+    chosen = [name for name in named if name in suited]
+    if len(chosen) == 1:
         return chosen[0]
     options = f"for {_PURPOSES[task]} this server has {', '.join(suited) or 'no model'}"
     if named and not chosen:

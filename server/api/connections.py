@@ -11,7 +11,10 @@ _SLOWEST_UPLOAD = 10_000  # Bytes a second. Or a client could hold a connection 
 
 
 class TimedProtocol(HttpToolsProtocol):
-    """Idle time between requests is left to uvicorn's keep-alive limit."""
+    """Uvicorn's HTTP protocol, with deadlines for reading and for writing.
+
+    Idle time between requests is left to uvicorn's keep-alive limit.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -56,6 +59,7 @@ class TimedProtocol(HttpToolsProtocol):
             self._write_timer.cancel()
 
     def _expect_more(self, received: int) -> None:
+        """Extends the request's deadline by the time that these bytes have earned."""
         earned = self._request_deadline + received / _SLOWEST_UPLOAD
         self._request_deadline = min(earned, self.loop.time() + PATIENCE_SECONDS)
         self._read_timer = self._read_timer or self.loop.call_at(self._request_deadline, self._check_reading)
@@ -71,6 +75,7 @@ class TimedProtocol(HttpToolsProtocol):
             self._read_timer = self.loop.call_at(self._request_deadline, self._check_reading)
 
     def _check_writing(self, unsent_before: float) -> None:
+        """Drops a client that has read nothing since the last check."""
         if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
             self.transport.abort()
         else:

@@ -23,7 +23,11 @@ _LONG_INPUT, _LONG_OUTPUT = 2000, 8000
 
 
 class EncoderBody(Body):
-    """Text that is too long is refused unless the client asks for it to be cut, for which each service has a field."""
+    """The fields of every request to an encoder.
+
+    Text that is too long is refused unless the client asks for it to be cut, and each service has its own field for
+    that.
+    """
 
     model: str | None = None
     truncate: bool | Literal["NONE", "START", "END"] | None = None  # The names are Cohere's, for the end to drop.
@@ -31,7 +35,7 @@ class EncoderBody(Body):
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # vLLM's length, with -1 for the model's.
 
-    def cut(self) -> Truncation | None:
+    def requested_truncation(self) -> Truncation | None:
         if self.truncate in (None, False, "NONE") and not self.truncation and not self.truncate_prompt_tokens:
             return None
         keeps_end = self.truncate == "START" or self.truncation_direction in ("left", "Left")
@@ -70,17 +74,18 @@ async def embed(
     if (body.dimensions or 0) > (most := encoder.pipeline.dimensions):
         raise FieldError("dimensions", f"dimensions must be at most the model's {most}")
     if isinstance(inputs[0], str):
-        read = partial(encoder.reader.from_strings, inputs, body.prompt_name, body.cut())
+        read = partial(encoder.reader.from_strings, inputs, body.prompt_name, body.requested_truncation())
     elif body.prompt_name:
         raise FieldError("prompt_name", "prompt_name goes with strings, not with token ids")
     else:
-        read = partial(encoder.reader.from_ids, inputs, body.cut())
+        read = partial(encoder.reader.from_ids, inputs, body.requested_truncation())
     vectors, tokens = await run_texts(http, encoder, field, inputs, read)
 
     def write() -> list[bytes]:
         return list(_written(encoder.embeddings(vectors, body.dimensions, body.normalize), body.encoding_format))
 
-    return await TENSORS.run(write) if len(vectors) * most > _LONG_OUTPUT else write(), tokens
+    written = await TENSORS.run(write) if len(vectors) * most > _LONG_OUTPUT else write()
+    return written, tokens
 
 
 def _written(embeddings: np.ndarray, format: str | None) -> Iterator[bytes]:

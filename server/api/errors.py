@@ -37,6 +37,8 @@ class FieldError(InputError):
 
 
 class Failure(NamedTuple):
+    """An error as a client will see it. The route's path decides which protocol's shape it takes."""
+
     status: int
     message: str
     param: str | None = None
@@ -83,7 +85,8 @@ def failure_of(error: Exception, path: str) -> Failure:
 
 async def handle(http: fastapi.Request, error: Exception) -> fastapi.Response:
     path = http.scope["path"]
-    if (failure := failure_of(error, path)).status == 405:  # Starlette names only the methods of the first route.
+    failure = failure_of(error, path)
+    if failure.status == 405:  # Starlette names only the methods of the first route.
         routes = [each for each in http.app.state.routes if each.path_regex.match(path)]
         if methods := sorted({method for route in routes for method in route.methods}):
             failure = failure._replace(headers={"Allow": ", ".join(methods)})
@@ -101,7 +104,7 @@ HANDLERS: dict[Any, Any] = dict.fromkeys(
 
 
 def invalid_body(error: ValidationError) -> RequestValidationError:
-    """For a route that validates its body itself."""
+    """Pydantic's error as FastAPI would raise it, for a route that validates its body itself."""
     return RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()])
 
 

@@ -23,7 +23,7 @@ class FeatureBody(EmbeddingOptions):
 
 @router.post("/embed")
 async def extract_features(body: FeatureBody, http: fastapi.Request, model: str | None = None) -> fastapi.Response:
-    """huggingface_hub's client sends no model's name, so that may stand in the URL."""
+    """Embeds texts. The model may be named in the URL, since huggingface_hub's client sends no name."""
     vectors, _ = await embed(http, ready_encoder(http, "embed", body.model or model), body, "inputs", body.inputs)
     return fastapi.Response(b"[%s]" % b",".join(vectors), media_type="application/json")
 
@@ -32,7 +32,7 @@ async def extract_features(body: FeatureBody, http: fastapi.Request, model: str 
 async def generate_or_extract(
     body: Annotated[tgi.GenerateBody | FeatureBody, SkipValidation, fastapi.Body()], http: fastapi.Request
 ) -> fastapi.Response:
-    """Given a server's URL, huggingface_hub's client posts every task here."""
+    """Generates or embeds, by the body. Given a server's URL, huggingface_hub's client posts every task here."""
     if _is_for_features(body, http):
         return await extract_features(_validated(FeatureBody, body), http, http.query_params.get("model"))
     models = await ready_models(http)
@@ -40,7 +40,10 @@ async def generate_or_extract(
 
 
 def _is_for_features(body: Any, http: fastapi.Request) -> bool:
-    """A body with only `inputs` could be either. That client always sends `parameters` when it wants text."""
+    """Whether a request to the root route is for embeddings.
+
+    A body with only `inputs` could be either. huggingface_hub's client always sends `parameters` when it wants text.
+    """
     if not isinstance(body, dict) or "parameters" in body or "stream" in body:
         return False
     tasks, inputs, model = ready_service(http).tasks(), body.get("inputs"), body.get("model")

@@ -18,6 +18,8 @@ _OPEN_ROUTES = {("GET", path) for path in (*HEALTH_PATHS, "/", "/openapi.json")}
 
 
 class Gate:
+    """Middleware that checks a request's origin and key, reads its body, and cancels its work if the client goes."""
+
     def __init__(self, app: ASGIApp, service: Service, api_key: str | None, allowed_origins: Collection[str]) -> None:
         self._app, self._service, self._allowed_origins = app, service, allowed_origins
         self._api_key = api_key.encode() if api_key else None

@@ -23,7 +23,7 @@ from server.api.errors import invalid_body
 from server.api.preparing import TENSORS
 from server.api.service import ready_service
 from server.api.uploads import JSON_LENGTH, MAX_TENSOR_JSON_BYTES
-from server.modules.served import ServedModel, Turn
+from server.modules.served import SequenceStep, ServedModel
 
 router = fastapi.APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -56,12 +56,21 @@ class Output(Body):
     name: str
     parameters: OutputParameters | None = None
 
+    def is_binary(self, default: bool) -> bool:
+        choice = self.parameters.binary_data if self.parameters else None
+        return default if choice is None else choice
+
 
 class Parameters(Body):
     binary_data_output: bool | None = None
     sequence_id: int | str | None = None
     sequence_start: bool | None = None
     sequence_end: bool | None = None
+
+    def sequence_step(self) -> SequenceStep | None:
+        if not self.sequence_id:
+            return None
+        return SequenceStep(self.sequence_id, bool(self.sequence_start), bool(self.sequence_end))
 
 
 class InferBody(Body):
@@ -129,20 +138,16 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     read = partial(_read_request, model, data, length)
     body, arrays = await TENSORS.run(read) if length > _LONG_JSON else read()
     parameters = body.parameters or Parameters()
-    wanted = [
-        (_find(model.outputs, each.name, "output"), each.name, each.parameters and each.parameters.binary_data)
-        for each in body.outputs or [Output(name=slot.name) for slot in model.outputs if not slot.is_state]
-    ]
-    if len({name for _, name, _ in wanted}) < len(wanted):
+    wanted = body.outputs or [Output(name=slot.name) for slot in model.outputs if not slot.is_state]
+    slots = {each.name: _find(model.outputs, each.name, "output") for each in wanted}
+    if len(slots) < len(wanted):
         raise InputError("an output is asked for twice")
-    turn = parameters.sequence_id and Turn(
-        parameters.sequence_id, bool(parameters.sequence_start), bool(parameters.sequence_end)
-    )
-    if turn and service.is_one_of_many and any(slot.is_state for slot in model.inputs):
+    step = parameters.sequence_step()
+    if step and service.is_one_of_many and any(slot.is_state for slot in model.inputs):
         raise InputError("replicas do not share a sequence's state; serve this model with one, or pass the state")
-    results = await model.infer(arrays, turn or None, service.infer_timeout)
-    outputs = {name: results[slot.name] for slot, name, _ in wanted}
-    binary = {name for _, name, choice in wanted if (parameters.binary_data_output if choice is None else choice)}
+    results = await model.infer(arrays, step, service.infer_timeout)
+    outputs = {name: results[slot.name] for name, slot in slots.items()}
+    binary = {each.name for each in wanted if each.is_binary(default=bool(parameters.binary_data_output))}
     head = {"model_name": model.name, "model_version": "1"} | ({} if body.id is None else {"id": body.id})
     values = sum(array.size for name, array in outputs.items() if name not in binary)
     reply = partial(_reply, head, outputs, binary)
@@ -169,6 +174,7 @@ def _find(slots: tuple[Slot, ...], name: str, side: str) -> Slot:
 
 
 def _read_request(model: ServedModel, data: bytearray, length: int) -> tuple[InferBody, dict[str, np.ndarray]]:
+    """The body and its input tensors. The first `length` bytes are JSON, and binary tensors follow."""
     document, long_arrays = tensor_json.cut_out_arrays(data, length)
     try:
         body = InferBody.model_validate_json(document)
@@ -195,7 +201,8 @@ def _reply(head: dict[str, Any], outputs: Arrays, binary: set[str]) -> fastapi.R
     text, tails = [json.dumps(head).encode().removesuffix(b"}"), b', "outputs": ['], []
     for index, (name, array) in enumerate(outputs.items()):
         entry, flat = tensors.describe(name, TensorType(array.shape, array.dtype)), tensors.encode(array)
-        text += [b", "] if index else []
+        if index:
+            text.append(b", ")
         if name in binary:
             text.append(json.dumps(entry | {"parameters": {"binary_data_size": flat.nbytes}}).encode())
             tails.append(flat.view(np.uint8).data)

@@ -38,7 +38,7 @@ async def live(http: fastapi.Request) -> dict[str, bool]:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(http: fastapi.Request) -> fastapi.Response:
-    """Still answered once the engine has died, when it is needed most."""
+    """The metrics for Prometheus. They are still served once the engine has died."""
     service: Service = http.app.state.service
     registries = [http.app.state.registry, service.metrics.registry, *(each.metrics.registry for each in service.loops)]
     text = prometheus_client.generate_latest(_Merged(registries))

@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 
 
 class WorkQueue:
+    """A thread pool with a bounded queue. `activity` names the work in the error for a full queue."""
+
     def __init__(self, activity: str, threads: int) -> None:
         self._activity = activity
         self._pool = ThreadPoolExecutor(threads, "hloserve-preparing")
@@ -67,7 +69,7 @@ async def prepare_turn(model: TextModel, conversation: Conversation) -> Turn:
 
 
 async def _compile(work: Callable[..., Result], *arguments: object) -> Result:
-    """The time limit counts from when the work begins."""
+    """Compiles a grammar on its thread. The time limit counts from when the work begins, not from when it is queued."""
     event_loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
     is_awaited = True
 

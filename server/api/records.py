@@ -27,7 +27,7 @@ _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 
 class Recorder:
-    """Middleware. A route tells it of its model and its tokens through the request's `state`."""
+    """Middleware that logs, counts and traces each request. Routes pass it their model and tokens in `state`."""
 
     def __init__(self, app: ASGIApp, routes: Sequence[Route], registry: CollectorRegistry) -> None:
         self._app, self._routes = app, routes
@@ -58,9 +58,8 @@ class Recorder:
             logger.exception("A request failed unexpectedly")
             if status != _UNANSWERED:
                 raise
-            await Failure(500, "the server failed; its log has the cause").reply(scope["path"])(
-                scope, receive, send_with_id
-            )
+            reply = Failure(500, "the server failed; its log has the cause").reply(scope["path"])
+            await reply(scope, receive, send_with_id)
         finally:
             _trace(scope, id)
             self._log_and_count(scope, status, time.monotonic() - start)
@@ -104,7 +103,7 @@ def _token_counts(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _trace_phases(generation: Generation) -> None:
-    """The spans are made afterwards from the generation's times, so that the engine's thread does no tracing."""
+    """Adds a generation's phases as spans. They are made afterwards, so that the engine's thread does no tracing."""
     now, tracer = time.monotonic(), trace.get_tracer("hloserve")
     epoch = time.time_ns() - int(now * 1e9)
     moments = [generation.submitted_at, generation.scheduled_at, generation.first_token_at, now]

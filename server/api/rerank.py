@@ -36,8 +36,8 @@ class RerankBody(EncoderBody):
         "return_embeddings": (False,),
     }
 
-    def cut(self) -> Truncation | None:
-        return super().cut() or (Truncation() if self.max_tokens_per_doc else None)
+    def requested_truncation(self) -> Truncation | None:
+        return super().requested_truncation() or (Truncation() if self.max_tokens_per_doc else None)
 
 
 @router.post("/v1/rerank")
@@ -54,7 +54,9 @@ async def rerank_v2(body: RerankBody, http: fastapi.Request) -> fastapi.Response
 async def _rerank(body: RerankBody, http: fastapi.Request, *, returns_documents: bool) -> fastapi.Response:
     encoder = ready_encoder(http, "rerank", body.model)
     documents = [each if isinstance(each, str) else each.text for each in body.documents]
-    read = partial(encoder.reader.from_pairs, body.query, documents, body.cut(), body.max_tokens_per_doc)
+    read = partial(
+        encoder.reader.from_pairs, body.query, documents, body.requested_truncation(), body.max_tokens_per_doc
+    )
     vectors, tokens = await run_texts(http, encoder, "documents", [body.query, *documents], read)
     logits = np.concatenate(vectors, dtype=np.float64)
     scores = np.exp(-np.logaddexp(0, -logits))  # The sigmoid, since both services give scores from 0 to 1.

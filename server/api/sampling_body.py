@@ -68,7 +68,7 @@ class SamplingBody(Body):
         return biases
 
     def request(self, prompt: list[int], *, choice: int = 0, **fields: Any) -> Request:
-        """`fields` are those of a `Request` that each protocol spells in its own way."""
+        """The engine's request. `fields` are those of a `Request` that each protocol spells in its own way."""
         sampling = Sampling(
             temperature=1.0 if self.temperature is None else self.temperature,
             top_k=1 if self.top_p == 0 else max(self.top_k or 0, 0) or None,

@@ -31,7 +31,7 @@ class TextModel:
 
 
 class TextModels(dict[str, TextModel]):
-    """By name. The first is the default."""
+    """The models that generate text, by name. The first is the default."""
 
     def __init__(self, models: Mapping[str, TextModel], other_tasks: Tasks) -> None:
         super().__init__(models)
@@ -50,11 +50,13 @@ class TextModels(dict[str, TextModel]):
 
 @dataclass
 class Service:
+    """The server's state: its models, and whether it is loading, serving or draining."""
+
     is_loaded: bool = False
     is_draining: bool = False
     requests_in_flight: int = 0
     infer_timeout: float = INFER_TIMEOUT
-    is_one_of_many: bool = False  # Replicas.
+    is_one_of_many: bool = False  # Whether other replicas serve the same clients.
     device: str = ""
     engine: Engine | None = None
     further_engines: list[Engine] = field(default_factory=list)  # Of the decoders after the first.
@@ -104,7 +106,7 @@ class Service:
         return self.trouble or next(filter(None, stuck), None)
 
     def close(self) -> bool:
-        """False if a module is still running."""
+        """Stops every model. Returns False if a module is still running."""
         for engine in self.engines:
             engine.close()
         for encoder in self.encoders.values():

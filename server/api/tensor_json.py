@@ -35,7 +35,7 @@ class LongArray:
     end: int
 
     def slices(self) -> Iterator[list[object]]:
-        """Its values in order. Raises ValueError for bad JSON, or if it is ragged."""
+        """Yields its values in order, a slice at a time. Raises ValueError for bad JSON, or a ragged array."""
         structure, count, start = bytearray(), 0, self.start
         while start < self.end:
             comma = self.document.find(b",", start + _SLICE_BYTES, self.end)
@@ -85,7 +85,7 @@ def let_others_run() -> None:
 
 
 def _shape_of(structure: bytearray) -> list[int]:
-    """From an array's brackets and commas. Every row at each depth must repeat the first."""
+    """An array's shape, from its brackets and commas alone. Every row at each depth must repeat the first."""
     head = structure[: _MAX_DEPTH + 1]
     depth, row, shape = len(head) - len(head.lstrip(b"[")), bytearray(), []
     for level in range(1, depth + 1):

@@ -22,7 +22,7 @@ _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def on_the_wire(type: TensorType) -> TensorType:
-    """The protocol has no complex numbers, so they are pairs. Its other missing types travel as wider ones."""
+    """The type that a tensor travels as. Complex numbers are pairs, and other types that the protocol lacks widen."""
     if type.dtype.kind == "c":
         return TensorType((*type.shape, 2), np.dtype(f"float{4 * type.dtype.itemsize}"))
     return type if type.dtype in _DATATYPES else type._replace(dtype=type.plain_dtype)
@@ -34,13 +34,13 @@ def describe(name: str, type: TensorType) -> dict[str, Any]:
 
 
 def encode(array: Array) -> np.ndarray:
-    """Flat, and in the type that `describe` gives."""
+    """A tensor's values as a flat array, in the type that `describe` gives."""
     flat, dtype = np.ravel(np.asarray(array)), on_the_wire(TensorType(array.shape, array.dtype)).dtype
     return flat.view(dtype) if flat.dtype.kind == "c" else flat.astype(dtype, copy=False)
 
 
 def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> np.ndarray:
-    """`data` is bytes, JSON's flat or nested lists, or their text."""
+    """An input tensor from a request. `data` is bytes, JSON's flat or nested lists, or their text."""
     wire = on_the_wire(slot.type)
     if datatype != _DATATYPES[wire.dtype] or not wire.admits(shape):
         expected = describe(slot.name, slot.type)
@@ -71,8 +71,9 @@ def _numbers(data: object, type: TensorType) -> np.ndarray:
 
 
 def _converted(items: list[Any], wanted: TensorType) -> np.ndarray:
-    """NumPy by itself would take "5" and 5.5 for 5."""
-    if not set(map(type, items)) <= ({bool} if wanted.dtype == bool else {int, float} if wanted.is_float else {int}):
+    """JSON values as an array, if their types fit. NumPy by itself would take "5" and 5.5 for 5."""
+    numbers = {int, float} if wanted.is_float else {int}
+    if not set(map(type, items)) <= ({bool} if wanted.dtype == bool else numbers):
         raise ValueError
     with np.errstate(over="ignore"):
         return np.array(items, np.float64).astype(wanted.dtype) if wanted.is_float else np.array(items, wanted.dtype)

@@ -90,6 +90,8 @@ class GenerateBody(Body):
 
 
 class _Reply:
+    """Writes one generation in TGI's form, whole or as events."""
+
     def __init__(self, call: Call, tokenizer: Tokenizer, body: GenerateBody) -> None:
         self._tokenizer, self._parameters = tokenizer, body.parameters or Parameters()
         self.call, self._generation, self._completion = call, call.generations[0], call.completions[0]
@@ -191,7 +193,7 @@ async def generate_stream(body: GenerateBody, models: ReadyModels, http: fastapi
 
 
 async def generate_either_way(body: GenerateBody, models: TextModels, http: fastapi.Request) -> fastapi.Response:
-    """For the root route."""
+    """The root route's reply: a stream if the body asks for one, and otherwise the result inside a list."""
     if body.stream:
         return await generate_stream(body, models, http)
     return JSONResponse([await (await _start(http, models, body, streaming=False)).whole()])
@@ -205,7 +207,7 @@ class TokenizeBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, models: ReadyModels) -> fastapi.Response:
-    """`start` and `stop` count characters."""
+    """The text's tokens. `start` and `stop` count characters."""
     return await TEXTS.run(_tokenize, body, models.choose(body.model).engine)
 
 

@@ -25,14 +25,17 @@ _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 
 
 class Uploads:
-    """Text and tensors are counted apart, so that large tensors cannot crowd out chat. It belongs to the event loop."""
+    """Reads bodies, and counts the bytes of all those in flight. Only the event loop may use it.
+
+    Text and tensors are counted apart, so that large tensors cannot crowd out chat.
+    """
 
     def __init__(self) -> None:
         self._held = {"text": 0, "tensors": 0}
 
     @contextlib.asynccontextmanager
     async def read(self, scope: Scope, receive: Receive) -> AsyncIterator[bytearray]:
-        """The body counts as held until the context ends."""
+        """Reads and expands a request's body. It counts as in flight until the context ends."""
         headers, body = Headers(scope=scope), bytearray()
         if scope["path"].startswith("/v2/models/"):
             kind, total = "tensors", MAX_HELD_TENSOR_BYTES
@@ -58,12 +61,12 @@ class Uploads:
 
 
 def _too_large(limit: int) -> HTTPException:
-    """Made as it is raised. One that a frame holds forms a cycle with it, which would keep the body in memory."""
+    """The 413 to raise. It must not be kept in a variable: its frame would form a cycle that holds the body."""
     return HTTPException(413, f"the body is larger than the limit of {limit:,} bytes")
 
 
 async def _parts(receive: Receive, limit: int) -> AsyncIterator[bytes]:
-    """As they were sent. The limit holds here too, since compressed data may expand to nothing."""
+    """The body's parts as they were sent. The limit holds here too, since compressed data may expand to nothing."""
     size, has_more = 0, True
     while has_more:
         message = await receive()
@@ -76,7 +79,7 @@ async def _parts(receive: Receive, limit: int) -> AsyncIterator[bytes]:
 
 
 async def _expanded(parts: AsyncIterator[bytes], encoding: str | None) -> AsyncIterator[bytes]:
-    """A step at a time, so that the caller can stop as soon as there is too much."""
+    """The parts, decompressed a step at a time, so that the caller can stop as soon as there is too much."""
     if encoding in (None, "identity"):
         async for part in parts:
             yield part
@@ -98,7 +101,7 @@ async def _expanded(parts: AsyncIterator[bytes], encoding: str | None) -> AsyncI
 
 
 def _check_structure(body: bytearray) -> None:
-    """Each object and array is parsed and validated on the event loop, so their number bounds the time for that."""
+    """Refuses JSON that is too deep or has too many objects and arrays, since it is parsed on the event loop."""
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return
     code = np.frombuffer(b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2]), np.uint8)  # Without its strings.

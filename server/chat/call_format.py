@@ -28,7 +28,10 @@ class ArgumentTags(NamedTuple):
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls read: opening NAME middle ARGUMENTS, then for each further one between NAME middle ARGUMENTS, closing."""
+    """The fixed text around a model's tool calls.
+
+    Two calls read: `opening` NAME `middle` ARGUMENTS `between` NAME `middle` ARGUMENTS `closing`.
+    """
 
     opening: str
     middle: str
@@ -43,18 +46,16 @@ class CallFormat:
         return tag[0] if tag else None
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """Takes each call's name and arguments."""
+        """The text of some calls, each given as its name and its arguments."""
         between = f"{self.closing}\n{self.opening}" if self.between is None else self.between
-        bodies = (
-            name
-            + self.middle
-            + (self.tags.write(values) if self.tags and isinstance(values, dict) else _text_of(values))
-            for name, values in calls
-        )
+        bodies = (name + self.middle + self._write_arguments(values) for name, values in calls)
         return self.opening + between.join(bodies) + self.closing
 
+    def _write_arguments(self, values: Any) -> str:
+        return self.tags.write(values) if self.tags and isinstance(values, dict) else _text_of(values)
+
     def without_id(self) -> "CallFormat":
-        """A template may add an id to a call's JSON that the model never writes."""
+        """The format without the id that a template may add to a call's JSON, and that the model never writes."""
         member = re.compile(rf', ?"\w+": ?"{CALL_ID}"')
         return replace(
             self,

@@ -70,7 +70,7 @@ def probe(tokenizer: Tokenizer) -> Conventions:
 
 
 class _Template:
-    """Gives an empty text for whatever the template refuses."""
+    """Renders samples with the chat template. Whatever the template refuses gives an empty text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -83,9 +83,8 @@ class _Template:
 
     def reply(self, message: dict[str, Any]) -> str:
         """What is written for an assistant's message, without the frame that a plain answer has too."""
-        before, _, after = self.render([_QUESTION, {"role": "assistant", "content": _SAMPLE}], _TOOLS).partition(
-            _SAMPLE
-        )
+        plain = self.render([_QUESTION, {"role": "assistant", "content": _SAMPLE}], _TOOLS)
+        before, _, after = plain.partition(_SAMPLE)
         text = self.render([_QUESTION, message], _TOOLS)
         text = text.removeprefix(_common_start(text, before))
         return text.removesuffix(_common_end(text, after)).strip()
@@ -124,17 +123,17 @@ def _written_format(template: _Template, tokenizer: Tokenizer) -> CallFormat | N
 
 
 def _described_formats(prompt: str) -> tuple[CallFormat, ...]:
-    """For a template that only tells the model how to call. It names a pair of tags, or one that opens a list."""
+    """The formats for a template that writes no calls, from the tags that its instructions to the model name."""
     tags = TAG.findall(prompt)
     opening = next((tag for tag in tags if re.search("tool.?call", tag, re.IGNORECASE) and "/" not in tag), None)
     if not opening:
         return ()
-    closing = next((tag for tag in tags if tag != opening == tag.replace("/", "")), None)
+    closing = next((tag for tag in tags if tag != opening and tag.replace("/", "") == opening), None)
     return after_tag(opening, closing)
 
 
 def _thinking_tags(template: _Template, tokenizer: Tokenizer) -> ThinkingTags | None:
-    """Those that the template puts around a thought, or else a pair that it or the vocabulary names."""
+    """The tags that the template puts around a thought, or else a pair that it or the vocabulary names."""
     thought = {"role": "assistant", "content": "Answer", "reasoning_content": _SAMPLE, "thinking": _SAMPLE}
     found = re.search(rf"{TAG.pattern}\s*{_SAMPLE}\s*{TAG.pattern}", template.render([_QUESTION, thought]))
     if found and _THINKING_WORD.search(found[1]):  # Some templates frame every kind of message with the same tags.

@@ -104,7 +104,7 @@ def _message_fields(message: Message, conventions: Conventions) -> dict[str, Any
 
 
 def _arguments(call: ToolCall) -> Any:
-    """Templates expect an object."""
+    """A call's arguments as the object that templates expect, or as their text if that is not JSON."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(call.arguments or "{}")
     return call.arguments

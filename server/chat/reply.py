@@ -17,6 +17,8 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass
 class Block:
+    """One part of a reply: its thinking, its text, or one tool call."""
+
     kind: Kind
     index: int
     name: str = ""  # A call's function.
@@ -33,7 +35,7 @@ class Event(NamedTuple):
 
 
 class Reply:
-    """`parameters` has the schema of each tool that may be called."""
+    """Builds a reply's blocks from its tokens. `parameters` has the schema of each tool that may be called."""
 
     def __init__(self, layout: Layout, formats: Sequence[CallFormat], parameters: Mapping[str, dict[str, Any]]) -> None:
         self.blocks: list[Block] = []
@@ -116,9 +118,9 @@ class _CallReader:
             lead = format.opening if self._is_first else format.between
             # The next character shows that the name and the whitespace after it are complete.
             following = r"(?=[^\w\s.:/-])" if format.tags else r"(?=\{)"
-            if lead is not None and (
-                head := re.match(rf"{_loosely(lead)}({names}){_loosely(format.middle)}{following}", self._text)
-            ):
+            if lead is None:
+                continue
+            if head := re.match(rf"{_loosely(lead)}({names}){_loosely(format.middle)}{following}", self._text):
                 self._text, self._is_first = self._text[head.end() :], False
                 schema = self._parameters[head[1]]
                 self._arguments = _TaggedArguments(format.tags, schema) if format.tags else _JsonArguments()
@@ -179,7 +181,8 @@ class _TaggedArguments:
         before_key, start = self._tags.before_key.lstrip(), text.lstrip()
         if not start.startswith(before_key):
             self.is_complete = not before_key.startswith(start)
-            return ("{}" if self._separator == "{" else "}") if self.is_complete else "", text
+            ending = "{}" if self._separator == "{" else "}"
+            return (ending if self.is_complete else ""), text
         key, is_whole, rest = start.removeprefix(before_key).partition(self._tags.after_key)
         if not is_whole:
             return "", text

@@ -23,7 +23,7 @@ _SEPARATORS = {":": '(":" | ": ")', ",": f'("," | ", ") {_SPACE}'}
 
 
 def output_grammar(compiler: GrammarCompiler, output: OutputFormat) -> Grammar:
-    """For a plain completion, which is all answer."""
+    """The grammar of a plain completion, which has no thinking and no calls."""
     return compiler.from_lark(f"start: {_answer_rule(compiler, output)}")
 
 

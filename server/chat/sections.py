@@ -27,7 +27,10 @@ class Layout:
 
 
 class Splitter:
-    """Holds back only what may turn out to be a tag, or the whitespace beside one. The thinking's tags are dropped."""
+    """Assigns streamed text to its section, and drops the thinking's tags.
+
+    It holds back only what may turn out to be a tag, or the whitespace beside one.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._held, self._has_thought = layout, "", False

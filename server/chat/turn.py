@@ -37,7 +37,7 @@ class Chat:
         return len(self.engine.tokenizer.encode(self.render(conversation), add_special_tokens=False))
 
     def shortened(self, conversation: Conversation) -> Conversation:
-        """Without as many of its oldest exchanges as it takes to fit in the context. System messages stay."""
+        """The conversation without as many of its oldest exchanges as it takes to fit. System messages stay."""
         messages = conversation.messages
 
         def starting_at(start: int) -> Conversation:
@@ -52,7 +52,10 @@ class Chat:
 
 
 class Turn:
-    """Creating it renders and tokenises the prompt. If it `needs_grammar`, call `compile_grammar` next."""
+    """The assistant's next turn.
+
+    Creating it renders and tokenises the prompt. If it `needs_grammar`, call `compile_grammar` next.
+    """
 
     def __init__(self, chat: Chat, conversation: Conversation) -> None:
         self._engine, self._conversation = chat.engine, conversation
@@ -86,6 +89,7 @@ class Turn:
         return Reply(self._layout, self._formats, self._schemas)
 
     def _lay_out(self, conventions: Conventions, prompt: str) -> Layout:
+        """Where in its sections the reply starts, and what marks its calls."""
         conversation, thinking = self._conversation, conventions.thinking
         begun = conversation.messages[-1].content if conversation.continues_last else ""
         start: Place = "text" if begun else "start"

@@ -81,15 +81,15 @@ class _Loader:
     stores: dict[str, WeightStore] = field(default_factory=dict)
     memory: int | None = None  # What the encoders leave of the device's.
 
-    def add_models(self, program: Program, *, is_spare: bool = False, remark: str = "") -> None:
+    def add_models(self, program: Program, *, is_fallback: bool = False, remark: str = "") -> None:
         service, axis = self.service, self.batch_axes.get(program.name)
         tuning, store = self.settings.tuning, self.store_for(program)
         if tuning and service.engine:  # Quantising for faster chat must not move the results of a module beside it.
             tuning = tuning._replace(quant=None)
         models, refused = make_models(
-            program, store, axis, self.settings.options, service.metrics, is_spare=is_spare, tuning=tuning
+            program, store, axis, self.settings.options, service.metrics, is_fallback=is_fallback, tuning=tuning
         )
-        if not models and not is_spare:
+        if not models and not is_fallback:
             raise InputError(f"{program.path}: {next(iter(refused.values()))}{remark}")
         if taken := (models | refused).keys() & (service.models | service.refused).keys():
             raise InputError(f"{program.path} and another module would both be served as {min(taken)}")
@@ -102,25 +102,25 @@ class _Loader:
         if is_plain and (verdict := recall_verdict(program, store)):
             self.add_models(program)
             return verdict
-        examined = self.examine(program)
-        problem = (self.try_executing if settings.execute_module else self.try_tuned)(examined)
-        verdict = Verdict(problem, examined.summary())
-        if is_plain and examined.report.verdict != "match" and store.held:
+        verified = self.verify(program)
+        problem = (self.try_executing if settings.execute_module else self.try_tuned)(verified)
+        verdict = Verdict(problem, verified.summary())
+        if is_plain and verified.report.verdict != "match" and store.held:
             remember_verdict(program, store, verdict)
         return verdict
 
-    def examine(self, program: Program) -> "VerifiedModule":
-        from hlo.verify.source import examine
+    def verify(self, program: Program) -> "VerifiedModule":
+        from hlo.verify.source import verify_for_serving
 
-        return examine(program, self.settings.weights, self.settings.options.revision)
+        return verify_for_serving(program, self.settings.weights, self.settings.options.revision)
 
     def store_for(self, program: Program) -> WeightStore:
         return self.stores.setdefault(program.name, WeightStore(self.device))
 
     def add_beside_engine(self, program: Program) -> None:
         if self.settings.weights:
-            examined = self.examine(program)
-            self.add_models(_with_weights(examined), is_spare=not examined.problem())
+            verified = self.verify(program)
+            self.add_models(_with_weights(verified), is_fallback=not verified.problem())
         else:
             self.add_models(program)
 
@@ -151,26 +151,26 @@ class _Loader:
         else:
             service.engine, self.peers.on_loss = engine, engine.loop.abandon
 
-    def try_tuned(self, examined: "VerifiedModule") -> str | None:
+    def try_tuned(self, verified: "VerifiedModule") -> str | None:
         from hlo.verify.source import open_source
 
-        if not (problem := examined.problem()):
-            self.start_tuned(open_source(examined, tokenizer=self.settings.tokenizer), self.memory)
-        remark = f". On the tuned path: {problem}" if examined.report.verdict == "match" else ""
-        self.add_models(_with_weights(examined), is_spare=not problem, remark=remark)
+        if not (problem := verified.problem()):
+            self.start_tuned(open_source(verified, tokenizer=self.settings.tokenizer), self.memory)
+        remark = f". On the tuned path: {problem}" if verified.report.verdict == "match" else ""
+        self.add_models(_with_weights(verified), is_fallback=not problem, remark=remark)
         return problem
 
-    def try_executing(self, examined: "VerifiedModule") -> str | None:
+    def try_executing(self, verified: "VerifiedModule") -> str | None:
         from hlo.verify.weights import input_ports
 
-        service, settings, program = self.service, self.settings, examined.program
-        self.add_models(_with_weights(examined))
-        tokenizer = choose_tokenizer(examined.tokenizer(), settings.tokenizer)
+        service, settings, program = self.service, self.settings, verified.program
+        self.add_models(_with_weights(verified))
+        tokenizer = choose_tokenizer(verified.tokenizer(), settings.tokenizer)
         if program.name not in service.models:
             return f"{program.path}: {service.refused.get(program.name, 'it has several functions, and none is main')}"
         model = service.models[program.name].model
         try:
-            ports = input_ports(model.executables[0].function, examined.report)
+            ports = input_ports(model.executables[0].function, verified.report)
             runner = ModuleRunner(model, ports, settings.options, service.device)
         except InputError as error:
             return f"{program.path} cannot generate: {error}"
@@ -178,10 +178,10 @@ class _Loader:
         return None
 
 
-def _with_weights(examined: "VerifiedModule") -> Program:
+def _with_weights(verified: "VerifiedModule") -> Program:
     from hlo.verify.weights import with_checkpoint
 
-    program, report, weights = examined.program, examined.report, examined.weights
+    program, report, weights = verified.program, verified.report, verified.weights
     if not weights or report.verdict != "match":
         return program
     entry = with_checkpoint(program.function(), report, weights)

@@ -17,7 +17,11 @@ _SAME_ROW, _OTHER_ROW = 1e-6, 0.02  # How far a row's results may move with its 
 
 
 class BatchAxis:
-    """Inputs that have the outputs' size on the axis are batched. Requests must agree in the others to share a run."""
+    """Joins requests into one run along an axis, and splits the results.
+
+    The inputs that have the outputs' size on that axis are batched. Requests share a run only if their other inputs are
+    equal.
+    """
 
     def __init__(self, model: Model, axis: int, max_rows: int) -> None:
         self._axis, self._model = axis, model
@@ -34,8 +38,8 @@ class BatchAxis:
             raise InputError(f"axis {axis} is not a batch of its inputs, {listing(model.inputs)}")
         self.capacity = max_rows if self._size == ANY else self._size
 
-    def opened(self, slots: Sequence[Slot], *, are_inputs: bool) -> tuple[Slot, ...]:
-        """As callers see them."""
+    def with_any_rows(self, slots: Sequence[Slot], *, are_inputs: bool) -> tuple[Slot, ...]:
+        """The slots as callers see them, with a dynamic size on the batch axis."""
         return tuple(
             replace(slot, type=slot.type.with_size(self._axis, ANY))
             if not are_inputs or slot.name in self._names
@@ -47,7 +51,8 @@ class BatchAxis:
         counts = {arrays[name].shape[self._axis] for name in self._names if name in arrays}
         if len(counts) != 1:
             raise InputError(f"the inputs must have one size on axis {self._axis}, not {sorted(counts)}")
-        if not (rows := counts.pop()) or rows > self._size != ANY:
+        rows = counts.pop()
+        if rows == 0 or (self._size != ANY and rows > self._size):
             raise InputError(f"the inputs have {rows} rows, and the module takes 1 to {self.capacity}")
         return rows
 
@@ -61,7 +66,7 @@ class BatchAxis:
         )
 
     def join(self, requests: Sequence[Arrays]) -> Arrays:
-        """Spare rows repeat the last, which is known to be valid. A dynamic batch is padded to a power of two."""
+        """The inputs for one run. A dynamic batch is padded to a power of two, with copies of the last row."""
         rows = sum(map(self.rows, requests))
         size = self._size if self._size != ANY else max(rows, min(self.capacity, 1 << (rows - 1).bit_length()))
         joined = dict(requests[0])
@@ -76,7 +81,7 @@ class BatchAxis:
         return [{name: each[index] for name, each in parts.items()} for index in range(len(requests))]
 
     def check(self) -> None:
-        """By trial. A row's results must not depend on the other rows, nor on which row it is."""
+        """Tests on random inputs that a row's results depend neither on the other rows nor on its place."""
         executable = self._model.executables[0]
         rows = 2 if self._size == ANY else self._size
         types = {

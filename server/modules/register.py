@@ -18,10 +18,13 @@ def make_models(
     options: Options,
     metrics: ModuleMetrics,
     *,
-    is_spare: bool,
+    is_fallback: bool,
     tuning: Tuning | None = None,
 ) -> tuple[dict[str, ServedModel], dict[str, str]]:
-    """Also why any cannot run. One that is spare beside the tuned engine is loaded only when it is first called."""
+    """The program's models by name, and for those that cannot run, the reason.
+
+    `is_fallback` says that the engine serves the same weights. The module is then loaded only when it is first called.
+    """
     has_entry = program.find_entry() or program_layout(program)
     groups = {program.name: entry_functions(program)} if has_entry else {}
     if len(program.functions) > 1:
@@ -31,9 +34,9 @@ def make_models(
     for name, functions in groups.items():
         model, is_entry = Model([executables[each.name] for each in functions]), name == program.name
         try:
-            if is_entry and not is_spare:
+            if is_entry and not is_fallback:
                 model.warm_up()
-            elif not (is_spare and functions[0].own_dump):  # Converting one takes seconds.
+            elif not (is_fallback and functions[0].own_dump):  # Converting one takes seconds.
                 model.executables[0].check()
         except InputError as error:
             refused[name] = str(error)

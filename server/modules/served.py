@@ -22,7 +22,7 @@ from server.modules.batch_axis import BatchAxis
 from server.modules.worker import Task, Worker
 
 
-class Turn(NamedTuple):
+class SequenceStep(NamedTuple):
     """A request's place in a sequence of them, over which a model's state is kept."""
 
     sequence: int | str
@@ -60,27 +60,29 @@ class ModuleMetrics:
 
 
 class ServedModel:
+    """One model of the protocol, with its queue, its batching and the state of its sequences."""
+
     def __init__(self, name: str, model: Model, axis: int | None, options: Options, metrics: ModuleMetrics) -> None:
         self.name, self.model, self.inputs, self.outputs = name, model, model.inputs, model.outputs
-        self._most = options.max_batch or DEFAULT_BATCH
-        self._batch = None if axis is None else BatchAxis(model, axis, self._most)
+        self._max_batch = options.max_batch or DEFAULT_BATCH
+        self._batch = None if axis is None else BatchAxis(model, axis, self._max_batch)
         if self._batch:
             self._batch.check()
-            self.inputs = self._batch.opened(model.inputs, are_inputs=True)
-            self.outputs = self._batch.opened(model.outputs, are_inputs=False)
+            self.inputs = self._batch.with_any_rows(model.inputs, are_inputs=True)
+            self.outputs = self._batch.with_any_rows(model.outputs, are_inputs=False)
         self._index_ranges: dict[Executable, dict[str, range]] = {}  # Found at the first request, not at the start.
         self._states: OrderedDict[int | str, Arrays] = OrderedDict()
         self.worker = Worker(self._batch.capacity if self._batch else 1, options.max_queue, metrics.recorder(name))
 
-    async def infer(self, given: Arrays, turn: Turn | None, timeout: float) -> Arrays:
-        """`timeout` limits each run, not the time in the queue."""
+    async def infer(self, given: Arrays, step: SequenceStep | None, timeout: float) -> Arrays:
+        """Queues a request and returns its outputs. `timeout` limits each run, not the time in the queue."""
         if overdue := self.overdue(timeout):
             raise UnavailableError(overdue)
         executable, arrays, finish = self.model.job(match_inputs(self.inputs, given, self.model.unused))
         if executable not in self._index_ranges:
             self._index_ranges[executable] = await asyncio.to_thread(executable.index_ranges)
         check_indices(self._index_ranges[executable], arrays)
-        task = Task(partial(self._run, executable, turn), arrays)
+        task = Task(partial(self._run, executable, step), arrays)
         if self._batch:
             task.rows, task.key = self._batch.rows(arrays), (executable, self._batch.key(arrays))
         result = asyncio.wrap_future(self.worker.submit(task))
@@ -94,30 +96,33 @@ class ServedModel:
         return finish(result.result())
 
     def overdue(self, timeout: float) -> str | None:
-        """XLA cannot be interrupted, so a run that takes too long holds its model until it ends by itself."""
+        """The error message if the current run has passed `timeout`.
+
+        XLA cannot be interrupted, so such a run holds its model until it ends by itself.
+        """
         if self.worker.busy_seconds < timeout:
             return None
         return f"a run of {self.name} has not ended within the --infer-timeout of {timeout:g} s"
 
-    def _run(self, executable: Executable, turn: Turn | None, requests: list[Arrays]) -> list[Arrays]:
+    def _run(self, executable: Executable, step: SequenceStep | None, requests: list[Arrays]) -> list[Arrays]:
         if self._batch:
             return self._batch.split(executable(self._batch.join(requests)).outputs, requests)
         states = [slot.name for slot in self.inputs if slot.is_state]
-        outputs = executable({**self._state(turn if states else None), **requests[0]}).outputs
-        if turn and states:
-            self._states.pop(turn.sequence, None)
-            if not turn.is_last:
-                self._states[turn.sequence] = {name: outputs[name] for name in states}
-            if len(self._states) > self._most:
+        outputs = executable({**self._state(step if states else None), **requests[0]}).outputs
+        if step and states:
+            self._states.pop(step.sequence, None)
+            if not step.is_last:
+                self._states[step.sequence] = {name: outputs[name] for name in states}
+            if len(self._states) > self._max_batch:
                 self._states.popitem(last=False)
         return [{name: each if name in states else np.asarray(each) for name, each in outputs.items()}]
 
-    def _state(self, turn: Turn | None) -> Arrays:
-        if not turn or turn.is_first:
+    def _state(self, step: SequenceStep | None) -> Arrays:
+        if not step or step.is_first:
             return {}
-        if turn.sequence not in self._states:
+        if step.sequence not in self._states:
             raise InputError(
-                f"sequence {turn.sequence!r:.80} has not started, has ended, or made way for {self._most} newer ones; "
-                "send it again with sequence_start"
+                f"sequence {step.sequence!r:.80} has not started, has ended, or made way for {self._max_batch} "
+                "newer ones; send it again with sequence_start"
             )
-        return self._states[turn.sequence]
+        return self._states[step.sequence]

@@ -26,7 +26,7 @@ def remember_verdict(program: Program, store: WeightStore, verdict: Verdict) -> 
 
 
 def _key(program: Program) -> str:
-    """By the path alone, so that a decoder's weights need not be read to learn that there is no entry."""
+    """The cache key. It uses only the path, so that finding no entry costs no reading of a decoder's weights."""
     return digest("verdict", str(program.path), str(program.path.resolve()))
 
 

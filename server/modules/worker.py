@@ -15,7 +15,9 @@ _LONGEST_WAIT = 0.02
 
 @dataclass(eq=False)
 class Task:
-    run: Callable[[list[Arrays]], list[Arrays]]  # Any task's serves all that have its key.
+    """One request in the queue. Tasks with equal keys can share a run, and any one's `run` serves them all."""
+
+    run: Callable[[list[Arrays]], list[Arrays]]
     arrays: Arrays
     key: Hashable = field(default_factory=object)
     rows: int = 1
@@ -24,6 +26,8 @@ class Task:
 
 
 class Worker:
+    """A thread that takes batches of up to `capacity` rows from a queue, and runs them."""
+
     def __init__(self, capacity: int, max_queue: int, on_run: Callable[[list[Task]], None]) -> None:
         self._capacity, self._max_queue, self._on_run = capacity, max_queue, on_run
         self._run_began: float | None = None
@@ -49,7 +53,7 @@ class Worker:
         return task.future
 
     def stop(self, seconds: float) -> bool:
-        """False if a run is still going after that long."""
+        """Stops the thread. Returns False if a run is still going after `seconds`."""
         with self._changed:
             self._is_running = False
             self._changed.notify()
@@ -77,7 +81,10 @@ class Worker:
             (task.future.set_exception if isinstance(result, Exception) else task.future.set_result)(result)
 
     def _next_batch(self) -> list[Task]:
-        """A lone client never waits. Several do, briefly, or they would settle into taking turns in half batches."""
+        """Waits for the next tasks that can share a run. Empty once the worker is stopped.
+
+        A lone client never waits for others. Several do, briefly, or they would end up taking turns in half batches.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or not self._is_running)
             self._changed.wait_for(

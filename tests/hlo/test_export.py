@@ -134,7 +134,7 @@ def test_a_flipped_bit_in_any_file_is_found(bundle, tmp_path):
 
 def test_what_was_verified_is_served_whatever_becomes_of_the_files(tiny, bundle, tmp_path):
     program = open_program(copy := shutil.copytree(bundle, tmp_path / "copy"))
-    models, _ = make_models(program, WeightStore(jax.devices()[0]), None, Options(), ModuleMetrics(), is_spare=True)
+    models, _ = make_models(program, WeightStore(jax.devices()[0]), None, Options(), ModuleMetrics(), is_fallback=True)
     with (copy / "data/final_norm").open("r+b") as file:
         file.seek(-64, 2)
         file.write(bytes(64))

@@ -23,7 +23,7 @@ _DELTAS = {
 
 
 class _Message:
-    """One reply as it is written. Each of its blocks is a content block."""
+    """Writes one reply in Anthropic's form, whole or as events. Each of its blocks is a content block."""
 
     def __init__(self, call: Call, reply: Reply, max_tokens: int | None) -> None:
         self._call, self._reply, self._max_tokens = call, reply, max_tokens
@@ -82,7 +82,7 @@ def _content(block: Block, text: str) -> Json:
 
 
 def _signature(thinking: str) -> str:
-    """Clients send a thinking block back only if it has one. It is never checked."""
+    """A signature for a thinking block. Clients send the block back only if it has one. It is never checked."""
     return hashlib.sha256(thinking.encode()).hexdigest()
 
 
@@ -114,5 +114,5 @@ async def create_message(body: MessagesBody, models: ReadyModels, http: fastapi.
 
 @router.post("/messages/count_tokens")
 async def count_tokens(body: CountBody, models: ReadyModels) -> Json:
-    """Also for a conversation that is longer than the context, which is when clients most need to know."""
+    """Counts a conversation's tokens, even if it is longer than the context."""
     return {"input_tokens": await TEXTS.run(models.choose(body.model).chat.count_tokens, body.conversation())}

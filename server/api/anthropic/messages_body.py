@@ -65,8 +65,9 @@ class InputMessage(Body):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"clear_at": ("never",)}
 
     def messages(self) -> Iterator[Message]:
-        """One for each block."""
-        for block in [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content:
+        """A message of the conversation for each of its blocks."""
+        blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        for block in blocks:
             match block:
                 case TextBlock():
                     yield Message(self.role, block.text)
@@ -90,7 +91,7 @@ class ClientTool(Body):
     strict: bool | None = None
 
     def tool(self) -> Tool:
-        """No chat template has a place for examples but the description."""
+        """The tool, with any examples in its description, since no chat template has another place for them."""
         examples = f"Example inputs: {json.dumps(self.input_examples, ensure_ascii=False)}"
         description = f"{self.description or ''}\n{examples}".lstrip() if self.input_examples else self.description
         return Tool(self.name, description, self.input_schema, bool(self.strict))

@@ -147,6 +147,8 @@ class ChatBody(CommonBody):
 
 
 class _Choice:
+    """Writes one choice of a chat completion, whole or chunk by chunk."""
+
     def __init__(self, tokenizer: Tokenizer, reply: Reply, *, streaming: bool, is_opened: bool) -> None:
         self._tokenizer, self._reply, self._streaming = tokenizer, reply, streaming
         self._role = {} if is_opened else {"role": "assistant"}  # For the first chunk only.
@@ -179,9 +181,8 @@ class _Choice:
                 calls[self._calls_begun] = {"id": f"call_{block.id}", "type": "function", "function": function}
                 self._calls_begun += 1
             elif text:
-                calls.setdefault(self._calls_begun - 1, {"function": {"arguments": ""}})["function"]["arguments"] += (
-                    text
-                )
+                open_call = calls.setdefault(self._calls_begun - 1, {"function": {"arguments": ""}})
+                open_call["function"]["arguments"] += text
         message: Json = {"content": texts["text"] or (None if calls or texts["reasoning"] else "")}
         if texts["reasoning"]:
             message["reasoning_content"] = texts["reasoning"]

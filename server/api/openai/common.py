@@ -62,10 +62,12 @@ class CommonBody(SamplingBody):
         return self.response_format.output_format() if self.response_format else None
 
     def requests(self, engine: Engine, prompt: list[int], default: int | None = None, **fields: Any) -> list[Request]:
-        """One for each choice. `default` is the length of the output if none is given, as far as there is room."""
+        """The engine's request for each choice. `default` is the output's length if the client gives none."""
         limit = self.token_limit()
-        if limit is None or limit == -1:
-            limit = engine.default_length(prompt, None if limit else default and max(default, self.min_tokens or 0))
+        if limit is None:
+            limit = engine.default_length(prompt, max(default, self.min_tokens or 0) if default else None)
+        elif limit == -1:
+            limit = engine.default_length(prompt, None)
         stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
         fields |= {"max_new_tokens": limit, "stop": stop, "keep_stop": bool(self.include_stop_str_in_output)}
         return [self.request(prompt, choice=choice, **fields) for choice in range(self.n or 1)]
@@ -98,7 +100,10 @@ def token_name(tokenizer: Tokenizer, id: int) -> str:
 async def respond(
     call: Call, body: CommonBody, choices: Sequence[Choice], *, id_prefix: str, kind: str, opening: Json | None = None
 ) -> fastapi.Response:
-    """If there is an `opening`, each choice's stream begins with it."""
+    """The reply to a completion or a chat completion, whole or streamed.
+
+    A stream's choices begin with any `opening`.
+    """
     envelope = {
         "id": f"{id_prefix}-{uuid.uuid4().hex}",
         "object": kind,
@@ -121,15 +126,15 @@ async def respond(
         }
         return {"usage": fields}
 
+    def chunk(choice: Json) -> Json:
+        return envelope | {"choices": [choice]} | (usage() if options.continuous_usage_stats else {})
+
     async def events() -> AsyncIterator[Json | str]:
-        for index in range(len(choices)) if opening else ():
-            yield (
-                envelope
-                | {"choices": [{"index": index, **(opening or {})}]}
-                | (usage() if options.continuous_usage_stats else {})
-            )
+        if opening:
+            for index in range(len(choices)):
+                yield chunk({"index": index, **opening})
         async for index, token in call.tokens():
-            yield envelope | {"choices": [choice(index, [token])]} | (usage() if options.continuous_usage_stats else {})
+            yield chunk(choice(index, [token]))
         if options.include_usage:
             yield envelope | {"choices": []} | usage()
         yield "[DONE]"

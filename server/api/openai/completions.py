@@ -40,6 +40,8 @@ class CompletionBody(CommonBody):
 
 
 class _Choice:
+    """Writes one choice of a completion, whole or chunk by chunk."""
+
     reasoning_tokens = 0
 
     def __init__(self, tokenizer: Tokenizer, echoed: str | list[int] | None) -> None:
@@ -50,11 +52,8 @@ class _Choice:
         generation, tokens = call.generations[index], [token for token in tokens if token is not NO_TOKEN]
         if self._echoed is not None:
             echoed = self._echoed if isinstance(self._echoed, str) else self._tokenizer.decode(self._echoed)
-            text, tokens, self._echoed = (
-                echoed + text,
-                [*self._with_texts(generation.prompt_scores, echoed), *tokens],
-                None,
-            )
+            text, tokens = echoed + text, [*self._with_texts(generation.prompt_scores, echoed), *tokens]
+            self._echoed = None  # Only the first chunk has it.
         logprobs = None if generation.request.logprobs is None else self._logprobs(tokens)
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -80,7 +79,7 @@ class _Choice:
         }
 
     def _alternatives(self, token: Token) -> dict[str, float | None]:
-        """The chosen token is always among them. Of two tokens with one text, the likelier is given."""
+        """The likeliest tokens and the chosen one, by their texts. Of two with one text, the likelier is given."""
         scores: dict[str, float | None] = {}
         for id, logprob in (*token.likeliest, (token.id, token.logprob)):
             scores.setdefault(token_name(self._tokenizer, id), logprob)

@@ -14,27 +14,27 @@ MAX_CHARACTERS = 50_000_000
 _OVERHEAD = 200  # What a message or a call takes even when it is empty, in characters.
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     response: Json
     history: Sequence[Message]  # Up to and including the response, without any instructions.
     size: int
 
 
 class ResponseStore:
-    """Drops the least recently used. It belongs to the event loop."""
+    """Responses by id, of which the least recently used are dropped. Only the event loop may use it."""
 
     def __init__(self) -> None:
-        self._responses: OrderedDict[str, Stored] = OrderedDict()
+        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
         self._size = 0
 
     def add(self, response: Json, history: Sequence[Message]) -> None:
         size = len(json.dumps(response)) + sum(map(_size_of, history))
-        self._responses[response["id"]] = Stored(response, history, size)
+        self._responses[response["id"]] = StoredResponse(response, history, size)
         self._size += size
         while len(self._responses) > MAX_RESPONSES or self._size > MAX_CHARACTERS:
             self._size -= self._responses.popitem(last=False)[1].size
 
-    def get(self, id: str) -> Stored | None:
+    def get(self, id: str) -> StoredResponse | None:
         if id in self._responses:
             self._responses.move_to_end(id)
         return self._responses.get(id)

@@ -9,7 +9,7 @@ import fastapi
 
 from server.api.call import MAY_STREAM, Call, Json, json_reply
 from server.api.errors import FieldError
-from server.api.openai.response_store import ResponseStore, Stored
+from server.api.openai.response_store import ResponseStore, StoredResponse
 from server.api.openai.responses_body import ResponsesBody
 from server.api.preparing import prepare_turn
 from server.api.service import ReadyModels, ready_service
@@ -120,7 +120,7 @@ def _part(block: Block, text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def _stored(http: fastapi.Request, id: str) -> Stored:
+def _stored(http: fastapi.Request, id: str) -> StoredResponse:
     if not (stored := http.app.state.responses.get(id)):
         raise FieldError("id", f"the response {id[:80]!r} is not stored, or no longer", "not_found", 404)
     return stored

@@ -75,7 +75,7 @@ class ItemReference(Body):
 
 
 def _with_type(item: Any) -> Any:
-    """A message and a reference may leave out their type."""
+    """The item with its type filled in, which a message and a reference may leave out."""
     if not isinstance(item, dict) or item.get("type"):
         return item
     return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
@@ -151,7 +151,7 @@ class ResponsesBody(SamplingBody):
     }
 
     def messages(self, find_item: Callable[[str], Json]) -> list[Message]:
-        """Those of `input`. A reference is looked up among the stored responses' items."""
+        """The messages of `input`. `find_item` looks up a reference among the stored responses' items."""
         if isinstance(self.input, str):
             return [Message("user", self.input)]
         return [

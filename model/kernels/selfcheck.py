@@ -79,20 +79,22 @@ def check_attention(kernels: Kernels, spec: ModelSpec, cache: np.dtype, device: 
                 results.append(mixed)
         return results
 
-    def both(*arguments: Any) -> _Results:
+    def both(*arguments: Any) -> Results:
         plain_cache = np.dtype(np.float32) if cache == Q8_0_CACHE else cache
-        return _Results(attend(kernels, cache, *arguments), attend(XlaKernels(), plain_cache, *arguments))
+        return Results(attend(kernels, cache, *arguments), attend(XlaKernels(), plain_cache, *arguments))
 
-    return _compare("attention", both, (steps, qkvs), device)
+    return compare("attention", both, (steps, qkvs), device)
 
 
 def check_products(kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Format], device: jax.Device) -> Check:
-    """Plain XLA gets each matrix in float32, as `gguf` decodes it, so the packing is checked too."""
+    """Tries a matrix, or a stack of experts, in each format that `formats` gives one of that kind.
+
+    Plain XLA gets it in float32, as `gguf` decodes it, so the packing is checked too.
+    """
     rng = np.random.default_rng(0)
     shapes = {2: _MATRIX, 3: _EXPERTS}
-    kinds = dict.fromkeys(
-        (formats[name], shapes[len(weight.shape)]) for name, weight in spec.weights.items() if len(weight.shape) > 1
-    )
+    ranks = {name: len(spec.weights[name].shape) for name in formats}
+    kinds = dict.fromkeys((format, shapes[ranks[name]]) for name, format in formats.items() if ranks[name] > 1)
     tensors = [random_tensor(rng, format, shape) for format, shape in kinds]
     packed = [_lay_out(kernels, tensor, shape) for tensor, (_, shape) in zip(tensors, kinds, strict=True)]
     floats = [tensor.floats().astype(np.float32) for tensor in tensors]
@@ -107,18 +109,21 @@ def check_products(kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Form
                 results += apply(kernels, spec, matrix, x)
         return results
 
-    def both(packed: list[Matrix], floats: list[Matrix], inputs: list[jax.Array]) -> _Results:
-        return _Results(multiply(kernels, packed, inputs), multiply(XlaKernels(), floats, inputs))
+    def both(packed: list[Matrix], floats: list[Matrix], inputs: list[jax.Array]) -> Results:
+        return Results(multiply(kernels, packed, inputs), multiply(XlaKernels(), floats, inputs))
 
-    return _compare("products", both, (packed, floats, inputs), device)
+    return compare("products", both, (packed, floats, inputs), device)
 
 
-class _Results(NamedTuple):
+class Results(NamedTuple):
+    """Of the same computations, by the tuned kernels and by plain XLA."""
+
     tuned: list[jax.Array]
     plain: list[jax.Array]
 
 
-def _compare(kernel: KernelName, both: Callable[..., _Results], arguments: tuple, device: jax.Device) -> Check:
+def compare(kernel: KernelName, both: Callable[..., Results], arguments: tuple, device: jax.Device) -> Check:
+    """Compiles `both` for the device, and runs it on the arguments."""
     try:
         run = jax.jit(both, compiler_options=_COMPILE_QUICKLY if device.platform == "cpu" else None)
         results = jax.device_get(run(*jax.device_put(arguments, device)))

@@ -12,6 +12,7 @@ from hlo.inspect.cli import inspect
 from hlo.run.cli import run
 from hlo.verify.cli import verify
 from server.cli.convert import convert
+from server.cli.doctor import doctor
 from server.cli.generate import generate
 from server.cli.plan import plan
 from server.cli.serve import serve
@@ -32,7 +33,7 @@ def _root(
 def create_cli() -> typer.Typer:
     app = command.new_app("Verify, run and serve StableHLO modules, and serve language models fast.")
     app.callback()(_root)
-    for subcommand in (serve, generate, verify, diff, inspect, run, export, plan, convert):
+    for subcommand in (serve, generate, verify, diff, inspect, run, export, plan, convert, doctor):
         app.command()(subcommand)
     return app
 

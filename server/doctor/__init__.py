@@ -1,0 +1,1 @@
+"""`hloserve doctor`: finds out whether this machine runs hloserve correctly, and how fast."""

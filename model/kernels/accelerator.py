@@ -33,7 +33,7 @@ class AcceleratorKernels(XlaKernels):
         return type(self)(working, interpret=self.interpret) if working and working != self.enabled else None
 
     def step_shapes(self, limits: Limits) -> list[StepShape]:
-        return whole_table_shapes(limits, (8, 128))
+        return whole_table_shapes(limits, (self.block_sizes[0], 128))
 
     def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
         if "products" not in self.enabled:

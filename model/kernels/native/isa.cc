@@ -37,7 +37,7 @@ RecentFeatures recent_features() {
   const bool can_model = __builtin_cpu_supports("avx512vnni");
   return {can_model, can_model, can_model};
 #else
-  constexpr unsigned kAvxVnniBit = 1 << 4, kBf16Bit = 1 << 5;      // Of eax in subleaf 1.
+  constexpr unsigned kAvxVnniBit = 1 << 4, kBf16Bit = 1 << 5;  // Of eax in subleaf 1.
   constexpr unsigned kAmxBits = 1 << 22 | 1 << 24 | 1 << 25;  // Of edx in subleaf 0: bfloat16, tiles and int8.
   unsigned last_subleaf = 0, eax = 0, edx = 0, unused;
   __get_cpuid_count(7, 0, &last_subleaf, &unused, &unused, &edx);

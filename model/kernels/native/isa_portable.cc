@@ -13,7 +13,15 @@ namespace {
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(kLanes * 4)));
 
-INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_DOTPROD)  // Where scale_dots counts on one rounding.
+  UNROLL for (int i = 0; i < kLanes; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
+  return sum;
+#else
+  return a * b + sum;
+#endif
+}
+
 INLINE Floats widen_bfloat16(Halves halves) { return (Floats)(__builtin_convertvector(halves, Words) << 16); }
 
 // Subnormal halves go through integers, because XLA runs with subnormal floats flushed to zero.

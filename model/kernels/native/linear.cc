@@ -62,6 +62,8 @@ ffi::Error project(int32_t isa_index, int32_t threads, int32_t format, float eps
   input.for_each([&](size_t part, int64_t panel, const Group& group) {
     const auto& [matrix, out] = parts[part];
     alignas(kLine) float products[kMaxGroup * kPanel];
+    prefetch_rows(out, matrix.rows, panel, group);
+    if (added) prefetch_rows(added, matrix.rows, panel, group);
     input.multiply(matrix, panel, group, products);
     if (scale != 1) std::for_each(products, products + group.size * kPanel, [scale](float& value) { value *= scale; });
     if (cap) isa.soft_cap(products, group.size * kPanel, cap);

@@ -13,6 +13,7 @@ struct Share {
 };
 
 constexpr Share share_of(int node, int nodes, int64_t items) {
+  if (nodes == 1) return {0, items};  // Each task asks, and divisions are slow.
   return {items * node / nodes, items * (node + 1) / nodes - items * node / nodes};
 }
 

@@ -114,6 +114,7 @@ void Activations::prepare(const Input& input, int64_t token, int64_t first_block
 
 void Activations::multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const {
   const uint8_t* weights = matrix.data + (group.expert * matrix.panels() + panel) * panel_bytes_;
+  note_weights(weights);
   // A lone group reads each weight once, and needs it only a little ahead.
   const uint8_t* prefetch = weights + kLookahead;
   int64_t prefetch_bytes = lines_ * kLine;
@@ -137,6 +138,7 @@ void plain_product(const Isa& isa, int threads, const Input& input, const Matrix
   const Activations activations(isa, threads, matrix.format, input, {matrix.panels()});
   activations.for_each([&](size_t, int64_t panel, const Group& group) {
     alignas(kLine) float products[kMaxGroup * kPanel];
+    prefetch_rows(out, matrix.rows, panel, group);
     activations.multiply(matrix, panel, group, products);
     deliver(products, out, matrix.rows, panel, group, unchanged);
   });
@@ -150,6 +152,7 @@ void gated_product(const Isa& isa, int threads, const Input& input, const Matrix
   const Activations activations(isa, threads, up.format, input, {up.panels()});
   activations.for_each([&](size_t, int64_t panel, const Group& group) {
     alignas(kLine) float gates[kMaxGroup * kPanel], ups[kMaxGroup * kPanel];
+    prefetch_rows(out, up.rows, panel, group);
     if (is_one_pass) {
       activations.multiply(gate, panel, group, gates);
     } else {

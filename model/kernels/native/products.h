@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <optional>
+#include <type_traits>
 
 #include "handler.h"
 #include "low_rank.h"
@@ -114,6 +115,16 @@ class Activations {
   std::vector<Run> slabs_;
   uint8_t* data_;
 };
+
+// Asks for what `deliver` will write, or read if it is const. The rows lie far apart, and would otherwise arrive one by one.
+template <typename Float>
+void prefetch_rows(Float* rows, int64_t columns, int64_t panel, const Group& group) {
+  for (int t = 0; t < group.size; ++t) {
+    for (int i = 0; i < kPanel; i += kLine / sizeof(float)) {
+      __builtin_prefetch(rows + (group.first + t) * columns + panel * kPanel + i, !std::is_const_v<Float>, 2);
+    }
+  }
+}
 
 // Calls write(index, product) for each element of a group's panel that lies inside `out`, and stores what it returns.
 template <typename Write>

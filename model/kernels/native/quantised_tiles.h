@@ -18,6 +18,7 @@ void quantise(Format format, const float* x, int64_t blocks, QuantisedBlock* out
   const uint32_t zero_point = zero_point_of(format);
   // In two passes, because one long chain of dependent instructions for each block would leave the processor idle.
   for (int64_t block = 0; block < blocks; ++block) {
+    __builtin_prefetch(out + block * out_stride, 1);  // Other cores have read it, and must give it up.
     Ints magnitude{};  // Compared as integers, a NaN is the largest of all, and so it reaches the output.
     UNROLL for (int i = 0; i < kBlock; i += kLanes) {
       magnitude = larger(magnitude, load<Ints>(x + block * kBlock + i) & 0x7fffffff);

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <vector>
 
+#include "read_ahead.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -46,6 +48,8 @@ bool spin(Ready ready) {
   std::this_thread::yield();
   return false;
 }
+
+thread_local ReadAhead* own_read_ahead = nullptr;  // Only workers have one.
 
 // Each thread owns a range of the tasks and then helps with the others'. The caller waits only for
 // workers that have joined in, so one that is asleep or has lost its core holds nobody up.
@@ -110,8 +114,13 @@ class Pool {
   }
 
   void serve(int self) {
+    ReadAhead read_ahead;
+    own_read_ahead = &read_ahead;
     for (uint64_t done = 0;;) {
+      while (open_job_ <= done && read_ahead.advance()) {
+      }
       await_job(done);
+      read_ahead.start_job();
       is_helping_[self].value = true;
       if (const uint64_t job = open_job_) {
         done = job;
@@ -175,6 +184,10 @@ struct Trace {
 }  // namespace
 
 std::thread::native_handle_type worker_handle(int thread) { return pool().handle(thread); }
+
+void note_weights(const uint8_t* weights) {
+  if (own_read_ahead) own_read_ahead->note(weights);
+}
 
 void run_tasks(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context) {
   if (count && trace.run(count, task, context)) return;

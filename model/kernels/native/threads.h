@@ -13,6 +13,9 @@ constexpr int64_t kTasksForEachThread = 4;  // With fewer, the last task to fini
 // The handle of one of the pool's threads, which is started if need be. They count from 1, since the caller is thread 0.
 std::thread::native_handle_type worker_handle(int thread);
 
+// Says that the calling task starts to read these weights. See read_ahead.h.
+void note_weights(const uint8_t* weights);
+
 void run_tasks(int threads, int64_t count, void (*task)(const void* context, int64_t index), const void* context);
 
 // Calls body(i) for each i in [0, count). Thread t starts on share t of the indices, and takes them in rising order, so

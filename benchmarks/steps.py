@@ -1,4 +1,4 @@
-"""Times a decoder's steps on the CPU kernels with no server around them, and shows how they would divide among cores."""
+"""Times a decoder's steps on the CPU kernels without a server, and shows how they would divide among cores."""
 
 import heapq
 import math
@@ -113,18 +113,23 @@ def print_division(file: Path, names: list[str], threads: int, rounds: int) -> N
         inside, alone = sum(map(sum, loops)), sum(loop[0] for loop in loops if len(loop) == 1)
         longest = sum(makespan(loop, threads) for loop in loops)
         serial, speedup = (outside + alone) / (outside + inside), (outside + inside) / (outside + longest)
-        print(f"| {name} | {threads} | {len(loops)} | {serial:.2%} | {inside / threads / longest:.0%} | {speedup:.1f} |")
+        print(
+            f"| {name} | {threads} | {len(loops)} | {serial:.2%} | {inside / threads / longest:.0%} | {speedup:.1f} |"
+        )
 
 
 def main(
     file: Annotated[Path, typer.Argument(help="A dense decoder with tied embeddings, such as a GGUF file of SmolLM2.")],
-    threads: Annotated[list[int] | None, typer.Option(help="Show the division among so many, and not the speed.")] = None,
+    threads: Annotated[
+        list[int] | None, typer.Option(help="Show the division among so many, and not the speed.")
+    ] = None,
     steps: Annotated[list[str] | None, typer.Option("--step", help=f"Of {', '.join(STEPS)}.")] = None,
     rounds: int = 5,
 ) -> None:
     names = steps or list(STEPS)
     if not threads:
-        return print_speed(file, names, rounds)
+        print_speed(file, names, rounds)
+        return
     print("| Step | Threads | Loops | Serial share | Evenness | Speedup at most |\n" + "|---" * 6 + "|")
     for count in threads:
         print_division(file, names, count, rounds)

@@ -18,6 +18,7 @@ from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.gpu import GpuKernels
 from model.kernels.interface import KernelName, Kernels
+from model.kernels.numa import spread_over_nodes
 from model.kernels.tpu import TpuKernels
 from model.kernels.xla import XlaKernels
 from model.weights.placement import place_weights
@@ -162,5 +163,7 @@ def _load_weights(checkpoint: Checkpoint, plan: Plan, options: Options, peers: P
         )
 
     if isinstance(kernels, CpuKernels) and len(peers.devices) == 1:
-        return [map_weights(checkpoint, plan.formats, peers.devices[0], lambda: place()[0])]
+        weights = map_weights(checkpoint, plan.formats, peers.devices[0], lambda: place()[0])
+        spread_over_nodes(weights.values(), threads)
+        return [weights]
     return place()

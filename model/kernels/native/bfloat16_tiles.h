@@ -6,9 +6,6 @@
 namespace hloserve {
 namespace {
 
-// Each lane holds two weights, and meets the same two activations.
-INLINE Floats dot_pairs(Floats sum, Ints weights, Ints activations);
-
 // To nearest, and ties to even.
 void round_to_bfloat16(const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) {
   for (int64_t block = 0; block < blocks; ++block, x += kBlock, out += out_stride) {
@@ -19,14 +16,15 @@ void round_to_bfloat16(const float* x, int64_t blocks, uint16_t* out, int64_t ou
   }
 }
 
-// The counterpart of WidenedFloats.
+// The counterpart of WidenedFloats. In DotPairs each lane holds two weights, and meets the same two activations.
+template <Floats DotPairs(Floats sum, Ints weights, Ints activations)>
 struct Bfloat16Pairs {
   using Element = uint16_t;
   static constexpr Format kFormat = Format::kBfloat16;
   static constexpr int kColumns = 2;
 
   static INLINE Floats weights(const uint8_t* pairs, int, int row) { return load<Floats>(pairs + 4 * row); }
-  static INLINE Floats add(Floats sum, Floats weights, const uint16_t* x) { return dot_pairs(sum, (Ints)weights, splat(load<int32_t>(x))); }
+  static INLINE Floats add(Floats sum, Floats weights, const uint16_t* x) { return DotPairs(sum, (Ints)weights, splat(load<int32_t>(x))); }
 };
 
 }  // namespace

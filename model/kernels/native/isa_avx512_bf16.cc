@@ -15,7 +15,7 @@ Isa avx512_bf16() {
   Isa isa = kAvx512Vnni;
   isa.name = "avx512_bf16";
   isa.multiply = [](const Product& product) {
-    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs>(product) : kAvx512Vnni.multiply(product);
+    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs<dot_pairs>>(product) : kAvx512Vnni.multiply(product);
   };
   isa.round_to_bfloat16 = round_to_bfloat16;
   isa.bfloat16_group = kFloatGroup;

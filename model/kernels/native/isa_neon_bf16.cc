@@ -16,7 +16,7 @@ Isa neon_bf16() {
   Isa isa = base;
   isa.name = "neon_bf16";
   isa.multiply = [](const Product& product) {
-    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs>(product) : base.multiply(product);
+    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs<dot_pairs>>(product) : base.multiply(product);
   };
   isa.round_to_bfloat16 = round_to_bfloat16;
   isa.bfloat16_group = kFloatGroup;

@@ -85,8 +85,8 @@ class LlamaCpp:
 
 
 def ik_llama_cpp(programs: Path) -> LlamaCpp:
-    """It repacks the weights as it starts. Its flash attention aborts on prompts of random tokens."""
-    return LlamaCpp(programs, "ik_llama.cpp", ("-rtr", "-fa", "off"))
+    """It repacks the weights and merges q, k and v. Its flash attention aborts on prompts of random tokens."""
+    return LlamaCpp(programs, "ik_llama.cpp", ("-rtr", "-mqkv", "-fa", "off"))
 
 
 @dataclass(frozen=True)

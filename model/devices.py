@@ -10,7 +10,7 @@ from model.errors import InputError
 
 
 def ask_for_devices(platform: str | None, count: int) -> None:
-    """Has an effect only before JAX's first use of a device."""
+    """Tells JAX which platform to start, and into how many devices to divide a processor. Call it before JAX starts."""
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")  # Or JAX would still claim an accelerator.
     if count > max(1, jax.config.jax_num_cpu_devices):  # type: ignore[attr-defined]
@@ -19,7 +19,7 @@ def ask_for_devices(platform: str | None, count: int) -> None:
 
 
 def find_devices(platform: str | None, count: int = 1) -> list[jax.Device]:
-    """Without a `platform`, an accelerator if JAX has one. A processor is divided into as many as are needed."""
+    """The first `count` devices of a platform. Without a `platform`, they are accelerators if JAX has any."""
     ask_for_devices(platform, count)
     try:
         devices = jax.local_devices(backend=platform)
@@ -32,11 +32,12 @@ def find_devices(platform: str | None, count: int = 1) -> list[jax.Device]:
 
 
 def own_devices(devices: Sequence[jax.Device]) -> list[jax.Device]:
-    """Those of this process."""
+    """The devices that belong to this process."""
     return [device for device in devices if device.process_index == device.client.process_index()]
 
 
 def platform_of(device: jax.Device) -> str:
+    """The platform as --device spells it."""
     return "cuda" if device.platform == "gpu" else device.platform
 
 
@@ -45,6 +46,6 @@ def device_name(device: jax.Device) -> str:
 
 
 def device_memory(device: jax.Device) -> int:
-    """What is free on an accelerator, or all that this process may use."""
+    """The bytes that are free on an accelerator. For a processor, all the memory that this process may use."""
     stats = device.memory_stats() if device.platform != "cpu" else None
     return stats["bytes_limit"] - stats["bytes_in_use"] if stats else machine.usable_memory()

@@ -28,7 +28,7 @@ class Norm(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """What a linear layer is made of."""
+    """A linear layer: its matrix, and its bias and LoRA adapters if it has any."""
 
     matrix: Matrix
     bias: jax.Array | None = None
@@ -44,7 +44,7 @@ class Experts(NamedTuple):
 
 
 class Residual(NamedTuple):
-    """Given one, a kernel returns stream + scale * its result."""
+    """A residual connection. A kernel that is given one returns stream + scale * its result."""
 
     stream: jax.Array
     scale: float = 1.0
@@ -88,8 +88,10 @@ class Linear(Protocol):
 
 
 class Attend(Protocol[Cache]):
+    """One layer's attention in one step."""
+
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        """Rotate q and k, write k and v to the cache, and attend causally."""
+        """Applies RoPE to q and k, writes k and v to the KV cache, and attends causally."""
 
 
 class Kernels(ABC):
@@ -98,14 +100,14 @@ class Kernels(ABC):
     name: str
     # If so, the defaults are bfloat16 and long steps, and tokens are chosen without waiting for the host.
     is_accelerated = False
-    packs_floats = False  # Quantised matrices are always packed.
+    packs_floats = False  # Whether matrices of floats are a `PackedMatrix` too, as quantised ones are.
     tiles_weights = False  # Whether quantised matrices and experts are a `TiledMatrix`, in place of a `PackedMatrix`.
     quantises_cache = False  # Whether `empty_cache` and `attention` take a q8_0 cache.
     compiler_options: Mapping[str, Any] = MappingProxyType({})  # For a step that uses these kernels.
 
     @abstractmethod
     def step_shapes(self, limits: Limits) -> list[StepShape]:
-        """Those to compile, cheapest first. Any step fits the last."""
+        """The sizes of step to compile, cheapest first. Any step fits the last."""
 
     @abstractmethod
     def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
@@ -113,11 +115,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, step: Step, layer: LayerSpec, rotations: jax.Array | None) -> Attend[jax.Array]:
-        """`rotations` has each token's row of the layer's RoPE table."""
+        """The attention of a layer in this step. `rotations` has each token's row of the layer's RoPE table."""
 
     @abstractmethod
     def cache_shape(self, spec: ModelSpec, pages: int) -> tuple[int, ...]:
-        """One layer's pages, in a layout that is private to these kernels."""
+        """The shape of one layer's KV cache, in a layout that is private to these kernels."""
 
     def empty_cache(self, spec: ModelSpec, pages: int, dtype: np.dtype) -> jax.Array:
         return jnp.zeros(self.cache_shape(spec, pages), dtype)

@@ -25,8 +25,11 @@ _LONG_PROMPT = 150  # Enough for an accelerator to take its largest blocks, and 
 _TABLE_PAGES = pages_for(_LONG_PROMPT + _TOKENS)
 _WINDOW = 5
 _MATRIX, _EXPERTS = (288, 768), (4, 256, 256)  # More than one tile each way, and a square for each expert.
-# On a processor this leaves the kernels as they are, and compiles the rest more quickly.
-_COMPILE_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+# By platform. These leave the kernels as they are, and compile the rest more quickly.
+_COMPILE_QUICKLY: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_backend_optimization_level": 0},
+    "gpu": {"xla_gpu_autotune_level": 0},
+}
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,7 @@ def check_products(kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Form
     Plain XLA gets it in float32, as `gguf` decodes it, so the packing is checked too.
     """
     rng = np.random.default_rng(0)
-    shapes = {2: _MATRIX, 3: _EXPERTS}
-    ranks = {name: len(spec.weights[name].shape) for name in formats}
-    kinds = dict.fromkeys((format, shapes[ranks[name]]) for name, format in formats.items() if ranks[name] > 1)
+    kinds = _kinds_of_matrix(kernels, spec, formats)
     tensors = [random_tensor(rng, format, shape) for format, shape in kinds]
     packed = [_lay_out(kernels, tensor, shape) for tensor, (_, shape) in zip(tensors, kinds, strict=True)]
     floats = [tensor.floats().astype(np.float32) for tensor in tensors]
@@ -125,20 +126,28 @@ class Results(NamedTuple):
 def compare(kernel: KernelName, both: Callable[..., Results], arguments: tuple, device: jax.Device) -> Check:
     """Compiles `both` for the device, and runs it on the arguments."""
     try:
-        run = jax.jit(both, compiler_options=_COMPILE_QUICKLY if device.platform == "cpu" else None)
+        run = jax.jit(both, compiler_options=_COMPILE_QUICKLY.get(device.platform))
         results = jax.device_get(run(*jax.device_put(arguments, device)))
     except Exception as error:  # A device that the kernels have not met may refuse them in any way.
         return Check(kernel, None, str(error).strip().partition("\n")[0] or type(error).__name__)
     errors = [np.linalg.norm(tuned - plain) / np.linalg.norm(plain) for tuned, plain in zip(*results, strict=True)]
-    return Check(kernel, float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max()))
+    return Check(kernel, float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0)))
+
+
+def _kinds_of_matrix(kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Format]) -> list[tuple[Format, Shape]]:
+    """The formats and shapes to try. An accelerator leaves a single matrix of floats to XLA, so that is not one."""
+    kinds = []
+    for name, format in formats.items():
+        shape = spec.weights[name].shape
+        if len(shape) > 1 and (kernels.packs_floats or is_tiled(format, shape)):
+            kinds.append((format, _MATRIX if len(shape) == 2 else _EXPERTS))
+    return list(dict.fromkeys(kinds))
 
 
 def _lay_out(kernels: Kernels, tensor: Tensor, shape: Shape) -> Any:
     """The matrix or stack as these kernels are given it when they serve."""
-    if kernels.tiles_weights and is_tiled(tensor.format, shape):
+    if kernels.tiles_weights:
         return tile_matrix(tensor, tensor.format, shape[-1])
-    if not kernels.packs_floats and not tensor.format.is_quantised:
-        return tensor.data
     tiles = pack_tiles(Tensor(tensor.format, tensor.data.reshape(-1, tensor.data.shape[-1])))
     return PackedMatrix(jnp.asarray(tiles.reshape(*shape[:-2], -1, *tiles.shape[1:])), tensor.format, *shape[-2:])
 

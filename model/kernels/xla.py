@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,13 +106,21 @@ class XlaLinear:
         return product if bias is None else product + bias
 
 
+class RunningSoftmax(NamedTuple):
+    """Attention over a part of the context. The result so far is weighted / total."""
+
+    peak: Any  # The largest score.
+    total: Any  # The sum of the weights, each the exponential of a score less the peak.
+    weighted: Any  # The sum of the values, times their weights.
+
+
 def is_visible(slots: jax.Array, positions: jax.Array, window: int | None) -> jax.Array:
     """Whether the tokens at `positions` attend to `slots`. The two are broadcast together."""
     return (slots <= positions) & (slots > positions - window) if window else slots <= positions
 
 
 def write_slots(step: Step, cache: jax.Array, entries: jax.Array) -> jax.Array:
-    """`cache` is [slots, ...] and `entries` [tokens, ...]. Padding is written nowhere."""
+    """Stores `entries`, [tokens, ...], at their slots of the KV cache, [slots, ...]. Padding is written nowhere."""
     limit = jnp.finfo(cache.dtype).max
     slots = jnp.where(step.is_live(), step.slots(step.sequences, step.positions), len(cache))
     return cache.at[slots].set(jnp.clip(entries, -limit, limit).astype(cache.dtype), mode="drop")
@@ -127,7 +136,7 @@ def _paged_attention(
     v: jax.Array,
     cache: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Walks each sequence's context a chunk at a time with a running softmax, so cost follows the true lengths."""
+    """Attention that walks each context a chunk at a time with a running softmax, so cost follows the true lengths."""
     tokens, kv_heads, head_dim = k.shape
     queries = rotate(q, rotations).reshape(tokens, kv_heads, -1, head_dim) * layer.score_scale
     cache = write_slots(step, cache, jnp.stack([rotate(k, rotations), v], axis=1))
@@ -136,9 +145,7 @@ def _paged_attention(
     chunks = -(-lengths // chunk)
     ends = jnp.cumsum(chunks)
 
-    Running = tuple[jax.Array, jax.Array, jax.Array]  # noqa: N806
-
-    def add_chunk(index: jax.Array, running: Running) -> Running:
+    def add_chunk(index: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
         peak, total, mixed = running
         sequence = jnp.sum(ends <= index)
         positions = (index - ends[sequence] + chunks[sequence]) * chunk + jnp.arange(chunk)
@@ -152,7 +159,7 @@ def _paged_attention(
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         is_own = (step.sequences == sequence)[:, None, None, None]
-        return (
+        return RunningSoftmax(
             jnp.where(is_own, new_peak, peak),
             jnp.where(is_own, total * fade + weights.sum(axis=-1, keepdims=True), total),
             jnp.where(is_own, mixed * fade + jnp.einsum("tkgs,skd->tkgd", weights, cached[:, 1]), mixed),
@@ -161,11 +168,14 @@ def _paged_attention(
     per_row = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     # Finite, because a whole chunk may lie before a token's window.
     lowest = per_row + jnp.finfo(jnp.float32).min
-    _, total, mixed = jax.lax.fori_loop(0, ends[-1], add_chunk, (lowest, per_row, jnp.zeros_like(queries)))
+    empty = RunningSoftmax(lowest, per_row, jnp.zeros_like(queries))
+    _, total, mixed = jax.lax.fori_loop(0, ends[-1], add_chunk, empty)
     return (mixed / total).reshape(q.shape), cache
 
 
 class XlaKernels(Kernels):
+    """Runs on any device. The KV cache is [slots, keys or values, KV heads, head_dim]."""
+
     name = "plain XLA"
 
     def __init__(self, *, is_accelerated: bool = False) -> None:

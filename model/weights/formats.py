@@ -8,11 +8,15 @@ import ml_dtypes
 import numpy as np
 
 BLOCK = 32
+_GGML_FLOATS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
 @dataclass(frozen=True)
 class Format:
-    """A quantised weight is scale * subscale * (code - zero_point) - minimum * subminimum."""
+    """A float type, or one of GGML's quantised types.
+
+    A quantised weight is scale * subscale * (code - zero_point) - minimum * subminimum.
+    """
 
     name: str
     bits: int
@@ -27,16 +31,17 @@ class Format:
 
     @property
     def columns(self) -> int:
+        """The weights that are stored together, as one of GGML's blocks or super-blocks."""
         return self.blocks * BLOCK
 
     @property
     def dtype(self) -> np.dtype:
-        """Of a float format."""
+        """The NumPy type of a float format."""
         return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
 
     @property
     def ggml_type(self) -> gguf.GGMLQuantizationType:
-        return gguf.GGMLQuantizationType[self.name.upper().replace("LOAT", "")]  # float16 is F16.
+        return gguf.GGMLQuantizationType[_GGML_FLOATS.get(self.name, self.name.upper())]
 
     @property
     def code(self) -> int:
@@ -63,17 +68,21 @@ FORMATS = {
 
 
 class Factors(NamedTuple):
+    """The scales, or the minimums, of n blocks: one for each block, and in a K-quant one for each of its parts."""
+
     whole: np.ndarray  # [n, 2], the bytes of a float16
     parts: np.ndarray  # [n, blocks * subscales], the bytes of int8s
 
 
 class Fields(NamedTuple):
+    """GGML blocks with their bit fields separated."""
+
     codes: np.ndarray  # [n, columns], a byte each
     factors: list[Factors]  # The scales, then the minimums if the format has them.
 
 
 def split_fields(format: Format, raw: np.ndarray) -> Fields:
-    """Take apart GGML blocks, [n, bytes]. The layouts are those of ggml-common.h."""
+    """Takes apart GGML blocks, [n, bytes]. The layouts are those of ggml-common.h."""
     match format.name:
         case "q8_0":
             codes, factors = raw[:, 2:], [Factors(raw[:, :2], raw[:, :0])]
@@ -96,7 +105,7 @@ def split_fields(format: Format, raw: np.ndarray) -> Fields:
 
 
 def _bit_fields(raw: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Each `run` bytes hold several runs of codes, the first in the lowest bits."""
+    """Unpacks codes of `bits` bits. Each `run` bytes hold several runs of codes, the first in the lowest bits."""
     words = np.ascontiguousarray(raw).view(np.uint64)  # Eight codes at a time.
     mask = np.uint64((2**bits - 1) * 0x0101010101010101)
     runs = [(words >> np.uint64(shift) & mask).view(f"V{run}") for shift in range(0, 8, bits)]
@@ -104,7 +113,7 @@ def _bit_fields(raw: np.ndarray, bits: int, run: int) -> np.ndarray:
 
 
 def _six_bit_factors(raw: np.ndarray) -> list[Factors]:
-    """Four factors of each kind have a byte to themselves; the other four borrow those bytes' top bits."""
+    """The scales and minimums of q4_k and q5_k. Four of each have a byte; the others borrow those bytes' top bits."""
     scales, minimums, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
     return [
         Factors(raw[:, 0:2], np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])),
@@ -127,11 +136,11 @@ class Tensor:
         return gguf.dequantize(self.data, self.format.ggml_type) if self.format.is_quantised else self.data
 
     def trimmed(self, columns: int) -> "Tensor":
-        """Floats without the padding that quantising added."""
+        """The tensor without the columns that quantising added. A quantised one keeps them, as blocks are whole."""
         return self if self.format.is_quantised else Tensor(self.format, self.data[..., :columns])
 
     def convert(self, format: Format) -> "Tensor":
-        """Rows are padded with zeros to whole blocks if they are quantised."""
+        """The tensor in another format. Quantising pads its rows with zeros to whole blocks."""
         if format == self.format:
             return self
         if not format.is_quantised:

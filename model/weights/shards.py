@@ -11,7 +11,7 @@ from model.weights.formats import FORMATS, Format, Tensor
 
 
 def shard_spec(spec: ModelSpec, shards: int) -> ModelSpec:
-    """What one device runs. A feed-forward or a vocabulary that does not divide is padded with zeros."""
+    """The narrower model that one device runs. A feed-forward or a vocabulary that does not divide is padded."""
     if shards == 1:
         return spec
     if spec.kv_heads % shards:
@@ -30,7 +30,7 @@ def shard_spec(spec: ModelSpec, shards: int) -> ModelSpec:
 
 
 def shard_format(stored: Format, shard: WeightSpec) -> Format:
-    """A cut through a quantised block means quantising again, and q8_0 then loses next to nothing."""
+    """The format of a shard. A cut through a block means quantising again, and q8_0 then loses next to nothing."""
     is_cut = shard.sharded_axis == len(shard.shape) - 1 and shard.shape[-1] % stored.columns
     return FORMATS["q8_0"] if stored.is_quantised and is_cut else stored
 
@@ -45,7 +45,7 @@ def shard_tensor(tensor: Tensor, shard: WeightSpec, index: int) -> Tensor:
             tensor = tensor.convert(FORMATS["float32"])
         else:
             size = size // tensor.format.columns * gguf.GGML_QUANT_SIZES[tensor.format.ggml_type][1]
-    part = tensor.data[(slice(None),) * axis + (slice(index * size, (index + 1) * size),)]
+    part = np.split(tensor.data, [index * size, (index + 1) * size], axis)[1]
     if missing := size - part.shape[axis]:
-        part = np.pad(part, [(0, missing * (each == axis)) for each in range(part.ndim)])
+        part = np.pad(part, [(0, missing if each == axis else 0) for each in range(part.ndim)])
     return Tensor(tensor.format, np.ascontiguousarray(part))

@@ -17,11 +17,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from model.kernels.xla import is_visible, soft_cap
+from model.kernels.xla import RunningSoftmax, is_visible, soft_cap
 from model.paging import PAGE, Step
 from model.spec import LayerSpec
 
-_PROGRAMS = 256  # That one stream is spread over: about two for each multiprocessor of an H100.
+_PROGRAMS = 256  # What a step is spread over: about two for each multiprocessor of an H100.
 _MOST_PIECES = 32  # Of one query block.
 _LEAST_SIDE = 16  # Of a product on tensor cores.
 _PROMPT_ROWS = 64
@@ -45,12 +45,12 @@ class Blocking:
 
     @property
     def width(self) -> int:
-        """Of a head in the kernel, since Triton's sizes are powers of two."""
+        """The size of a head in the kernel, since Triton's sizes are powers of two."""
         return max(_LEAST_SIDE, pl.next_power_of_2(self.head_dim))
 
     @property
     def rows(self) -> int:
-        """Of a query block. A step that is mostly decodes would leave large blocks empty."""
+        """The rows of a query block. A step that is mostly decodes would leave large blocks empty."""
         is_for_prompts = self.tokens >= self.sequences + _PROMPT_ROWS
         return max(_PROMPT_ROWS if is_for_prompts else _LEAST_SIDE, pl.next_power_of_2(self.group))
 
@@ -60,12 +60,12 @@ class Blocking:
 
     @property
     def keys(self) -> int:
-        """That are read at a time."""
+        """The keys that are read at a time."""
         return max(_LEAST_SIDE, min(64, _KEY_BLOCK_ELEMENTS // self.width))
 
     @property
     def spare_tasks(self) -> int:
-        """Beyond one for each query block."""
+        """The tasks beyond one for each query block."""
         return pl.cdiv(_PROGRAMS, self.kv_heads)
 
     @property
@@ -90,14 +90,6 @@ class Pieces(NamedTuple):
     first_task: Any
     count: Any
     first_row: Any  # In its query block.
-
-
-class Partials(NamedTuple):
-    """The state of a running softmax, with scores in base 2."""
-
-    peak: Any
-    total: Any
-    weighted: Any  # The sum of the values.
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -150,10 +142,10 @@ def paged_attention(step: Step, q: jax.Array, cache: jax.Array, *, layer: LayerS
     queries = q.astype(cache.dtype).reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1)
     queries = jnp.pad(queries.reshape(kv_heads, -1, head_dim), ((0, 0), (0, rows), (0, width - head_dim)))
 
-    shapes = Partials((rows,), (rows,), (rows, width))
+    shapes = RunningSoftmax((rows,), (rows,), (rows, width))
     partials = pl.pallas_call(
         partial(_attention_kernel, blocking=blocking, layer=layer),
-        Partials(*(jax.ShapeDtypeStruct((blocking.tasks, kv_heads, *shape), jnp.float32) for shape in shapes)),
+        RunningSoftmax(*(jax.ShapeDtypeStruct((blocking.tasks, kv_heads, *shape), jnp.float32) for shape in shapes)),
         grid=(kv_heads, blocking.tasks),
         in_specs=[
             jax.tree.map(lambda _: pl.no_block_spec, tasks),
@@ -161,7 +153,7 @@ def paged_attention(step: Step, q: jax.Array, cache: jax.Array, *, layer: LayerS
             pl.BlockSpec((None, *queries.shape[1:]), lambda head, _: (head, 0, 0)),
             pl.BlockSpec((len(cache), 2, None, width), lambda head, _: (0, 0, head, 0)),
         ],
-        out_specs=Partials(
+        out_specs=RunningSoftmax(
             peak=pl.BlockSpec((None, None, rows), lambda head, task: (task, head, 0)),
             total=pl.BlockSpec((None, None, rows), lambda head, task: (task, head, 0)),
             weighted=pl.BlockSpec((None, None, rows, width), lambda head, task: (task, head, 0, 0)),
@@ -198,31 +190,34 @@ def _attention_kernel(
         elements = jnp.arange(blocking.width)[None]
         return triton.load(cache.at[slots[:, None], part, elements], mask=elements < blocking.head_dim, other=0)
 
-    def add_keys(index: jax.Array, running: Partials) -> Partials:
+    def add_keys(index: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
         positions = index * blocking.keys + jnp.arange(blocking.keys)
         # Past the end, read the last slot again: any other may hold another request's NaN.
         written = jnp.minimum(positions, last_position)
         slots = page_table[task.sequence, jax.lax.div(written, PAGE)] * PAGE + jax.lax.rem(written, PAGE)
         keys, values = read(slots, 0), read(slots, 1)
         scores = jax.lax.dot_general(q, keys, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+        # Scores are in base 2 from here on, which a GPU exponentiates in one instruction.
         scores = soft_cap(scores * layer.score_scale, layer.score_cap) * math.log2(math.e)
         is_seen = is_visible(positions[None], task.first_position + token_of_row[:, None], layer.window)
         scores = jnp.where(is_seen, scores, -jnp.inf)
         peak = jnp.maximum(running.peak, scores.max(axis=1))
         weights, fade = jnp.exp2(scores - peak[:, None]), jnp.exp2(running.peak - peak)
         weighted = jnp.dot(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
-        return Partials(peak, running.total * fade + weights.sum(axis=1), running.weighted * fade[:, None] + weighted)
+        return RunningSoftmax(
+            peak, running.total * fade + weights.sum(axis=1), running.weighted * fade[:, None] + weighted
+        )
 
     zeros = jnp.zeros(blocking.rows, jnp.float32)
-    empty = Partials(zeros + _LOWEST, zeros, jnp.zeros(q.shape, jnp.float32))
+    empty = RunningSoftmax(zeros + _LOWEST, zeros, jnp.zeros(q.shape, jnp.float32))
     result = jax.lax.fori_loop(task.first_keys, task.end_keys, add_keys, empty)
-    is_used, out = token_of_row < task.tokens, Partials(*outputs)
+    is_used, out = token_of_row < task.tokens, RunningSoftmax(*outputs)
     triton.store(out.peak, result.peak, mask=is_used)
     triton.store(out.total, result.total, mask=is_used)
     triton.store(out.weighted, result.weighted, mask=is_used[:, None])
 
 
-def _merge_kernel(pieces: Pieces, partials: Partials, out: Any, *, group: int) -> None:
+def _merge_kernel(pieces: Pieces, partials: RunningSoftmax, out: Any, *, group: int) -> None:
     own, head = Pieces(*(field[pl.program_id(0)] for field in pieces)), pl.program_id(1)
     index, elements = jnp.arange(_MOST_PIECES)[:, None], jnp.arange(len(out))[None]
     place = own.first_task + index, jax.lax.div(head, group), own.first_row + jax.lax.rem(head, group)
@@ -230,6 +225,7 @@ def _merge_kernel(pieces: Pieces, partials: Partials, out: Any, *, group: int) -
     peaks = triton.load(partials.peak.at[place], mask=exists, other=_LOWEST)
     totals = triton.load(partials.total.at[place], mask=exists, other=0)
     weighted = triton.load(partials.weighted.at[*place, elements], mask=exists, other=0)
-    fades = jnp.exp2(peaks - peaks.max())
-    total = jnp.where(own.count > 0, (totals * fades).sum(), 1)
+    # One axis at a time: under a mesh, JAX 0.11 cannot lower a reduction over two.
+    fades = jnp.exp2(peaks - peaks.max(axis=0, keepdims=True))
+    total = jnp.where(own.count > 0, (totals * fades).sum(axis=0), 1)
     out[...] = (weighted * fades).sum(axis=0) / total

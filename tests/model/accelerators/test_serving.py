@@ -36,3 +36,12 @@ def test_a_processor_refuses_the_gpus_kernels_so_plain_xla_serves_and_says_so(ti
         assert (engine.facts.kernels, engine.facts.dtype) == ("plain XLA", "q8_0")
         assert "Triton kernels" in caplog.text
         assert_follows_transformers(engine, tiny, 0.3)
+
+
+def test_a_wrong_kernel_falls_back_alone(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("HLOSERVE_CACHE", "")
+    monkeypatch.setattr(GpuKernels, "attend", lambda self, step, layer, rotations, q, k, v, cache: (q, cache))
+    with start(tiny.folder, GpuKernels(interpret=True), quant="q8_0", max_batch=1) as engine:
+        assert engine.facts.kernels == "Triton kernels for products"
+        assert "the kernel for attention differs from plain XLA" in caplog.text
+        assert_follows_transformers(engine, tiny, 0.3)

@@ -144,7 +144,7 @@ class Head(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """`weights` has the names of `ModelSpec.weights`. There is a cache and an `Attend` for each layer."""
+    """The whole model. `weights` has the names of `ModelSpec.weights`; each layer takes a cache and an `Attend`."""
 
     def __init__(self, spec: ModelSpec, weights: Mapping[str, Matrix]) -> None:
         by_layer: dict[int | None, dict[str, Matrix]] = {}

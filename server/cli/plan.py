@@ -58,7 +58,9 @@ def plan(
         max_context=max_context,
     )
     named = sources_or_default(sources)
-    modules = [each for each in named if is_program(local_path(each))] or named[: bool(weights)]
+    modules = [each for each in named if is_program(local_path(each))]
+    if weights and not modules:
+        modules = [named[0]]  # Opening it as a module tells the user what --weights is for.
     checkpoints = open_checkpoints([each for each in named if each not in modules], revision, needs_weights=False)
     checkpoints += [open_source(each, weights, revision=revision) for each in modules]
     made = plan_ahead(checkpoints, options, None if device_memory is None else int(device_memory * 1e9))

@@ -53,9 +53,9 @@ class DecoderRunner:
         self._replicated = replicated(devices)
         self.draft: Runner | None = None
         self.parameters = _parameters(plan, shards, devices)
-        self._dispatch: Dispatch = ArgumentDispatch(self.parameters)
+        self._dispatch: Dispatch = ArgumentDispatch(plan, self.parameters, devices)
         if isinstance(plan.kernels, CpuKernels) and len(devices) == 1:
-            self._dispatch = CommandBufferDispatch(self.parameters, devices[0])
+            self._dispatch = CommandBufferDispatch(plan, self.parameters, devices[0])
         self._logits: jax.Array  # Of the last step.
         self._choices: tuple[jax.Array, jax.Array] | None = None  # The ids and log-probabilities chosen from them.
         self._chosen: jax.Array | np.ndarray | None = None  # The ids, which the next step may take as its tokens.
@@ -80,7 +80,7 @@ class DecoderRunner:
             self._program_cache.write(self._compiled)
 
     def compile(self) -> None:
-        """Programs compile in parallel, while the next is being traced."""
+        """Compiles the programs in parallel, each while the next is being traced."""
         lowered = itertools.chain(map(self._dispatch.lower, self.programs), map(self._lower_chooser, self._choosers))
         # An accelerator would otherwise multiply float32 in fewer bits.
         precision = "highest" if self.plan.cache_dtype == np.float32 else None
@@ -161,19 +161,9 @@ class DecoderRunner:
         return message
 
     def _reset(self) -> None:
-        """Makes empty caches. A processor gives them memory only as their pages are first written."""
-        plan, devices = self.plan, self._peers.devices
-
-        def part(pages: int, device: jax.Device) -> jax.Array:
-            with jax.default_device(device):
-                return jax.device_put(plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype), device)
-
         if self.chooses_tokens:
             self._chosen = np.zeros(self.limits.step_logits, np.int32)
-        self._dispatch.set_caches([])  # The old ones go first, since two sets might not fit.
-        self._dispatch.set_caches(
-            [join(devices, *(part(pages, device) for device in own_devices(devices))) for pages in plan.layer_pages]
-        )
+        self._dispatch.make_caches()
 
 
 def _parameters(plan: Plan, shards: Sequence[Mapping[str, Matrix]], devices: Sequence[jax.Device]) -> Parameters:

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 
 class Detokeniser:
-    """Holds back half a character, and, unless stop strings are kept, whatever may turn out to start one."""
+    """Decodes one request's output.
+
+    It holds back half a character and, unless stop strings are kept, whatever may turn out to start one.
+    """
 
     def __init__(self, stop: Sequence[str], keep_stop: bool) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -14,7 +17,7 @@ class Detokeniser:
         self.stopped: str | None = None  # The stop string that was found.
 
     def add(self, piece: bytes, *, is_last: bool = False, may_stop: bool = True) -> str:
-        """The text that is now final."""
+        """Takes a token's bytes, and returns the text that is now final."""
         text = self._open + self._decoder.decode(piece, is_last)
         released = len(self._open) if self._keep_stop else 0
         matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stop if stop in text]

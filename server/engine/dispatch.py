@@ -1,13 +1,20 @@
 """The two ways in which a compiled step is given its weights and KV caches."""
 
-from collections.abc import Callable
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.stages import Compiled, Lowered
 
+from model.devices import own_devices
 from model.kernels import command_buffer
+from model.sharding import join
+from model.weights.arena import HUGE_PAGE
+from server.engine.plan import Plan
 from server.engine.step import Parameters, StepProgram
 
 # Takes the ids that the last step chose on the device, if any, and the step's description. Gives the logits.
@@ -15,23 +22,35 @@ StepCall = Callable[[Any, np.ndarray], jax.Array]
 
 
 class Dispatch(Protocol):
-    def set_caches(self, caches: list[jax.Array]) -> None: ...
+    """Holds a runner's KV caches, and calls its steps."""
+
+    def make_caches(self) -> None:
+        """Replaces the caches with empty ones."""
 
     def lower(self, program: StepProgram) -> Lowered: ...
 
     def caller(self, compiled: Compiled) -> StepCall:
-        """For a program that `lower` made, in this process or an earlier one."""
+        """A function that runs a program which `lower` made, in this process or an earlier one."""
 
 
 class ArgumentDispatch:
     """Every array is an argument, and the caches are donated. This works with any kernels and devices."""
 
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
+    def __init__(self, plan: Plan, parameters: Parameters, devices: Sequence[jax.Device]) -> None:
+        self._plan, self._parameters, self._devices = plan, parameters, devices
         self._caches: list[jax.Array] = []
 
-    def set_caches(self, caches: list[jax.Array]) -> None:
-        self._caches = caches
+    def make_caches(self) -> None:
+        plan, devices = self._plan, self._devices
+
+        def part(pages: int, device: jax.Device) -> jax.Array:
+            with jax.default_device(device):
+                return jax.device_put(plan.kernels.empty_cache(plan.shard, pages, plan.cache_dtype), device)
+
+        self._caches = []  # The old ones go first, since two sets might not fit.
+        self._caches = [
+            join(devices, *(part(pages, device) for device in own_devices(devices))) for pages in plan.layer_pages
+        ]
 
     def lower(self, program: StepProgram) -> Lowered:
         *_, chosen, description = program.argument_shapes(self._parameters.weights)
@@ -48,13 +67,20 @@ class ArgumentDispatch:
 class CommandBufferDispatch:
     """The arrays are bound by their addresses. This is for the CPU kernels on one device."""
 
-    def __init__(self, parameters: Parameters, device: jax.Device) -> None:
+    def __init__(self, plan: Plan, parameters: Parameters, device: jax.Device) -> None:
         self._arrays, self._structure = jax.tree.flatten(parameters)
-        self._device = device
+        self._plan, self._device = plan, device
 
-    def set_caches(self, caches: list[jax.Array]) -> None:
-        self._caches = caches
-        self._addresses = jax.device_put(command_buffer.address_table(self._arrays, caches), self._device)
+    def make_caches(self) -> None:
+        plan = self._plan
+        types = {
+            pages: jax.eval_shape(partial(plan.kernels.empty_cache, plan.shard, pages, plan.cache_dtype))
+            for pages in set(plan.layer_pages)
+        }
+        self._caches = [
+            jax.device_put(_untouched(types[pages]), self._device, may_alias=True) for pages in plan.layer_pages
+        ]
+        self._addresses = jax.device_put(command_buffer.address_table(self._arrays, self._caches), self._device)
 
     def lower(self, program: StepProgram) -> Lowered:
         def step(arrays: list[jax.Array], caches: list[jax.Array], description: jax.Array) -> jax.Array:
@@ -71,3 +97,14 @@ class CommandBufferDispatch:
         passed = {index: self._arrays[index] for index in indices}
         # No array is donated, so nothing else would make a step wait for the one before it.
         return lambda _, description: compiled(self._addresses, passed, description).block_until_ready()
+
+
+def _untouched(type: jax.ShapeDtypeStruct) -> np.ndarray:
+    """An array that takes memory only as it is written.
+
+    Its start is on small pages, so that short texts take little, and the rest on huge ones, which are read faster.
+    """
+    memory = mmap.mmap(-1, type.size * type.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # There may be no huge pages, or no rest.
+        memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE)
+    return np.frombuffer(memory, type.dtype).reshape(type.shape)

@@ -69,7 +69,7 @@ class Generation:
         return self._detokeniser.stopped
 
     def cancel(self) -> None:
-        """Safe from any thread. The engine frees the request's pages before its next step."""
+        """Ends the request, from any thread. The engine frees its pages before the next step."""
         self.outcome = self.outcome or "cancelled"
 
     def fail(self, message: str, kind: type[GenerationError] = GenerationError) -> None:

@@ -53,13 +53,15 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Grammar:
+    """A compiled grammar, which requests may share."""
+
     matcher: llguidance.LLMatcher
     vocabulary: Vocabulary
     new_trigger: Callable[[], Trigger] | None = None  # If set, the output is free until a request's trigger fires.
 
 
 class GrammarCompiler:
-    """Compiling takes from milliseconds to seconds, so call it off the event loop and off the engine's thread."""
+    """Compiles grammars. That may take seconds, so call it off the event loop and off the engine's thread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

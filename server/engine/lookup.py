@@ -8,12 +8,12 @@ _WIDTH = array("i").itemsize
 
 
 class PromptLookup:
-    """Drafts grow while they are accepted and stop for a while when they are not, since each costs arithmetic."""
+    """One request's lookup. Its drafts grow while they are accepted, and pause when they are not."""
 
     def __init__(self) -> None:
         self._text = bytearray()
         self._length = 2
-        self._pause = 0
+        self._pause = 0  # Steps without a draft that are still to come.
         self._misses = 0
 
     def guess(self, tokens: list[int]) -> list[int]:

@@ -37,7 +37,7 @@ class EncoderMetrics(_StepMetrics):
         Gauge("hloserve_texts_waiting", "Texts in an encoder's queue.", **options).labels(model).set_function(waiting)
 
     def record_step(self, lengths: Collection[int], requests: int, waits: Iterable[float]) -> None:
-        """`waits` has the seconds in the queue of each request whose first step this is."""
+        """Counts a step. `waits` has the seconds in the queue of each request whose first step this is."""
         self._step_tokens.observe(sum(lengths))
         self._step_requests.observe(requests)
         self._texts.inc(len(lengths))

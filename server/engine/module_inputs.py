@@ -23,14 +23,17 @@ _BY_NAME = {  # The first word that a name contains decides.
 
 
 def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, str]:
-    """By the verifier's `ports`, else by name, else by order."""
-    roles = {slot: role for slot in slots if (role := _told_role(slot, ports.get(slot.name)))}
+    """The role of each input: by the verifier's `ports`, else by its name, else by its order."""
+    roles = {slot: role for slot in slots if (role := _declared_role(slot, ports.get(slot.name)))}
     for slot in slots:
         if slot not in roles and slot.type.is_integer and not ports:
             order = _PER_TOKEN if len(slot.type.shape) == 2 else ("tokens", "positions")
             is_scalar = slot.type.is_static and slot.type.size == 1
-            if role := "start" if is_scalar else next((each for each in order if each not in roles.values()), None):
-                roles[slot] = role
+            unused = [role for role in order if role not in roles.values()]
+            if is_scalar:
+                roles[slot] = "start"
+            elif unused:
+                roles[slot] = unused[0]
     tokens = next((slot for slot, role in roles.items() if role == "tokens" and len(slot.type.shape) in (1, 2)), None)
     if not tokens:
         raise InputError("it takes no token ids")
@@ -39,8 +42,10 @@ def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, s
     def fits(slot: Slot) -> bool:
         if roles[slot] == "tokens":
             return slot is tokens
-        is_one_row = roles[slot] == "positions" or len(shape) == 1 or shape[0] in (1, ANY)
-        return roles[slot] not in _PER_TOKEN or slot.type.shape in (shape, *[shape[-1:], (1, shape[-1])] * is_one_row)
+        if roles[slot] not in _PER_TOKEN or slot.type.shape == shape:
+            return True
+        may_be_one_row = roles[slot] == "positions" or len(shape) == 1 or shape[0] in (1, ANY)
+        return may_be_one_row and slot.type.shape in (shape[-1:], (1, shape[-1]))
 
     unknown = [slot for slot in slots if slot not in roles or not fits(slot)]
     if unknown:
@@ -48,7 +53,8 @@ def find_roles(slots: Sequence[Slot], ports: Mapping[str, Port]) -> dict[Slot, s
     return roles
 
 
-def _told_role(slot: Slot, port: Port | None) -> str | None:
+def _declared_role(slot: Slot, port: Port | None) -> str | None:
+    """The role that the verifier found or that the name shows, if either does."""
     if port and port.role in (*_PER_TOKEN, *_ZEROS, "mask"):
         return port.role
     if (cache := slot.name.rpartition(".")[2]) in ("keys", "values") and slot.type.is_float:  # As in our own bundles.
@@ -75,6 +81,7 @@ def find_logits(outputs: Sequence[Slot], tokens: Slot) -> Slot:
 def make_inputs(
     roles: Mapping[Slot, str], texts: Sequence[list[int]], batch: int, length: int
 ) -> dict[str, np.ndarray]:
+    """The module's inputs for these texts, padded to `batch` rows of `length` tokens."""
     tokens, is_token = np.zeros((2, batch, length), np.int64)
     for row, text in enumerate(texts):
         tokens[row, : len(text)], is_token[row, : len(text)] = text, 1
@@ -83,12 +90,13 @@ def make_inputs(
     for slot, role in roles.items():
         # Of the dynamic sizes, the last are the length and the others the batch.
         first = len(slot.type.shape) - {"mask": 2, "start": 0}.get(role, 1)
-        shape = [size if size != ANY else length if axis >= first else 1 for axis, size in enumerate(slot.type.shape)]
+        dynamic_sizes = [length if axis >= first else 1 for axis in range(len(slot.type.shape))]
+        shape = [dynamic_sizes[axis] if size == ANY else size for axis, size in enumerate(slot.type.shape)]
         value = per_token.get(role, np.zeros(()))
         if role == "mask":
             visible, hidden = (0, float(jnp.finfo(slot.type.dtype).min)) if slot.type.is_float else (1, 0)
             value = np.where(np.tri(shape[-2], shape[-1]), visible, hidden)
-        arrays[slot.name] = np.broadcast_to(value[0] if value.ndim > len(shape) else value, shape).astype(
-            slot.type.dtype
-        )
+        if value.ndim > len(shape):  # The module has no batch axis.
+            value = value[0]
+        arrays[slot.name] = np.broadcast_to(value, shape).astype(slot.type.dtype)
     return arrays

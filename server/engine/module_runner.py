@@ -25,7 +25,7 @@ _DYNAMIC_CONTEXT, _SHORTEST = 512, 16
 
 
 class ModuleRunner:
-    """`ports` has what the verifier found the inputs to be, if it got that far."""
+    """A runner without a KV cache. `ports` has what the verifier found the inputs to be, if it got that far."""
 
     chooses_tokens = False
     draft: Runner | None = None
@@ -38,7 +38,7 @@ class ModuleRunner:
         self._shortest, longest = length_range(self._roles, model.executables[0].function.ranges)
         if model.buckets or self._length != ANY:
             longest = max(model.buckets.executables) if model.buckets else self._length
-        if (options.max_context or 0) > longest != ANY:
+        if longest != ANY and (options.max_context or 0) > longest:
             raise InputError(f"max_context is {options.max_context}, but the module takes {longest} tokens")
         self._context = context = options.max_context or (_DYNAMIC_CONTEXT if longest == ANY else longest)
         if context < 2:
@@ -54,7 +54,14 @@ class ModuleRunner:
         batch = options.max_batch or DEFAULT_BATCH
         rows = batch + MAX_DRAFT + 1
         # Nothing is cached, so the scheduler is given pages and tokens enough never to hold a request back.
-        self.limits = Limits(alone.shape[-1], batch, context, batch * (pages_for(context) + 1), batch * context, rows)
+        self.limits = Limits(
+            vocabulary=alone.shape[-1],
+            max_batch=batch,
+            max_context=context,
+            pages=batch * (pages_for(context) + 1),
+            step_tokens=batch * context,
+            step_logits=rows,
+        )
         self.facts = Facts(device, "the module itself", self._logits.type.dtype.name, "no cache")
 
     def recover(self) -> None:
@@ -64,7 +71,7 @@ class ModuleRunner:
         raise TypeError("a module's tokens are chosen on the host")
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched:
-        """Texts share a run only if each would be padded to the same length alone."""
+        """Runs the module on each text. Texts share a run only if each would be padded to the same length alone."""
         groups, found = defaultdict(list), {}
         for chunk in chunks:
             if chunk.logits:
@@ -82,10 +89,11 @@ class ModuleRunner:
             return min(size for size in self._model.buckets.executables if size >= length)
         if self._length != ANY:
             return self._length
-        return max(self._shortest, min(self._context, max(_SHORTEST, 1 << (length - 1).bit_length())))
+        power_of_two = max(_SHORTEST, 1 << (length - 1).bit_length())
+        return max(self._shortest, min(self._context, power_of_two))
 
     def _forward(self, texts: list[list[int]]) -> np.ndarray:
-        """[texts, length, vocabulary]"""
+        """The logits, [texts, length, vocabulary]."""
         length = self._padded(max(map(len, texts)))
         arrays = make_inputs(self._roles, texts, max(self._batch, 1), length)
         logits = np.asarray(self._model(arrays).outputs[self._logits.name])

@@ -12,6 +12,8 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
+    """Pages with reference counts. A full page that nobody uses stays in the prefix cache until it is needed."""
+
     def __init__(self, pages: int) -> None:
         self.total = pages
         self._users = [0] * pages

@@ -27,13 +27,13 @@ logger = logging.getLogger("hloserve")
 
 SILENCE_SECONDS = 15  # After this long without a heartbeat, a process counts as lost.
 _JOIN_SECONDS = 300
-_LAST_WORDS_SECONDS = 10  # For which the first process answers 503 before it exits.
+_EXIT_DELAY_SECONDS = 10  # For which the first process answers 503 before it exits.
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _BEAT, _STOP = b"b", b"s"  # Shorter than any step.
 
 
 class Peers:
-    """One process by itself."""
+    """The devices of a model, and the processes that hold them. This base class is one process by itself."""
 
     count, is_first = 1, True
 
@@ -54,6 +54,8 @@ class Peers:
 
 
 class ClusterPeers(Peers):
+    """Several processes, each connected to the first."""
+
     def __init__(self, cluster: Cluster, options: Options) -> None:
         self.count, self.is_first = cluster.processes, cluster.process_id == 0
         super().__init__(_join(cluster, options))
@@ -62,7 +64,7 @@ class ClusterPeers(Peers):
             self._connections = self._connect(cluster.host)
         except OSError as error:
             raise InputError(f"the processes cannot reach each other at {cluster.host}: {error}") from error
-        threading.Thread(target=self._watch if self.is_first else self._beat, daemon=True).start()
+        threading.Thread(target=self._watch_heartbeats if self.is_first else self._send_heartbeats, daemon=True).start()
 
     def gather(self, value: int) -> list[int]:
         words = multihost_utils.process_allgather(np.array([value], np.uint64).view(np.uint32))
@@ -72,7 +74,7 @@ class ClusterPeers(Peers):
         self._send(message.tobytes())
 
     def messages(self) -> Iterator[np.ndarray]:
-        """The steps, until the first process stops. A signal asks it to."""
+        """The first process's messages, until it stops. A signal to this process asks it to."""
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: self._send(_STOP))
         try:
@@ -92,16 +94,17 @@ class ClusterPeers(Peers):
                 with contextlib.suppress(OSError):  # Whoever reads from it finds that it is lost.
                     connection.send_bytes(data)
 
+    def _from_first(self, value: int) -> int:
+        """The first process's value. Its place in `gather` varies, since JAX orders TPUs by their wiring."""
+        return max(self.gather(value if self.is_first else 0))
+
     def _connect(self, host: str) -> list[Connection]:
-        """The port and a secret go through JAX, so only its processes can connect."""
+        """Connects the processes to the first. The port and a secret go through JAX, so no other can connect."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host if host in _LOOPBACK else "", 0), family=family) as listener:
             listener.settimeout(_JOIN_SECONDS)
-            # On TPUs, JAX orders the processes by their wiring.
-            port, number = (
-                max(self.gather(each * self.is_first)) for each in (listener.getsockname()[1], secrets.randbits(64))
-            )
-            secret = number.to_bytes(8)
+            port = self._from_first(listener.getsockname()[1])
+            secret = self._from_first(secrets.randbits(64)).to_bytes(8)
             sockets = []
             if not self.is_first:
                 sockets.append(socket.create_connection((host, port), _JOIN_SECONDS))
@@ -117,7 +120,7 @@ class ClusterPeers(Peers):
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         return [Connection(each.detach()) for each in sockets]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._is_closed:
             try:
                 with self._sending:
@@ -127,7 +130,7 @@ class ClusterPeers(Peers):
                 self._lose("the first process was lost")
             time.sleep(1)
 
-    def _watch(self) -> None:
+    def _watch_heartbeats(self) -> None:
         heard = dict.fromkeys(self._connections, time.monotonic())
         with contextlib.suppress(EOFError, OSError):
             while time.monotonic() < min(heard.values()) + SILENCE_SECONDS:
@@ -141,24 +144,25 @@ class ClusterPeers(Peers):
         if not self._is_closed:
             logger.error("error: %s, so this one stops too", reason)
             self.on_loss(reason)
-            time.sleep(_LAST_WORDS_SECONDS * self.is_first)
+            if self.is_first:
+                time.sleep(_EXIT_DELAY_SECONDS)
             os._exit(1)  # A thread may be stuck in a collective, and JAX's own shutdown waits for the lost process.
 
 
 def find_peers(options: Options, cluster: Cluster | None = None) -> Peers:
-    """Call it before anything else uses a device."""
+    """Finds the devices, and joins the cluster if there is one. Call it before anything else uses a device."""
     # Handing each step to another thread costs a small model a tenth of its time. This holds for the process.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     return ClusterPeers(cluster, options) if cluster else Peers(find_devices(options.device, options.tensor_parallel))
 
 
 def _join(cluster: Cluster, options: Options) -> list[jax.Device]:
-    each, rest = divmod(options.tensor_parallel, cluster.processes)
+    per_process, rest = divmod(options.tensor_parallel, cluster.processes)
     if rest:
         raise InputError(
             f"--tensor-parallel counts the devices of all processes, so it must be a multiple of {cluster.processes}"
         )
-    ask_for_devices(options.device, each)
+    ask_for_devices(options.device, per_process)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     logger.info("Waiting for all %d processes at %s", cluster.processes, cluster.coordinator)
     jax.distributed.initialize(
@@ -171,9 +175,9 @@ def _join(cluster: Cluster, options: Options) -> list[jax.Device]:
         shutdown_timeout_seconds=SILENCE_SECONDS,  # Or one that fails to start would hold up the others for minutes.
         coordinator_bind_address=cluster.coordinator if cluster.host in _LOOPBACK else None,
     )
-    everyone = jax.devices(find_devices(options.device, each)[0].client)
+    everyone = jax.devices(find_devices(options.device, per_process)[0].client)
     return [
         device
         for process in range(cluster.processes)
-        for device in [one for one in everyone if one.process_index == process][:each]
+        for device in [one for one in everyone if one.process_index == process][:per_process]
     ]

@@ -13,6 +13,8 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A prompt, and how to continue it."""
+
     prompt: list[int]
     max_new_tokens: int  # With 0, the only event is NO_TOKEN.
     adapter: int = 0  # 0 for the base model, or 1 + the index of a LoRA adapter.
@@ -31,6 +33,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Token:
+    """One token of the output."""
+
     id: int
     text: str  # What became final with this token; the texts join into the whole output.
     logprob: float | None = None
@@ -43,6 +47,8 @@ NO_TOKEN = Token(-1, "", finish_reason="length")  # Ends a request that only has
 
 @dataclass(frozen=True)
 class Completion:
+    """A request's whole output."""
+
     tokens: list[Token]
 
     @property

@@ -28,7 +28,7 @@ def json_rule(schema: Schema, *, is_strict: bool) -> str:
 
 
 def simplified(schema: Any) -> Schema:
-    """Without its annotations, and with its numeric bounds moved inwards to values that llguidance holds exactly."""
+    """The schema without annotations, and with its bounds moved inwards to values that llguidance holds exactly."""
     if not isinstance(schema, dict):
         raise InputError("a JSON schema must be an object")
     try:

@@ -49,8 +49,13 @@ def free_memory(peers: Peers) -> int:
     return min(peers.gather(min(map(device_memory, own)) // sharers))
 
 
-def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers, memory: int | None = None) -> DecoderRunner:
-    """Loads and compiles a model. `memory` is its share of each device's, if it has to share."""
+def start_runner(
+    checkpoint: Checkpoint, options: Options, peers: Peers, memory: int | None = None, draft: Checkpoint | None = None
+) -> DecoderRunner:
+    """Loads and compiles a model.
+
+    `memory` is its share of each device's, if it has to share. `draft` is `options.draft`, if that is open already.
+    """
     kernels = choose_kernels(platform_of(peers.devices[0]), options)
     memory = free_memory(peers) if memory is None else memory
     if not kernels.is_accelerated and not kernels.packs_floats:
@@ -59,7 +64,8 @@ def start_runner(checkpoint: Checkpoint, options: Options, peers: Peers, memory:
             "widened to float32 where they fit. To build them, install a C++ compiler and reinstall hloserve."
         )
     adapters = [open_adapter(name, source, checkpoint) for name, source in options.lora.items()]
-    draft = open_draft(options.draft, checkpoint) if options.draft else None
+    if options.draft and not draft:
+        draft = open_draft(options.draft, checkpoint)
     choices = vocabulary_size(checkpoint)
 
     def plan_for(kernels: Kernels) -> Plan:

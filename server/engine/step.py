@@ -48,8 +48,9 @@ class Parameters(NamedTuple):
 
 
 def rope_tables(plan: Plan) -> list[np.ndarray]:
-    """One for each of the model's RoPEs. With LongRoPE, the rows for long texts follow those for short ones."""
-    lengths = [*filter(None, [plan.limits.long_after]), plan.max_context]
+    """A table for each of the model's RoPEs. With LongRoPE, the rows for long texts follow those for short ones."""
+    long_after = plan.limits.long_after
+    lengths = [long_after, plan.max_context] if long_after else [plan.max_context]
     return [np.concatenate([rope_table(rope, length) for length in lengths]) for rope in plan.spec.ropes]
 
 
@@ -162,7 +163,7 @@ class StepProgram:
         return logits if plan.shards == 1 else sharding.whole_logits(logits, plan.spec.vocab_size), caches
 
     def _attends(self, fields: _Fields[jax.Array], tables: list[jax.Array]) -> list[Attend[jax.Array]]:
-        """For each layer. Layers that are alike share what their attention works out from the step."""
+        """Each layer's attention. Layers that are alike share what it works out from the step."""
         plan, live = self._plan, fields.counts[0]
         rows = fields.rope_rows if self._limits.long_after else fields.positions
         rotations = {rope: table[rows] for rope, table in zip(plan.spec.ropes, tables, strict=True)}

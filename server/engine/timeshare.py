@@ -38,7 +38,7 @@ class Timeshare:
             self._holder, self._held_since = model, time.monotonic()
 
     def rest(self, model: Hashable) -> None:
-        """The model has no more work."""
+        """Ends the turn of a model that has no more work."""
         with self._changed:
             self._end_turn(model)
             self._busy.discard(model)

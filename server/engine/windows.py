@@ -18,7 +18,7 @@ class Window:
 
 
 class WindowPool:
-    """Pages are taken a step at a time. That cannot fail, because the scheduler first asks `can_hold`."""
+    """The window layers' pool. Taking pages for a step cannot fail, since the scheduler first asks `can_hold`."""
 
     def __init__(self, size: int, pages: int, step_tokens: int) -> None:
         self.pool = PagePool(pages)
@@ -38,7 +38,7 @@ class WindowPool:
         return usable
 
     def share_prefix(self, keys: PageKeys, pages: int) -> Window:
-        """For a count that `usable_prefix` gave."""
+        """The window of a text whose first `pages` are skipped. `usable_prefix` gives that count."""
         window = Window(pages_behind(pages * PAGE, self._size))
         for index in range(window.dropped, pages):
             page = self.pool.find(keys(index))
@@ -53,7 +53,7 @@ class WindowPool:
             window.pages.append(self.pool.take())
 
     def slide(self, window: Window, keys: PageKeys, before: int, after: int) -> None:
-        """The tokens in the cache have grown from `before` to `after`. Dropped pages may still be found by a key."""
+        """Moves the window as the cached tokens grow from `before` to `after`. Dropped pages remain findable."""
         for index in range(before // PAGE, after // PAGE):
             self.pool.remember(window.pages[index - window.dropped], keys(index))
         while window.dropped < pages_behind(after, self._size):

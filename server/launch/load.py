@@ -137,14 +137,14 @@ class _Loader:
                 self.service.encoders[each.name] = ServedEncoder(each, plan, self.device, options, self.timeshare)
             else:
                 assert isinstance(each, Checkpoint)
-                self.start_tuned(each, plan.memory)
+                self.start_tuned(each, plan.memory, whole.draft if plan.draft else None)
         self.memory = whole.memory - whole.total_bytes
 
-    def start_tuned(self, checkpoint: Checkpoint, memory: int | None) -> None:
+    def start_tuned(self, checkpoint: Checkpoint, memory: int | None, draft: Checkpoint | None = None) -> None:
         """Starts a decoder's engine. Only the first decoder gets the adapters and the draft model."""
         service, options = self.service, self.settings.options
         own_options = replace(options, lora={}, draft=None) if service.engine else options
-        runner = start_runner(checkpoint, own_options, self.peers, memory)
+        runner = start_runner(checkpoint, own_options, self.peers, memory, draft)
         engine = Engine.around(runner, checkpoint.name, checkpoint.tokenizer, options, self.timeshare)
         if service.engine:
             service.further_engines.append(engine)

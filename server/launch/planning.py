@@ -30,6 +30,7 @@ class ServerPlan:
     memory: int
     devices: int
     is_accelerated: bool
+    draft: Checkpoint | None = None  # The first decoder's draft model.
 
     @property
     def total_bytes(self) -> int:
@@ -89,31 +90,35 @@ def open_checkpoints(
 def plan_ahead(checkpoints: Sequence[AnyCheckpoint], options: Options, memory: int | None) -> ServerPlan:
     """The plan for devices like the first one here, or with `memory` for ones that may be elsewhere."""
     if memory is not None and options.device:
-        return plan_server(checkpoints, options, options.device, memory)
+        return plan_server(checkpoints, options, options.device, memory, needs_weights=False)
     (device,) = find_devices(options.device)
     own = device_memory(device) // (options.tensor_parallel if device.platform == "cpu" else 1)
-    return plan_server(checkpoints, options, platform_of(device), own if memory is None else memory)
+    return plan_server(
+        checkpoints, options, platform_of(device), own if memory is None else memory, needs_weights=False
+    )
 
 
-def plan_server(checkpoints: Sequence[AnyCheckpoint], options: Options, platform: str, memory: int) -> ServerPlan:
+def plan_server(
+    checkpoints: Sequence[AnyCheckpoint], options: Options, platform: str, memory: int, *, needs_weights: bool = True
+) -> ServerPlan:
     """Divides the memory: each model gets the least that it needs, and the decoders' caches share the rest."""
     decoders = [each for each in checkpoints if isinstance(each, Checkpoint)]
     # Beside a decoder, an encoder stays exact: quantising for faster chat must not move the vectors of an index.
     own_options = replace(options, quant=None, dtype=None) if decoders else options
     kernels = choose_kernels(platform, options)
-    drafts = {each.name: open_draft(options.draft, each, needs_weights=False) for each in decoders[:1] if options.draft}
+    draft = open_draft(options.draft, decoders[0], needs_weights=needs_weights) if options.draft and decoders else None
     plans: dict[str, Plan | EncoderPlan] = {}
     for each in checkpoints:
         if isinstance(each, EncoderCheckpoint):
             plans[each.name] = plan_encoder(each, own_options, platform)
         else:
             with about(each.name) if len(checkpoints) > 1 else nullcontext():
-                plans[each.name] = make_plan(each, options, 0, kernels, draft=drafts.get(each.name))
+                plans[each.name] = make_plan(each, options, 0, kernels, draft=draft if each is decoders[0] else None)
     spare = memory - PROCESS_BYTES - sum(plan.total_bytes for plan in plans.values())
     for each in decoders:
         share = PROCESS_BYTES + plans[each.name].total_bytes + spare // len(decoders)
-        plans[each.name] = make_plan(each, options, share, kernels, draft=drafts.get(each.name))
-    return ServerPlan(plans, memory, options.tensor_parallel, kernels.is_accelerated)
+        plans[each.name] = make_plan(each, options, share, kernels, draft=draft if each is decoders[0] else None)
+    return ServerPlan(plans, memory, options.tensor_parallel, kernels.is_accelerated, draft)
 
 
 def plan_encoder(checkpoint: EncoderCheckpoint, options: Options, platform: str) -> EncoderPlan:

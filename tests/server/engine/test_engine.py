@@ -139,11 +139,12 @@ def test_drafts_save_steps_on_a_copy_and_change_nothing(smollm, monkeypatch):
 
 @pytest.fixture
 def compilations():
-    """The names of JAX's events for tracing, lowering and compiling, as they happen."""
+    """The names of JAX's events for lowering and compiling, as they happen."""
     events = []
 
     def listen(event, seconds, **details):
-        events.append(event)
+        if not event.endswith("trace_duration"):
+            events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
@@ -168,6 +169,19 @@ def test_cached_programs_serve_other_weights_of_the_same_shape(tiny, tiny_engine
     with Engine(tmp_path, max_batch=4) as engine:
         assert not compilations
         assert_follows_transformers(engine, saved, 1e-4)
+
+
+def test_the_cache_takes_memory_only_as_it_is_written(tiny):
+    with Engine(tiny.folder, max_batch=1024, max_context=512) as engine:
+        engine.generate(PROMPT, max_new_tokens=3)
+        caches = engine.loop._runner._dispatch._caches
+        starts = [cache.unsafe_buffer_pointer() for cache in caches]
+        resident = 0
+        for mapping in psutil.Process().memory_maps(grouped=False):
+            low, high = (int(end, 16) for end in mapping.addr.split("-"))
+            if any(low < start + caches[0].nbytes and start < high for start in starts):
+                resident += mapping.rss
+        assert 0 < resident < sum(cache.nbytes for cache in caches) / 4
 
 
 def test_an_idle_engine_puts_its_threads_to_sleep(tiny_engine):

@@ -27,8 +27,7 @@ ARG DEVICE=cpu
 # An image for an accelerator refuses to start without one, rather than serve slowly.
 ENV PATH=/opt/hloserve/bin:$PATH \
     HF_HOME=/models \
-    JAX_COMPILATION_CACHE_DIR=/models/compiled \
-    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+    HLOSERVE_CACHE=/models/compiled \
     HLOSERVE_DEVICE=$DEVICE \
     HLOSERVE_HOST=0.0.0.0 \
     HLOSERVE_PORT=8000 \

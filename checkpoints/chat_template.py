@@ -45,14 +45,14 @@ def render_chat(
 
 
 def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
-    """Null fields are left out, and an earlier turn's thinking goes by both names that templates have for it."""
+    """A message without its null fields, and with its thinking under both names that templates have for it."""
     message = {field: value for field, value in message.items() if value is not None}
     reasoning = next((message[field] for field in _REASONING_FIELDS if field in message), None)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. It renders its body unchanged."""
+    """The tag `{% generation %}`, which marks the assistant's words for training. It renders its body unchanged."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
@@ -72,7 +72,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own tojson escapes for HTML and sorts keys, which no model was trained on."""
+    """The `tojson` filter. Jinja's own escapes for HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -60,12 +60,15 @@ class _Versioned(BaseModel):
 
 
 def format_version(path: Path) -> int:
-    """Of one of our own manifests."""
+    """The format version that one of hloserve's own manifests states."""
     return read_json(path, _Versioned).format_version
 
 
 def read_json(path: Path, schema: type[Schema], version: int | None = None) -> Schema:
-    """Our own formats have a `version`, which is looked at first: a later one may have other fields."""
+    """A JSON file, checked against a schema.
+
+    Our own formats have a `version`, which is looked at first: a later one may have other fields.
+    """
     with reading(path):
         text = path.read_text(encoding="utf-8-sig")
         if version and (found := _Versioned.model_validate_json(text).format_version) != version:
@@ -74,5 +77,5 @@ def read_json(path: Path, schema: type[Schema], version: int | None = None) -> S
 
 
 def read_json_if_there(path: Path, schema: type[Schema]) -> Schema:
-    """Without the file, every field has its default."""
+    """A JSON file, checked against a schema. Without the file, every field has its default."""
     return read_json(path, schema) if path.exists() else schema()

@@ -103,12 +103,12 @@ class _Repository:
         return folder
 
     def fetch_any(self, names: Iterable[str]) -> None:
-        """Those of the files that it has."""
+        """Downloads those of the files that the repository has."""
         if present := [name for name in names if name in self.files]:
             self.fetch(present)
 
     def first_bytes(self, name: str) -> bytes:
-        """Of a file that is not in the cache. Empty if they cannot be had, which the download will then explain."""
+        """The start of a file that is not in the cache. Empty on a failure, which the download will then explain."""
         if self._is_offline or huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._revision):
             return b""
         url = huggingface_hub.hf_hub_url(self.name, name, revision=self._revision)
@@ -182,7 +182,10 @@ def _open(source: str, revision: str | None) -> tuple[_Repository, str | None]:
 
 
 def _choose_gguf(repository: _Repository, tag: str | None) -> str:
-    """A tag is a file's name, or a word of it in either case. A name that ends with the word comes first."""
+    """The GGUF file that a tag picks.
+
+    A tag is a file's name, or a word of it in either case. A name that ends with the word comes first.
+    """
     models = [name for name in repository.files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)]
     models = sorted({part_names(name)[0] for name in models}, key=lambda name: (len(name), name))
     for word in map(re.escape, [tag] if tag else _DEFAULT_TAGS):

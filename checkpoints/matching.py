@@ -53,7 +53,7 @@ def match_tensors(spec: ModelSpec, found: Mapping[str, StoredTensor], names: Wei
 def join_tensors(
     weights: Mapping[str, WeightSpec], found: Mapping[str, StoredTensor], names: WeightNames
 ) -> dict[str, StoredTensor]:
-    """As `match_tensors`, where a weight's several names are those of its parts, which are joined by rows."""
+    """Matches weights to tensors like `match_tensors`, but a weight with several names joins them by rows."""
     tensors, left = {}, dict(found)
     for name, (shape, *_) in weights.items():
         stored_names = names_in_file(name, names)
@@ -69,7 +69,7 @@ def pair_order(spec: ModelSpec, dims: int) -> np.ndarray:
 
 
 def rotate_pairs(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """For formats whose RoPE turns two halves: reorders the rows of q and k as they are read."""
+    """The tensors with the rows of q and k reordered as they are read, for formats whose RoPE turns two halves."""
 
     def reordered(stored: StoredTensor, dims: int) -> StoredTensor:
         head = pair_order(spec, dims)

@@ -16,7 +16,7 @@ def with_progress(items: Collection[Item], action: str) -> Iterable[Item]:
 
     class ConsoleWithCursor(Console):
         def show_cursor(self, show: bool = True) -> bool:
-            """Never hidden, since Ctrl-C ends a command without a chance to show it again."""
+            """Leaves the cursor visible, since Ctrl-C ends a command without a chance to show it again."""
             return False
 
     return track(items, action, console=ConsoleWithCursor(stderr=True))

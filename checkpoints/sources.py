@@ -31,7 +31,7 @@ def open_checkpoint(source: str | Path, *, needs_weights: bool = True, revision:
 def open_any_checkpoint(
     source: str | Path, *, needs_weights: bool = True, revision: str | None = None
 ) -> Checkpoint | EncoderCheckpoint:
-    """Without `needs_weights`, a Hugging Face model's config.json is enough."""
+    """Opens a decoder or an encoder. Without `needs_weights`, a Hugging Face model's config.json is enough."""
     path, name = _existing(source), str(source)
     if path and revision:
         raise InputError(f"--revision goes with a model on the hub, and {source} is a path here")
@@ -75,7 +75,7 @@ def _open_format(path: Path, name: str, is_config_only: bool) -> Checkpoint | En
 
 
 def open_tokenizer(source: str | Path) -> Tokenizer:
-    """From a checkpoint, whose weights are not needed, or from a tokenizer's own file."""
+    """Opens a tokenizer's own file, or that of a checkpoint, whose weights are not needed."""
     path = _existing(source) or hub.fetch_tokenizer(str(source))
     if (path / orbax_folder.MANIFEST).exists():
         tokenizer = orbax_folder.open_orbax(path, str(source)).tokenizer

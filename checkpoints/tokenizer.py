@@ -25,7 +25,7 @@ def one_template(default: str | None, tool_use: str | None) -> str | None:
 
 
 def check_encodable(text: str) -> None:
-    """JSON can spell strings that are not Unicode, and the tokenizer fails on those without saying why."""
+    """Refuses a string that is not Unicode. JSON can spell one, and the tokenizer would fail without saying why."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -34,7 +34,7 @@ def check_encodable(text: str) -> None:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Without a `backend`, only token ids go in, and the text that comes out is empty."""
+    """A decoder's tokenizer. Without a `backend`, only token ids go in, and the text that comes out is empty."""
 
     backend: tokenizers.Tokenizer | None = None
     end_ids: frozenset[int] = frozenset()
@@ -62,7 +62,7 @@ class Tokenizer:
 
     @cached_property
     def longest_token(self) -> int:
-        """No token stands for more characters than this."""
+        """The most characters that one token stands for."""
         return max(map(len, self.backend.get_vocab())) if self.backend else 1
 
     def refuse_if_longer(self, text: str, tokens: int) -> None:

@@ -54,7 +54,7 @@ def _staged(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Elsewhere Ctrl-C and SIGTERM end a command at once. Here there is something to remove first."""
+    """Turns Ctrl-C and SIGTERM into exceptions, so that a partial result is removed before the command ends."""
     is_main = threading.current_thread() is threading.main_thread()
     fatal = [each for each in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(each) is signal.SIG_DFL]
     for each in fatal:

@@ -29,7 +29,7 @@ assert "Paris" in reply["generated_text"] and info["kernels"] != "plain XLA"
 PYTHON
 kill -TERM $!
 wait $!
-test -n "$(ls /models/compiled)"
+test -n "$(ls /models/compiled/tuned)"
 CHECK
 
 if docker info >/dev/null 2>&1; then

@@ -20,7 +20,7 @@ _FLOATS, _INTEGERS = 6, 5  # A row's settings; see `Layout.write`.
 
 
 class Mode(IntEnum):
-    """Each is a program of its own, so that a step pays only for what its requests use."""
+    """How much work a choice takes. Each mode is a program, so a step pays only for what its requests use."""
 
     GREEDY = 0
     SAMPLED = 1
@@ -122,7 +122,7 @@ def choose(layout: Layout, padded_rows: int, logits: jax.Array, descriptions: ja
 
 
 def _adjust(logits: jax.Array, row: _Row) -> jax.Array:
-    """As `Sampler.adjust` does on the host, and then the mask."""
+    """The logits after penalties and bias, as `Sampler.adjust` gives them on the host, and then the mask."""
     *_, repetition, frequency, presence = row.floats.view(jnp.float32)
     *_, length, prompt_length = row.integers
     positions = jnp.arange(len(row.text))

@@ -35,7 +35,7 @@ def usable_memory() -> int:
 
 
 def numa_nodes() -> list[Node]:
-    """Those that have a processor in the affinity mask. Empty if the system does not say."""
+    """The NUMA nodes that have a processor in the affinity mask. Empty if the system does not say."""
     nodes: dict[int, list[int]] = {}
     for cpu in _allowed_cpus():
         for link in (CPU_ROOT / f"cpu{cpu}").glob("node[0-9]*"):

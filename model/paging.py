@@ -53,7 +53,7 @@ class StepShape(NamedTuple):
 
 
 def whole_table_shapes(limits: Limits, sizes: Iterable[int]) -> list[StepShape]:
-    """For attention that costs nothing where the page table is unused."""
+    """Step shapes that all have the whole page table, for attention that costs nothing where that is unused."""
     kept = sorted({min(size, limits.step_tokens) for size in (*sizes, limits.step_logits, limits.step_tokens)})
     return [StepShape(size, limits.max_batch, pages_for(limits.max_context)) for size in kept]
 
@@ -73,11 +73,11 @@ class Step(NamedTuple):
         return jnp.arange(len(self.positions)) < self.live
 
     def token_counts(self) -> jax.Array:
-        """Of each sequence, in this step."""
+        """How many tokens each sequence has in this step."""
         return jnp.zeros(len(self.page_table), jnp.int32).at[self.sequences].add(self.is_live().astype(jnp.int32))
 
     def lengths(self) -> jax.Array:
-        """Of each sequence, once this step is in the cache."""
+        """Each sequence's length, once this step is in the cache."""
         ends = (self.positions + 1) * self.is_live()
         return jnp.zeros(len(self.page_table), jnp.int32).at[self.sequences].max(ends)
 

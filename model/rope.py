@@ -19,7 +19,7 @@ def frequencies(rope: Rope, length: int = 0) -> np.ndarray:
 
 
 def rope_table(rope: Rope, length: int) -> np.ndarray:
-    """Complex numbers for a text of this many tokens, [length, dims / 2]. The angles are float32, as in training."""
+    """RoPE's rotations as complex numbers, [length, dims / 2]. The angles are float32, as in training."""
     angles = np.outer(np.arange(length, dtype=np.float32), frequencies(rope, length))
     return (np.cos(angles) + np.complex64(1j) * np.sin(angles)) * np.float32(rope.scale)
 
@@ -68,7 +68,7 @@ def llama3_stretch(
 def yarn_stretch(
     rope: Rope, factor: float, low_turns: float, high_turns: float, trained_positions: int, *, truncate: bool = True
 ) -> tuple[float, ...]:
-    """Like `llama3_stretch`, but the blend is linear in a pair's index and not in its turns."""
+    """YaRN's scaling. It is like `llama3_stretch`, but the blend is linear in a pair's index, not in its turns."""
     first, last = (
         rope.dims * math.log(trained_positions / (turns * 2 * math.pi)) / (2 * math.log(rope.theta))
         for turns in (high_turns, low_turns)

@@ -102,7 +102,7 @@ class _Keys:
 
 
 def families_of(architecture: object) -> list[type[Family]]:
-    """Those that llama.cpp files under this name, the one with the fewest options first."""
+    """The families that llama.cpp files under this architecture, the one with the fewest options first."""
     if not (found := [each for each in families().values() if each.gguf_architecture == architecture]):
         known = ", ".join(sorted({each.gguf_architecture for each in families().values()}))
         raise InputError(f"general.architecture is {architecture!r:.80}; the ones that hloserve runs are {known}")

@@ -38,7 +38,7 @@ def part_names(name: str) -> list[str]:
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Of a split model, only the first part has it."""
+    """A GGUF file's metadata. Of a split model, only the first part has it."""
     with reading(first := path.with_name(part_names(path.name)[0])):
         return read_header(first)[0]
 

@@ -88,7 +88,7 @@ def _string(data: mmap.mmap) -> str:
 
 
 def _strings(data: mmap.mmap, count: int) -> list[str]:
-    """As `_string` would read them, without its calls: a vocabulary and its merges are up to 500,000 strings."""
+    """Reads `count` strings without `_string`'s calls: a vocabulary and its merges are up to 500,000 of them."""
     strings, size, end = [], len(data), data.tell()
     for _ in range(count):
         start = end + 8

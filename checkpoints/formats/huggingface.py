@@ -73,7 +73,7 @@ def stored_tensors(folder: Path, rename: Renaming) -> dict[str, StoredTensor]:
 
 
 def shards_in_use(folder: Path, rename: Renaming) -> list[str]:
-    """By the index. A shard that holds only a vision tower, say, is left out."""
+    """The shards that the index names for the model's weights. One with only a vision tower, say, is left out."""
     if not (folder / INDEX).exists():
         raise InputError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}; pickled .bin weights are not read")
     shards = read_json(folder / INDEX, _Index).weight_map

@@ -32,7 +32,7 @@ def read_encoder_config(folder: Path) -> Bert:
 
 
 def open_encoder(folder: Path, name: str, *, is_config_only: bool = False) -> EncoderCheckpoint:
-    """With `is_config_only`, the checkpoint has neither weights nor a tokenizer, which is enough to plan for it."""
+    """Opens an encoder's folder. `is_config_only` leaves out the weights and the tokenizer, as a plan can."""
     config, settings = read_encoder_config(folder), read_transformer_settings(folder)
     spec = config.spec()
     pipeline = read_pipeline(folder, spec.hidden_size, is_classifier=config.labels is not None)

@@ -83,7 +83,7 @@ def open_meta(folder: Path, name: str) -> Checkpoint:
 
 
 def _joined_shards(folder: Path, hidden: int) -> dict[str, StoredTensor]:
-    """Each shard holds a slice of every matrix, cut along the axis that is not the model's width."""
+    """The whole tensors. Each shard has a slice of every matrix, along the axis that is not the model's width."""
     shards = [torch_zip.list_tensors(file) for file in sorted(folder.glob(FILES[1]))]
     if not shards:
         raise InputError(f"{folder} has params.json, but no consolidated.00.pth")

@@ -10,7 +10,7 @@ from orbax.checkpoint.type_handlers import NumpyHandler, ParamInfo, create_type_
 
 
 class _PatientHandler(NumpyHandler):
-    """When one write of a batch fails, Orbax leaves the others running. So each array is a batch of its own."""
+    """A handler that writes one array at a time: when one write of a batch fails, Orbax leaves the others running."""
 
     async def serialize(
         self, values: Sequence[np.ndarray], infos: Sequence[ParamInfo], args: Sequence[ocp.SaveArgs] | None = None
@@ -23,7 +23,7 @@ class _PatientHandler(NumpyHandler):
 
 
 def save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> None:
-    """Nothing is still being written when this returns or raises."""
+    """Writes the arrays as an Orbax tree. Nothing is still being written when this returns or raises."""
     registry = create_type_handler_registry((np.ndarray, _PatientHandler(deepcopy_host_arrays=False)))
     try:
         ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)).save(folder, arrays)

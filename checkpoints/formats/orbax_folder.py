@@ -37,7 +37,7 @@ class _Manifest(StoredTokenizer):
 
 
 class _ConfigVersion1(BaseModel):
-    """Version 1 knew only models whose layers are all alike."""
+    """A model's description in format version 1, which knew only models whose layers are all alike."""
 
     layers: int
     hidden_size: int
@@ -97,7 +97,7 @@ def _checksum(data: Any) -> int:
 
 
 def write_orbax(checkpoint: Checkpoint, out: Path, format: Format | None) -> None:
-    """Matrices are converted to `format`. `out` appears whole or not at all, and is never overwritten."""
+    """Writes a checkpoint with its matrices in `format`. `out` appears whole or not at all, and must be new."""
     with new_folder(out) as folder:
         _write(checkpoint, folder, format)
 

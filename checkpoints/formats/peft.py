@@ -113,7 +113,10 @@ def _for_module(patterns: dict[str, Any] | None, module: str, default: Any) -> A
 
 
 def _matrices_by_module(spec: ModelSpec) -> dict[str, list[str]]:
-    """Under every family's names, since a GGUF file or a dump has none. A fused module has several matrices."""
+    """The matrices that each PyTorch module's name stands for. A fused module has several.
+
+    Every family's names are included, since a GGUF file or a dump has none.
+    """
     names = [name for name, weight in spec.weights.items() if len(weight.shape) == 2]
     found: dict[str, list[str]] = defaultdict(list)
     for family in set(families().values()):

@@ -35,7 +35,7 @@ class _Module(BaseModel):
 
     @property
     def kind(self) -> str:
-        """Its class. The classes have moved between versions, and one from another package is custom code."""
+        """The name of its class. Classes have moved between versions, and one from another package is custom code."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
@@ -84,7 +84,7 @@ class _Dense(_Stage):
 
 
 def module_files(folder: Path, available: Collection[str]) -> list[str]:
-    """Those of the `available` files that the modules after the transformer read."""
+    """The `available` files that the modules after the transformer read."""
     names = (f"{module.path}/{file}" for module in _read_modules(folder) for file in (_CONFIG, _WEIGHTS))
     return [name for name in names if name in available]
 
@@ -132,7 +132,7 @@ def read_pipeline(folder: Path, hidden_size: int, *, is_classifier: bool) -> Pip
 
 
 def _read_modules(folder: Path) -> list[_Module]:
-    """Those after the transformer."""
+    """The modules that follow the transformer."""
     if not (file := folder / MODULES).exists():
         return []
     modules = read_json(file, RootModel[list[_Module]]).root

@@ -55,7 +55,7 @@ def read_max_length(folder: Path) -> int | None:
 
 
 def read_encoder_tokenizer(folder: Path, config: Bert, *, lower_case: bool) -> Tokenizer:
-    """`lower_case` is sentence-transformers' setting, which comes on top of the tokenizer's own."""
+    """An encoder's tokenizer. `lower_case` is sentence-transformers' setting, on top of the tokenizer's own."""
     settings = read_json_if_there(folder / SETTINGS, _Settings)
     name = settings.class_name(config)
     if (folder / VOCABULARY).exists():

@@ -52,7 +52,10 @@ class _GenerationConfig(BaseModel):
 def read_tokenizer(
     folder: Path, configured_end: int | list[int] | None = None, bare: Tokenizer | None = None
 ) -> Tokenizer:
-    """Every id that any of the files names as an end of text ends a turn. `bare` stands in for a missing vocabulary."""
+    """The tokenizer in a Hugging Face folder. `bare` stands in for a missing vocabulary.
+
+    Every id that any of the files names as an end of text ends a turn.
+    """
     end_ids = set(_as_ids(configured_end))
     if (folder / _GENERATION).exists():
         end_ids.update(_as_ids(read_json(folder / _GENERATION, _GenerationConfig).eos_token_id))
@@ -80,7 +83,10 @@ def read_tokenizer(
 
 
 def _named_tokens(folder: Path, settings: _Settings) -> dict[str, str]:
-    """Such as bos_token. The older file of them counts only if the settings do not list the added tokens."""
+    """The special tokens by name, such as bos_token.
+
+    The older file of them counts only if the settings do not list the added tokens.
+    """
     given = dict(settings.model_extra or {})
     if settings.added_tokens_decoder is None and (folder / _SPECIAL_TOKENS).exists():
         given |= read_json(folder / _SPECIAL_TOKENS, RootModel[dict[str, Any]]).root

@@ -66,7 +66,10 @@ def byte_level(pieces: Sequence[str], merges: Sequence[str], rule: Rule) -> toke
 
 
 def sentencepiece(pieces: Sequence[str], scores: Sequence[float], *, space_first: bool) -> tokenizers.Tokenizer:
-    """SentencePiece joins whichever neighbours make the best-scoring piece, so every way to make one is a merge."""
+    """A BPE tokenizer for a SentencePiece vocabulary.
+
+    SentencePiece joins whichever neighbours make the best-scoring piece, so every way to make one is a merge.
+    """
     ids = _ids(pieces)
     merges = [
         (piece[:cut], piece[cut:])
@@ -94,7 +97,10 @@ def add_special_tokens(
     last: int | None,
     stripping: Container[str] = (),
 ) -> None:
-    """`first` and `last` are put around every prompt. Those of `stripping` swallow the spaces after them."""
+    """Declares a vocabulary's special tokens to the tokenizer.
+
+    `first` and `last` are put around every prompt. Those of `stripping` swallow the spaces after them.
+    """
     whole = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
     tokenizer.add_tokens(
         [

@@ -21,6 +21,8 @@ _LISTED = 12  # With more tensors than this, those of one type share a line.
 
 @dataclass
 class FunctionSummary:
+    """What `inspect` says of one function. The fields are the keys of its JSON."""
+
     name: str
     inputs: list[dict[str, str]]
     outputs: list[dict[str, str]]

@@ -8,7 +8,7 @@ from hlo.ir.tensors import TensorType
 
 
 def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, np.ndarray]:
-    """Integers are 0 or 1, which suits indices and masks. Floats are below 1 and positive, which suits roots."""
+    """Made-up inputs. Integers are 0 or 1, which suits indices and masks. Floats lie between, which suits roots."""
     random, arrays = np.random.default_rng(seed), {}
     for name, type in types.items():
         if type.is_integer or type.dtype == bool:

@@ -31,7 +31,10 @@ class Prepared(NamedTuple):
 
 
 def prepare(module: Module, arguments: Sequence[Shape | int], *, checks: bool = True) -> Prepared:
-    """Each of `arguments` is the shape of a tensor that the entry function takes, or a number to compile in."""
+    """Fixes a module's sizes, and turns its large constants into arguments.
+
+    Each of `arguments` is the shape of a tensor that the entry function takes, or a number to compile in.
+    """
     graph, constants = lift(normalise(inline(from_mlir(module)), keep_barriers=True))
     if not checks:
         graph = without_effects(graph)

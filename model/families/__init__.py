@@ -13,7 +13,7 @@ from model.families.family import Family
 
 @cache
 def families() -> dict[str, type[Family]]:
-    """By transformers' `model_type`. A file in this package is found without being listed."""
+    """Every family, by transformers' `model_type`. A file in this package is found without being listed."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     found = {name: each for each in _descendants(Family) for name in (each.model_type, *each.wrapper_types)}
@@ -21,7 +21,7 @@ def families() -> dict[str, type[Family]]:
 
 
 def read_config(config: Mapping[str, Any]) -> Family:
-    """From the contents of a config.json. One that names no `model_type` is taken for a Llama's."""
+    """The family and settings in a config.json. One that names no `model_type` is taken for a Llama's."""
     name = config.get("model_type", "llama")
     if not isinstance(name, str) or name not in families():
         raise InputError(

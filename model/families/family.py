@@ -121,11 +121,11 @@ class Family(BaseModel):
         )
 
     def window(self) -> int | None:
-        """Of the layers that slide."""
+        """The size of the sliding window, in the layers that have one."""
         return None
 
     def slides(self, index: int) -> bool:
-        """Which those are, if `layer_types` does not say."""
+        """Whether a layer has the sliding window, if `layer_types` does not say."""
         return True
 
     def rope(self, *, is_sliding: bool) -> Rope:

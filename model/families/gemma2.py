@@ -42,7 +42,7 @@ class Gemma2(Gemma):
 
     @classmethod
     def gguf_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """GGUF does not hold the scores' scale. It is the usual one except in the 27B model."""
+        """The config with the scores' scale, which GGUF lacks. It is the usual one except in the 27B model."""
         is_27b = config["num_hidden_layers"] == cls.layers_of_27b
         scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
         return config | {"query_pre_attn_scalar": scalar}

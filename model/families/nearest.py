@@ -31,7 +31,7 @@ class Difference(NamedTuple):
 
 
 def differences(first: ModelSpec, second: ModelSpec, tolerance: float = 1e-4, length: int = 0) -> list[Difference]:
-    """In what two models compute for a text of `length` tokens. Numbers may differ by a relative tolerance."""
+    """The ways in which two models differ for a text of `length` tokens, beyond a relative tolerance."""
 
     def is_same(one: Any, other: Any) -> bool:
         if isinstance(one, Rope) and isinstance(other, Rope) and one.dims == other.dims:
@@ -53,7 +53,7 @@ def differences(first: ModelSpec, second: ModelSpec, tolerance: float = 1e-4, le
 
 
 def nearest_family(model: ModelSpec) -> type[Family]:
-    """Of those that come equally near, a Llama, or else the one with the fewest options."""
+    """The family that is nearest to a model. A tie goes to Llama, or else to the one with the fewest options."""
     ranks = {}
     for family in dict.fromkeys(families().values()):
         try:
@@ -124,7 +124,10 @@ def _config(family: type[Family], model: ModelSpec) -> dict[str, Any]:
 
 
 def _rope(family: type[Family], model: ModelSpec, layer: LayerSpec, default: Rope) -> Rope:
-    """Any base and any scaling will do, but layers share theirs, unless the family has one for its windows."""
+    """The RoPE that the family would give this layer.
+
+    Any base and any scaling will do, but layers share theirs, unless the family has one for its windows.
+    """
     peers: Iterable[LayerSpec] = model.layers
     if "rope_local_base_freq" in family.model_fields:
         shows_windows = any(each.window for each in model.layers)

@@ -65,7 +65,7 @@ class RopeConfig(BaseModel):
         return int((self.factor or 0) * (self.original_max_position_embeddings or 0)) if is_yarn else 0
 
     def rope(self, key: str, dims: int, theta: float, trained: int, positions: int) -> Rope:
-        """For a model that was trained on `trained` positions and now has `positions`. Errors name the `key`."""
+        """The RoPE of a model that was trained on `trained` positions and now has `positions`. Errors name `key`."""
         self._check(key)
         rope, factor = Rope(dims=dims, theta=self.rope_theta or theta), self.factor or positions / trained
         match self.rope_type:

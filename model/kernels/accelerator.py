@@ -17,7 +17,10 @@ from model.weights.tiled import TiledMatrix
 
 
 class AcceleratorKernels(XlaKernels):
-    """`enabled` names the kernels to use. With `interpret`, hloserve's own run in Pallas' interpreter, anywhere."""
+    """The base of the GPU's and the TPU's kernels.
+
+    `enabled` names the kernels to use. With `interpret`, hloserve's own run in Pallas' interpreter, anywhere.
+    """
 
     tiles_weights = True
     backend: str  # Of Pallas.

@@ -50,7 +50,7 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor runs, fastest first, from HLOSERVE_INSTRUCTION_SET on if that is set.
+    """The instruction sets that this processor runs, fastest first. HLOSERVE_INSTRUCTION_SET names the first.
 
     Empty if the package was built without a compiler.
     """
@@ -94,7 +94,7 @@ class CpuKernels(Kernels):
         return partial(call, **self.attributes())
 
     def attributes(self) -> dict[str, Any]:
-        """Those that every custom call has."""
+        """The attributes that every custom call has."""
         return {"isa": np.int32(_supported_sets().index(self.instruction_set)), "threads": np.int32(self.threads)}
 
     def run(self, call: Call) -> list[jax.Array]:
@@ -212,7 +212,7 @@ class _CpuLinear:
         scale: float,
         cap: float | None,
     ) -> list[jax.Array]:
-        """For projections of one format."""
+        """One call for projections that share a number format."""
         weight, epsilon = _norm_arguments(norm)
         return self.kernels.call("project", [_floats(len(x), _packed(each.matrix).rows) for each in projections])(
             *self._step(),
@@ -231,7 +231,7 @@ class _CpuLinear:
         return self.live, *((self.adapters.chosen, self.adapters.table) if self.adapters else _NO_ADAPTERS)
 
     def _places(self, projections: Sequence[Projection]) -> np.ndarray:
-        """[projections][adapters][start, rank], as native/low_rank.h reads it."""
+        """Where the adapters' factors lie: [projections][adapters][start, rank], as native/low_rank.h reads it."""
         places = [each.low_rank.places if each.low_rank and self.adapters else () for each in projections]
         untouched = ((0, 0),) * max(map(len, places))
         return np.array([each or untouched for each in places], np.int64).ravel()

@@ -66,7 +66,7 @@ class EncoderKernels(ABC):
 
     @abstractmethod
     def attention(self, qkv: jax.Array, starts: jax.Array, *, heads: int, scale: float) -> jax.Array:
-        """Within each sequence, of which the i-th is the rows from starts[i] to starts[i + 1].
+        """Attention within each sequence, of which the i-th is the rows from starts[i] to starts[i + 1].
 
         A row of `qkv` has all its queries, then its keys, then its values.
         """

@@ -32,7 +32,10 @@ def choose_experts(scores: jax.Array, routing: Routing) -> tuple[jax.Array, jax.
 
 
 def group_by_expert(experts: jax.Array, routing: Routing, block: int, live: jax.Array | None = None) -> Groups:
-    """`experts` is [tokens, chosen]. Tokens past the first `live` get no rows of their own, and so cost nothing."""
+    """Sorts the choices, [tokens, chosen], into blocks of rows that have one expert each.
+
+    Tokens past the first `live` get no rows of their own, and so cost nothing.
+    """
     choices = experts.size
     blocks = min(choices, routing.experts)
     if block < len(experts):  # Or no expert could need a second.
@@ -59,7 +62,10 @@ def group_by_expert(experts: jax.Array, routing: Routing, block: int, live: jax.
 def mix_experts(
     x: jax.Array, scores: jax.Array, routing: Routing, run_expert: Callable[[jax.Array, jax.Array], jax.Array]
 ) -> jax.Array:
-    """`x` is [tokens, hidden]. `run_expert` takes an expert's index and some rows."""
+    """The weighted sum of each token's experts, for `x` of [tokens, hidden].
+
+    `run_expert` takes an expert's index and some rows.
+    """
     experts, weights = choose_experts(scores, routing)
     # Twice an expert's fair share, so that most need one block and their weights are read once.
     block = min(len(x), max(_LEAST_BLOCK, -(-2 * experts.size // routing.experts)))

@@ -60,7 +60,7 @@ def check_kernels(
 
 
 def check_attention(kernels: Kernels, spec: ModelSpec, cache: np.dtype, device: jax.Device) -> Check:
-    """`cache` is the type of the KV cache."""
+    """Compares the kernels' attention with plain XLA's. `cache` is the type of the KV cache."""
     rng = np.random.default_rng(0)
     steps = _accelerator_steps() if kernels.is_accelerated else [_step(range(_TOKENS))]
     head_counts = spec.heads, spec.kv_heads, spec.kv_heads
@@ -117,7 +117,7 @@ def check_products(kernels: Kernels, spec: ModelSpec, formats: Mapping[str, Form
 
 
 class Results(NamedTuple):
-    """Of the same computations, by the tuned kernels and by plain XLA."""
+    """The results of the same computations, by the tuned kernels and by plain XLA."""
 
     tuned: list[jax.Array]
     plain: list[jax.Array]
@@ -183,7 +183,7 @@ def _accelerator_steps() -> list[Step]:
 
 
 def _step(*spans: Sequence[int]) -> Step:
-    """`spans` has the positions of one or two sequences."""
+    """A step of one or two sequences, whose positions are in `spans`."""
     table = np.arange(2 * _TABLE_PAGES, dtype=np.int32)[::-1].reshape(2, -1)
     positions = np.concatenate(spans, dtype=np.int32)
     sequences = np.repeat(np.arange(len(spans), dtype=np.int32), [len(span) for span in spans])

@@ -18,7 +18,7 @@ class Arena:
         self._free = np.empty(0, np.uint8)
 
     def take(self, size: int) -> np.ndarray:
-        """So many bytes."""
+        """An array of `size` bytes."""
         if size > len(self._free):
             self._free = _map(max(size, self._mapping_bytes))
         taken, self._free = self._free[:size], self._free[size + -size % ALIGNMENT :]

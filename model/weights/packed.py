@@ -29,7 +29,7 @@ _QUADS = BLOCK // 4
 
 
 def packed_shape(format: Format, *shape: int) -> tuple[int, ...]:
-    """For a matrix, or a stack of them."""
+    """The shape of the packed bytes of a matrix, or of a stack of them."""
     *stack, rows, columns = shape
     header = (2 + format.blocks * format.subscales) * (1 + format.has_minimums) if format.is_quantised else 0
     return (
@@ -41,7 +41,7 @@ def packed_shape(format: Format, *shape: int) -> tuple[int, ...]:
 
 
 def pack_tiles(tensor: Tensor) -> np.ndarray:
-    """[panels, tiles, bytes] for the tensor's rows."""
+    """The tensor's rows in the packed layout, [panels, tiles, bytes]."""
     format, data = tensor.format, tensor.data
     padding = ((0, -len(data) % PANEL), (0, 0 if format.is_quantised else -data.shape[1] % BLOCK))
     if padding != ((0, 0), (0, 0)):
@@ -73,7 +73,7 @@ def _columns_together(format: Format) -> int:
 
 
 def _planes(quads: np.ndarray, bits: int) -> np.ndarray:
-    """[tiles, blocks, quads, rows] of four codes each, into [tiles, blocks, planes, rows]."""
+    """Packs [tiles, blocks, quads, rows] of four codes each into [tiles, blocks, planes, rows]."""
     if bits == 8:
         return quads
     planes = []
@@ -98,7 +98,7 @@ class PackedMatrix:
     columns: int = field(metadata={"static": True})
 
     def unpack(self) -> jax.Array:
-        """float32 [rows, columns]."""
+        """The matrix as float32, [rows, columns]."""
         return self._decode(self.tiles, lambda part: jax.lax.collapse(jnp.moveaxis(part, 3, 1), 0, 2))[: self.rows]
 
     def take_rows(self, indices: jax.Array) -> jax.Array:
@@ -107,7 +107,7 @@ class PackedMatrix:
         return picked.reshape(*indices.shape, self.columns)
 
     def _decode(self, panels: jax.Array, pick: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """`pick` turns [panels, tiles, items, PANEL, bytes] into [rows, tiles, items, bytes]."""
+        """Some rows as floats. `pick` turns [panels, tiles, items, PANEL, bytes] into [rows, tiles, items, bytes]."""
         format, offset = self.format, 0
 
         def read(items: int, item_bytes: int) -> jax.Array:
@@ -136,7 +136,7 @@ class PackedMatrix:
 
 
 def _codes(planes: jax.Array, bits: int) -> jax.Array:
-    """[blocks, planes, 4] back into [blocks, quads, 4]."""
+    """Unpacks [blocks, planes, 4] into [blocks, quads, 4]."""
     if bits == 8:
         return planes.view(jnp.int8)
     codes = jnp.zeros((len(planes), _QUADS, 4), jnp.uint8)

@@ -1,8 +1,6 @@
 """Streams weights from the host into the form and the memory that the kernels read."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +9,12 @@ import numpy as np
 
 from model.devices import own_devices
 from model.spec import ModelSpec, Shape
+from model.weights.arena import Arena
 from model.weights.formats import Format, Tensor
 from model.weights.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
 from model.weights.shards import shard_tensor
 from model.weights.tiled import TiledMatrix, is_tiled, tile_matrix
 
-_ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 _CHUNK_ELEMENTS = 1 << 19  # Converted at a time, so that the temporaries stay in the processor's cache.
 
 
@@ -36,7 +34,7 @@ def place_weights(
     threads: int,
     tile: bool = False,
 ) -> list[dict[str, Matrix]]:
-    """For each device of this process, its shard in its format. `spec` is a shard's.
+    """The weights of each device of this process: its shard, in its format. `spec` is a shard's.
 
     With `tile`, quantised matrices and experts take the accelerators' layout.
     """
@@ -48,7 +46,7 @@ def place_weights(
     }
     shards: dict[jax.Device, dict[str, Matrix]] = {device: {} for device in own_devices(devices)}
     # A processor reads the packed weights where they are. For an accelerator they only pass through the host.
-    arena = _Arena([*packed.values()] * len(shards)) if devices[0].platform == "cpu" else None
+    arena = Arena(sum(packed.values()) * len(shards)) if devices[0].platform == "cpu" else None
 
     def place(name: str, tensor: Tensor, device: jax.Device) -> Matrix:
         format, shape = formats[name], shapes[name]
@@ -78,25 +76,9 @@ def place_weights(
 
 def place_table(table: np.ndarray, device: jax.Device) -> jax.Array:
     """A flat array that every step reads."""
-    memory = _Arena([table.nbytes]).take(table.nbytes).view(table.dtype)
-    memory[:] = table
-    return jax.device_put(memory, device, may_alias=True)
+    return jax.device_put(Arena().copy(table), device, may_alias=True)
 
 
 def _pack_panels(tensor: Tensor, format: Format, tiles: np.ndarray, count: int, first: int) -> None:
     rows = Tensor(tensor.format, tensor.data[first * PANEL : (first + count) * PANEL])
     tiles[first : first + count] = pack_tiles(rows.convert(format))
-
-
-class _Arena:
-    """One mapping for all the weights. Every step reads all of it, so it is worth huge pages."""
-
-    def __init__(self, sizes: Iterable[int]) -> None:
-        memory = mmap.mmap(-1, sum(size + _ALIGNMENT for size in sizes) or 1, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self._free = np.frombuffer(memory, np.uint8)
-
-    def take(self, size: int) -> np.ndarray:
-        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
-        return taken

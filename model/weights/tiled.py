@@ -89,11 +89,11 @@ class TiledMatrix:
 
     @property
     def tile_counts(self) -> tuple[int, int]:
-        """Along the rows, and along the columns."""
+        """The number of tiles along the rows, and along the columns."""
         return -(-self.rows // TILE), -(-self.columns // TILE)
 
     def unpack(self) -> jax.Array:
-        """float32 [rows, columns]."""
+        """The matrix as float32, [rows, columns]."""
         by_row = jax.tree.map(lambda part: jax.lax.collapse(jnp.moveaxis(part, 3, 1), 0, 2), self.tiles)
         return self._decode(by_row)[: self.rows]
 
@@ -104,7 +104,7 @@ class TiledMatrix:
         return self._decode(by_row).reshape(*indices.shape, self.columns)
 
     def _decode(self, tiles: Tiles[Any]) -> jax.Array:
-        """From arrays of [rows, column tiles, items]."""
+        """Some rows as floats, from their arrays of [rows, column tiles, items]."""
         if tiles.floats is not None:
             values = tiles.floats.astype(jnp.float32)
         else:
@@ -119,7 +119,7 @@ class TiledMatrix:
 
 
 def _read_codes(words: jax.Array) -> jax.Array:
-    """[..., words] into [..., TILE]."""
+    """Unpacks [..., words] into the codes, [..., TILE]."""
     bits = 32 * words.shape[-1] // TILE
     shifts = np.arange(0, HALF_WORD, bits)[:, None, None] + np.array([0, HALF_WORD])
     return ((words[..., None, :, None] >> shifts) & (2**bits - 1)).reshape(*words.shape[:-1], TILE)
@@ -167,7 +167,7 @@ def _split_rows(tensor: Tensor) -> Tiles[np.ndarray]:
 
 
 def _write_codes(codes: np.ndarray, bits: int) -> np.ndarray:
-    """[..., TILE] into [..., words]."""
+    """Packs the codes, [..., TILE], into [..., words]."""
     fields = codes.reshape(*codes.shape[:-1], HALF_WORD // bits, -1).astype(np.uint16)
     fields <<= np.arange(0, HALF_WORD, bits, dtype=np.uint16)[:, None]
     return np.bitwise_or.reduce(fields, axis=-2).view(np.int32)

@@ -9,5 +9,5 @@ _G = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 
 
 def transform_filters(filters: np.ndarray) -> np.ndarray:
-    """From [outputs, 3, 3, channels] to float32 [outputs, 4, 4, channels]."""
+    """The Winograd transform of filters, from [outputs, 3, 3, channels] to float32 [outputs, 4, 4, channels]."""
     return np.einsum("ar,orsc,bs->oabc", _G, filters.astype(np.float64), _G, optimize=True).astype(np.float32)

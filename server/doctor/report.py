@@ -37,7 +37,7 @@ class Speed:
 
 @dataclass
 class Report:
-    """What could not be found out stays empty, and `problems` says why."""
+    """The doctor's findings. What could not be found out stays empty, and `problems` says why."""
 
     versions: dict[str, str]
     system: str

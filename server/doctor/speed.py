@@ -42,7 +42,7 @@ def measure_bandwidth(device: jax.Device) -> float:
 
 
 def measure_speed(device: jax.Device, format: Format, threads: int | None) -> tuple[Speed, str]:
-    """Also returns the name of the kernels that the engine ended up with."""
+    """One stream's speed through random weights, and the name of the kernels that the engine ended up with."""
     spec, prompt_tokens = _sample_model(device), 64 if device.platform == "cpu" else 512
     checkpoint = _random_checkpoint(spec, format)
     options = Options(max_batch=1, max_context=prompt_tokens + 2 * _NEW_TOKENS, threads=threads, speculate=False)

@@ -48,7 +48,7 @@ class _Template:
         self._parts = []
         for string, run in groupby(range(len(sample)), sample.sequence_ids.__getitem__):
             places = list(run)
-            types = [sample.type_ids[place] * has_types for place in places]
+            types = [sample.type_ids[place] if has_types else 0 for place in places]
             self._parts.append((string, [sample.ids[place] for place in places], types))
 
     def fill(self, *strings: list[int]) -> Text:

@@ -14,7 +14,7 @@ from server.engine.request import Request
 
 
 class TokenChooser:
-    """Its methods take `tokens`, the prompt and the output so far. Only the first `choices` ids are ever chosen."""
+    """Chooses one request's tokens, from the first `choices` ids. `tokens` is the prompt and the output so far."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, choices: int) -> None:
         self._request, self._choices = request, choices
@@ -34,7 +34,7 @@ class TokenChooser:
         return fork
 
     def advance(self, token: int, piece: bytes = b"") -> None:
-        """`piece` is the token's text, in which a grammar may be waiting for its trigger."""
+        """Moves the grammar past a token. `piece` is its text, in which a grammar may be waiting for its trigger."""
         if self.constraint:
             self.constraint.advance(token, piece)
 

@@ -34,7 +34,7 @@ class Dispatch(Protocol):
 
 
 class ArgumentDispatch:
-    """Every array is an argument, and the caches are donated. This works with any kernels and devices."""
+    """The dispatch that works with any kernels and devices: every array is an argument, and the caches are donated."""
 
     def __init__(self, plan: Plan, parameters: Parameters, devices: Sequence[jax.Device]) -> None:
         self._plan, self._parameters, self._devices = plan, parameters, devices

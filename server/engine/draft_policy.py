@@ -20,7 +20,7 @@ class StepTime:
         self._reading = self._per_token = 0.0
 
     def seconds(self, tokens: int) -> float:
-        """0 until a step has been measured."""
+        """The time that a step of so many tokens is expected to take, or 0 until one has been measured."""
         return math.hypot(self._reading, self._per_token * tokens)
 
     def scale(self, factor: float) -> None:
@@ -80,7 +80,7 @@ class Forecast:
         return speeds.index(max(speeds))
 
     def add_if_worth_verifying(self, chance: float) -> bool:
-        """For a token that has been drafted already."""
+        """Adds a token that is drafted already, if verifying it raises the speed. Returns whether it did."""
         is_worth = self._speed(1, chance, 0) > self._speed(0, 0, 0)
         if is_worth:
             self.tokens += 1

@@ -117,7 +117,7 @@ class Drafter:
     def _select(
         self, states: list[_DraftState], forecast: Forecast, requests: int, margin: float = 1.0
     ) -> list[_DraftState]:
-        """Those that should draft one more token."""
+        """The requests that should draft one more token."""
         usual = self._acceptance.estimate(_FIRST_ACCEPTANCE, 2)
         chances = {
             state: state.survival * state.acceptance.estimate(usual, 8) for state in states if self._has_room(state)

@@ -71,7 +71,7 @@ class GrammarCompiler:
         return Vocabulary(self._tokenizer)
 
     def enforceable(self, schema: Any, *, is_strict: bool) -> Schema:
-        """As much of a client's schema as compiles. For a strict one, that must be all of it."""
+        """The part of a client's schema that compiles. For a strict one, that must be all of it."""
         schema = simplified(schema)
         check_size(json.dumps(schema))
         if not is_strict:

@@ -18,8 +18,8 @@ import numpy as np
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.writing import replacing
+from hlo.run.cache import MAX_BYTES, Cache
 from hlo.run.digest import digest
-from hlo.run.tune.cache import MAX_BYTES, Cache
 from model.errors import InputError
 from model.weights.arena import ALIGNMENT, HUGE_PAGE
 from model.weights.formats import Format

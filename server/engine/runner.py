@@ -63,7 +63,7 @@ class Runner(Protocol):
     def launch(self, chunks: Sequence[Chunk]) -> Launched: ...
 
     def choose(self, step: Launched, draws: Mapping[int, Draw]) -> None:
-        """If it `chooses_tokens`: queues the choices, by row, for the step that was launched last."""
+        """Queues the choices, by row, for the step that was launched last. Only for a runner that `chooses_tokens`."""
 
     def recover(self) -> None:
         """Gets ready to run again after a failed step, with an empty KV cache."""

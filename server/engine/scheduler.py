@@ -154,7 +154,7 @@ class Scheduler:
         return self._with_windows(following)
 
     def schedule_guess(self, sequence: Sequence, guesses: list[int]) -> Chunk | None:
-        """For a draft model: the chunk that computes the last of its guesses, if there is room for it."""
+        """The chunk that computes the last of a draft model's guesses, if there is room for it."""
         if self._fit_draft(sequence, guesses) != guesses:
             return None
         (chunk,) = self._with_windows([Chunk(sequence, len(sequence.tokens) + len(guesses) - 1, guesses[-1:], 1)])
@@ -175,7 +175,7 @@ class Scheduler:
         sequence.pages, sequence.window, sequence.computed = [], Window(), 0
 
     def _switch_if_long(self, sequence: Sequence) -> None:
-        """Past a certain length, LongRoPE turns even the first tokens otherwise, so they are computed again."""
+        """Restarts a sequence that has passed the length where LongRoPE changes the rotations of all its tokens."""
         if len(sequence.tokens) > self._long_after and not sequence.is_long:
             self._release(sequence)
             sequence.is_long, sequence.keys = True, []

@@ -64,7 +64,7 @@ class ServerPlan:
         return whole | {"devices": self.devices, "models": models}
 
     def describe(self) -> str:
-        lines = [f"On each of {self.devices} devices:"] * (self.devices > 1)
+        lines = [f"On each of {self.devices} devices:"] if self.devices > 1 else []
         for name, plan in self.plans.items():
             lines += [name, *describe_rows(plan.rows()), ""] if len(self.plans) > 1 else describe_rows(plan.rows())
         place = "The device" if self.is_accelerated or self.devices > 1 else "This machine"

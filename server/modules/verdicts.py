@@ -4,8 +4,8 @@ import json
 from typing import Any, NamedTuple
 
 from hlo.formats.program import Program
+from hlo.run.cache import Cache, as_array
 from hlo.run.digest import digest
-from hlo.run.tune.cache import Cache, as_array
 from hlo.run.weight_store import WeightStore
 
 

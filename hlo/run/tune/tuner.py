@@ -18,9 +18,9 @@ from hlo.ir.module import bytecode
 from hlo.ir.tensors import TensorType
 from hlo.ir.to_mlir import to_mlir
 from hlo.ir.xla import compile_module, first_line, load_executable, memory_needed, to_device
+from hlo.run.cache import MAX_BYTES, Cache, as_array, describe_target
 from hlo.run.digest import digest
 from hlo.run.prepare import Prepared, prepare
-from hlo.run.tune.cache import MAX_BYTES, Cache, as_array, describe_target
 from hlo.run.tune.check import Outputs, Reference
 from hlo.run.tune.coverage import measure_coverage
 from hlo.run.tune.draft import Draft, has_kernels, resident_arguments, why_too_large, why_untunable

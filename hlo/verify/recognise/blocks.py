@@ -106,7 +106,7 @@ def _attention(output: Product) -> Block:
     values, scores = sorted(mix.inputs, key=lambda product: product.kind)
 
     def likeness_to_keys(product: Product) -> tuple[bool, int]:
-        """Keys are written to a cache, or else have the smaller matrix."""
+        """A sort key that tells k from q: keys are written to a cache, or else have the smaller matrix."""
         return any(node.name in WRITES for node in product.path), -_size(product)
 
     queries, keys = sorted(scores.inputs, key=likeness_to_keys)

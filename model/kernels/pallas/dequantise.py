@@ -22,7 +22,7 @@ _HIGH_BASE = _LOW_BASE << LOW_BITS
 
 
 def dequantise(tile: Tiles[jax.Array], format: Format, split_pairs: SplitPairs) -> jax.Array:
-    """From arrays of [items, rows] to the weights, transposed: [TILE, rows]."""
+    """A tile's weights, transposed to [TILE, rows], from its arrays of [items, rows]."""
     if tile.floats is not None:
         return tile.floats
     assert tile.low is not None

@@ -132,7 +132,10 @@ def schedule(step: Step, blocking: Blocking, window: int | None) -> tuple[Tasks,
 
 @partial(jax.jit, static_argnames=("layer", "interpret"))
 def paged_attention(step: Step, q: jax.Array, cache: jax.Array, *, layer: LayerSpec, interpret: bool) -> jax.Array:
-    """`q` is [tokens, heads, head_dim], and `cache` [slots, 2, KV heads, head_dim] with this step already in it."""
+    """Causal attention of `q`, [tokens, heads, head_dim], over the paged KV cache.
+
+    `cache` is [slots, 2, KV heads, head_dim], with this step already in it.
+    """
     (tokens, heads, head_dim), kv_heads = q.shape, cache.shape[2]
     blocking = Blocking(tokens, len(step.page_table), heads, kv_heads, head_dim)
     rows, width = blocking.rows, blocking.width

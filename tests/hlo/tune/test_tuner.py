@@ -13,9 +13,10 @@ import pytest
 
 from hlo.formats.sources import open_program
 from hlo.ir.error import relative_error
+from hlo.run import cache
 from hlo.run.executable import Executable
 from hlo.run.model import with_fixed_inputs
-from hlo.run.tune import cache, draft, tuner
+from hlo.run.tune import draft, tuner
 from hlo.run.tune.editor import Editor
 from hlo.run.tune.options import Tuning
 from hlo.run.tune.rewrites import Rewrite

@@ -1,4 +1,4 @@
-"""Keeps compiled programs and packed weights on disk, each as an .npz file that is named by what it was made from.
+"""The disk cache: compiled programs, packed weights and verdicts, each in a file named by what it was made from.
 
 A compiled program is machine code, so the folder is used only if nobody but this user can write to it. Any entry may
 be deleted at any time, and one that cannot be read or written counts as absent.
@@ -113,6 +113,6 @@ def as_array(data: bytes) -> np.ndarray:
 @cache
 def _code_digest() -> str:
     """A hash of the code that decides what an entry holds. A version number would miss an edited checkout."""
-    root = Path(__file__).parents[3]
+    root = Path(__file__).parents[2]
     files = sorted(file for part in ("checkpoints", "hlo", "model") for file in (root / part).rglob("*.py"))
     return digest(*(as_array(each.read_bytes()) for each in (*files, LIBRARY) if each.is_file()))

@@ -5,16 +5,18 @@ import json
 import re
 
 import jax
+import numpy as np
 import pytest
 
 from hlo.export.presets import PRESETS, prefill_signature
 from hlo.verify.compare.against import check_same_model
 from hlo.verify.finding import MismatchError
 from hlo.verify.flax_model import lower
+from hlo.verify.recognise.positions import _fit_rope
 from hlo.verify.report.html import render_html
 from hlo.verify.report.text import render
 from hlo.verify.verifier import verify_file
-from model.spec import plain_decoder
+from model.spec import Rope, plain_decoder
 from tests.hlo.exporters import jax_llama
 from tests.hlo.mutations import dump_text, judge, verify_text
 
@@ -260,3 +262,11 @@ def test_keys_and_values_in_one_stack():
 def test_gelu_is_named_in_16_bits_too():
     finding = verify_text(dump_text("xla_bfloat16").replace("stablehlo.logistic", "stablehlo.tanh")).first_mismatch
     assert (finding.part, "GELU" in finding.message) == ("feed-forward", True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("theta", [1e4, 1e5, 5e5, 1e6])
+@pytest.mark.parametrize("head_dim", [8, 64, 128, 256])
+def test_a_rope_base_is_read_from_its_frequencies_without_a_warning(theta, head_dim):
+    frequencies = (theta ** -(np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+    assert _fit_rope(frequencies.astype(float), head_dim, 1.0, rtol=1e-6, atol=0) == Rope(dims=head_dim, theta=theta)

@@ -143,6 +143,8 @@ def _fit_rope(measured: np.ndarray, head_dim: int, scale: float, *, rtol: float,
     candidates = []
     for index, factor in itertools.product((pairs - 1, pairs // 2, 1), (1.0, *_LLAMA3_FACTORS)):
         theta = shortest_decimal((found[index] * factor) ** (-pairs / index), rtol * pairs / index)
+        if theta <= 1:  # Its frequencies would rise, perhaps past float32.
+            continue
         plain = Rope(dims=2 * pairs, theta=theta, scale=scale)
         candidates.append(with_llama3_scaling(plain, factor) if factor > 1 else plain)
     if fitting := [each for each in candidates if np.allclose(rope.frequencies(each), found, rtol, atol)]:

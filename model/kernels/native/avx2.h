@@ -5,7 +5,8 @@
 
 constexpr int kLanes = 8;
 constexpr int kFloatGroup = 6, kQueryGroup = 6, kValueVectors = 2, kTileVectors = 2;
-constexpr int kHeldVectors = 1;
+constexpr int kHeldVectors = 2, kHeldTokens = 6;
+#define FEW_REGISTERS
 
 #include "tiles.h"
 

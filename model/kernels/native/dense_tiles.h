@@ -92,7 +92,51 @@ OWN_FUNCTION void multiply_float_tile(const StripProduct& product, int64_t first
   }
 }
 
-// The integer sums fill the registers, so the float sums stay in the first-level cache.
+// Adds one block's product to the sums, [Rows][kStrip]. The integer sums fill the registers, so those stay in the first-level cache.
+template <int Rows, int Vectors>
+INLINE void add_byte_block(const uint8_t* tile, int64_t column, const ByteBlock* const* x, float* sums) {
+  const uint8_t* quads = tile + 2 * kStrip + 4 * column;
+  const auto weights = [&quads](int quad, int v) __attribute__((always_inline)) {  // The codes are stored plus 128.
+    return (Ints)(load<Words>(quads + 4 * (quad * kStrip + v * kLanes)) ^ (128 - kStripZeroPoint) * 0x01010101u);
+  };
+  const auto codes = [=](int r, int quad) __attribute__((always_inline)) { return splat(load<int32_t>(x[r]->codes + 4 * quad)); };
+  Ints dots[Rows][Vectors];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = splat(x[r]->start);
+  }
+#ifdef BYTES_IN_SHORTS
+  constexpr int kApart = kLanes / 4;  // The quads that `magnitudes` has made room for.
+  UNROLL for (int quad = 0; quad < kByteBlock / 4; ++quad) {
+    if (quad / kApart % 2) continue;
+    keep_in_memory(*tile);
+    Ints first[Vectors], second[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) first[v] = pinned(weights(quad, v)), second[v] = pinned(weights(quad + kApart, v));
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Ints four = dot_codes(dot_codes(Ints{}, first[v], codes(r, quad)), second[v], codes(r, quad + kApart));
+        dots[r][v] = pinned(dots[r][v] + add_pairs(four));
+      }
+    }
+  }
+#else
+  UNROLL for (int quad = 0; quad < kByteBlock / 4; ++quad) {
+    Ints w[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) w[v] = weights(quad, v);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_bytes(dots[r][v], w[v], codes(r, quad));
+    }
+  }
+#endif
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    // A float16 times kRounder is exact, so one multiply-add both converts a sum and scales it.
+    const Floats scales = widen_float16(load<Halves>(tile + 2 * (column + v * kLanes))), excess = scales * -kRounder;
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      float* sum = sums + r * kStrip + v * kLanes;
+      save(sum, multiply_add(multiply_add((Floats)dots[r][v], scales, excess), splat(x[r]->scale), load<Floats>(sum)));
+    }
+  }
+}
+
 template <int Rows, int Vectors>
 OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first, int column, Prefetcher& prefetcher) {
   float* out = product.sums + first * kStrip + column;
@@ -109,30 +153,17 @@ OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first,
       ahead.fetch_row();
       ahead.fetch_row();
       const ByteBlock* x[Rows];
-      Ints dots[Rows][Vectors];
       UNROLL for (int r = 0; r < Rows; ++r) {
         x[r] = reinterpret_cast<const ByteBlock*>(rows[r] + offset);
-        for (int line = 0; line < kByteBlock; line += 64) __builtin_prefetch(rows[Rows + r] + offset + line);
-        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = splat(x[r]->start);
+        __builtin_prefetch(rows[Rows + r] + offset);
       }
-      _Pragma("GCC unroll 8") for (int quad = 0; quad < kByteBlock / 4; ++quad) {
-        Ints w[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) {  // The codes are stored plus 128.
-          w[v] = (Ints)(load<Words>(tile + 2 * kStrip + 4 * (quad * kStrip + column + v * kLanes)) ^ (128 - kByteZeroPoint) * 0x01010101u);
-        }
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Ints codes = splat(load<int32_t>(x[r]->codes + 4 * quad));
-          UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_bytes(dots[r][v], w[v], codes);
-        }
-      }
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        // A float16 times kRounder is exact, so one multiply-add both converts a sum and scales it.
-        const Floats scales = widen_float16(load<Halves>(tile + 2 * (column + v * kLanes))), excess = scales * -kRounder;
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          float* sum = out + r * kStrip + v * kLanes;
-          save(sum, multiply_add(multiply_add((Floats)dots[r][v], scales, excess), splat(x[r]->scale), load<Floats>(sum)));
-        }
-      }
+#ifdef BYTES_IN_SHORTS
+      constexpr int kAtOnce = Rows > 3 ? (Rows + 1) / 2 : Rows;  // Two quads of weights take the registers of the others.
+#else
+      constexpr int kAtOnce = Rows;
+#endif
+      add_byte_block<kAtOnce, Vectors>(tile, column, x, out);
+      if constexpr (Rows > kAtOnce) add_byte_block<Rows - kAtOnce, Vectors>(tile, column, x + kAtOnce, out + kAtOnce * kStrip);
     }
   }
   prefetcher = ahead;

@@ -1,7 +1,7 @@
 // AVX2 without VNNI. The dot products go through 16 bits.
-constexpr int kHeldTokens = 2;
 constexpr unsigned kByteZeroPoint = 0;
 #define SUMS_IN_SHORTS
+#define BYTES_IN_SHORTS
 
 #include "avx2.h"
 

@@ -1,5 +1,4 @@
 // AVX2 with VNNI's dot product of bytes, as on Intel's desktops since Alder Lake.
-constexpr int kHeldTokens = 4;
 constexpr unsigned kByteZeroPoint = 128;  // VNNI multiplies unsigned by signed.
 
 #include "avx2.h"

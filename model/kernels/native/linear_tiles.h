@@ -57,10 +57,11 @@ INLINE void add_float_tile(const uint8_t* tile, int row, const typename Steps::E
     UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(prefetch + pair * prefetch_bytes / (kBlock / 2) + line * kLine);
     const uint8_t* columns = tile + pair * (tile_bytes(Steps::kFormat) / (kBlock / 2));
     UNROLL for (int column = 0; column < 2; column += Steps::kColumns) {
+      keep_in_memory(*columns);
       Floats weights[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = Steps::weights(columns, column, row + v * kLanes);
       UNROLL for (int t = 0; t < Tokens; ++t) {
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = Steps::add(sums[t][v], weights[v], x + 2 * pair + t * kBlock + column);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = pinned(Steps::add(sums[t][v], weights[v], x + 2 * pair + t * kBlock + column));
       }
     }
   }
@@ -68,8 +69,8 @@ INLINE void add_float_tile(const uint8_t* tile, int row, const typename Steps::E
 
 template <typename Steps, int Tokens>
 OWN_FUNCTION void multiply_float_group(const Product& product) {
-  // A lone token needs more rows in flight to hide the latency of its sums.
-  constexpr int kVectors = Tokens == 1 && kPanelVectors >= 4 ? 4 : 2;
+  // One or two tokens need more rows in flight to hide the latency of their sums.
+  constexpr int kVectors = Tokens <= 2 && kPanelVectors >= 4 ? 4 : 2;
   const int64_t prefetch_bytes = product.prefetch_bytes * kVectors / kPanelVectors;
   const uint8_t* prefetch = product.prefetch;
   for (int row = 0; row < kPanel; row += kVectors * kLanes) {

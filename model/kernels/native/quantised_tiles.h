@@ -1,7 +1,7 @@
 // The inner loops of a product with quantised weights, for any vector width.
 //
-// A block of weights is unpacked once into registers, and the tokens stream past it. Its integer sums are exact, and
-// they are scaled and added in the order of the blocks. So any way of making them gives the same bits.
+// A block of weights is unpacked once, and the tokens stream past it. Its integer sums are exact, and they are scaled and
+// added in the order of the blocks. So any way of making them gives the same bits.
 #pragma once
 
 #include "isa.h"
@@ -65,7 +65,7 @@ INLINE Ints unpack_quad(const uint8_t* codes, int quad) {
   return (Ints)(low | (high & (Bits == 5 ? 0x10101010 : 0x30303030)));
 }
 
-// Some rows of one block of a quantised matrix, unpacked into registers.
+// Some rows of one block of a quantised matrix, unpacked into registers, or with few of those into the first-level cache.
 template <Format F>
 struct HeldBlock {
   static constexpr Format kFormat = F;
@@ -104,25 +104,32 @@ struct HeldBlock {
   template <int Tokens>
   INLINE void dot(const QuantisedBlock* x, int part, Ints (&dots)[Tokens][kHeldVectors]) const {
 #ifdef SUMS_IN_SHORTS
-    constexpr int kQuadsInShorts = 128 >> kLayout.bits;  // Times 2 * 127 * (2^bits - 1), this stays below 2^15.
-    Ints partial[Tokens][kHeldVectors] = {};
+    if constexpr (kLayout.bits < 8) {
+      constexpr int kQuadsInShorts = 128 >> kLayout.bits;  // Times 2 * 127 * (2^bits - 1), this stays below 2^15.
+      UNROLL for (int first = 0; first < kQuads; first += kQuadsInShorts) {
+        Ints partial[Tokens][kHeldVectors] = {};
+        add_quads<dot_codes>(x, part, first, kQuadsInShorts, partial);
+        UNROLL for (int t = 0; t < Tokens; ++t) {
+          UNROLL for (int v = 0; v < kHeldVectors; ++v) dots[t][v] = (first ? dots[t][v] : start(x[t], part)) + add_pairs(partial[t][v]);
+        }
+      }
+      return;
+    }
 #endif
     UNROLL for (int t = 0; t < Tokens; ++t) {
       UNROLL for (int v = 0; v < kHeldVectors; ++v) dots[t][v] = start(x[t], part);
     }
-    UNROLL for (int i = 0; i < kQuads; ++i) {
+    add_quads<dot_bytes>(x, part, 0, kQuads, dots);
+  }
+
+  template <Ints Dot(Ints, Ints, Ints), int Tokens>
+  INLINE void add_quads(const QuantisedBlock* x, int part, int first, int count, Ints (&sums)[Tokens][kHeldVectors]) const {
+    UNROLL for (int i = first; i < first + count; ++i) {
+      Ints weights[kHeldVectors];
+      UNROLL for (int v = 0; v < kHeldVectors; ++v) weights[v] = pinned(codes[part][i][v]);
       UNROLL for (int t = 0; t < Tokens; ++t) {
         const Ints activations = splat(load<int32_t>(x[t].codes + 4 * (part * kQuads + i)));
-        UNROLL for (int v = 0; v < kHeldVectors; ++v) {
-#ifdef SUMS_IN_SHORTS
-          if constexpr (kLayout.bits < 8) {
-            partial[t][v] = dot_codes(partial[t][v], codes[part][i][v], activations);
-            if ((i + 1) % kQuadsInShorts == 0) dots[t][v] += add_pairs(partial[t][v]), partial[t][v] = Ints{};
-            continue;
-          }
-#endif
-          dots[t][v] = dot_bytes(dots[t][v], codes[part][i][v], activations);
-        }
+        UNROLL for (int v = 0; v < kHeldVectors; ++v) sums[t][v] = Dot(sums[t][v], weights[v], activations);
       }
     }
   }
@@ -147,11 +154,13 @@ INLINE void add_tokens(const Block& held, const QuantisedBlock* __restrict x, fl
 }
 
 // Adds the products of a held block and `count` tokens to their sums, [count][kPanel].
-template <typename Block>
+template <typename Block, unsigned Tokens = Block::kTokens>
 INLINE void add_block(const Block& held, const QuantisedBlock* x, unsigned count, float* sums) {
-  const QuantisedBlock *end_of_whole = x + count / Block::kTokens * Block::kTokens, *end = x + count;
-  for (; x < end_of_whole; x += Block::kTokens, sums += Block::kTokens * kPanel) add_tokens<Block::kTokens>(held, x, sums);
-  _Pragma("GCC unroll 1") for (; x < end; ++x, sums += kPanel) add_tokens<1>(held, x, sums);
+  _Pragma("GCC unroll 1") for (; count >= Tokens; count -= Tokens, x += Tokens, sums += Tokens * kPanel) {
+    keep_in_memory(held);
+    add_tokens<Tokens>(held, x, sums);
+  }
+  if constexpr (Tokens > 1) add_block<Block, Tokens == 2 ? 1 : (Tokens - 1) / 2 * 2>(held, x, count, sums);  // 6, 4, 2, 1
 }
 
 // Calls add(held, x, count, sums), which does what add_block does, for each Block of the panel.
@@ -173,6 +182,11 @@ INLINE void for_each_block(const Product& product, Add add) {
 
 template <typename Block>
 OWN_FUNCTION void multiply_quantised(const Product& product) {
+  if (product.tokens == 1) {  // Each weight is then used as soon as it is unpacked.
+    return for_each_block<Block>(product, [](const Block& held, const QuantisedBlock* x, int, float* sums) __attribute__((always_inline)) {
+      add_tokens<1>(held, x, sums);
+    });
+  }
   for_each_block<Block>(product, [](const Block& held, const QuantisedBlock* x, int count, float* sums) __attribute__((always_inline)) {
     add_block(held, x, count, sums);
   });

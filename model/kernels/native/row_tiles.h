@@ -162,19 +162,40 @@ void map_row(RowFunction function, const float* x, int64_t count, float epsilon,
 // An integer sum that starts from the bits of kRounder is, read as a float, kRounder plus that sum.
 constexpr int32_t kRounderBits = 0x4b400000;
 
+// `magnitudes` takes two vectors of a block. The largest of its lanes over the block gets kLargestCode.
+#ifdef BYTES_IN_SHORTS
+// Without an instruction for it, a dot product of bytes is quickest if four products can be added in 16 bits: two adjacent
+// columns, and the same two in the next vector. A weight is at most 255, so their positive codes may add up to 128, and so may
+// their negative ones. That makes the steps 1.7 times as large for Gaussian values, and hardly larger beside an outlier.
+constexpr float kLargestCode = 126;  // Rounding four codes adds up to 2.
+constexpr uint32_t kStripZeroPoint = 128;
+
+INLINE Ints magnitudes(Floats a, Floats b) {
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Floats))));
+  const auto add_adjacent = [](Floats x) { return (Ints)(x + (Floats)((Pairs)x >> 32)) & 0x7fffffff; };
+  const Floats positive = (Floats)(larger((Ints)a, Ints{})) + (Floats)(larger((Ints)b, Ints{}));
+  return larger(add_adjacent(positive), add_adjacent(a + b - positive));
+}
+#else
+constexpr float kLargestCode = 127;
+constexpr uint32_t kStripZeroPoint = kByteZeroPoint;
+
+INLINE Ints magnitudes(Floats a, Floats b) { return larger((Ints)a & 0x7fffffff, (Ints)b & 0x7fffffff); }
+#endif
+
 void round_to_bytes(const float* x, int64_t count, ByteBlock* out) {
   const int64_t blocks = (count + kByteBlock - 1) / kByteBlock;
   // In two passes, because one long chain of dependent instructions for each block would leave the processor idle.
   for (int64_t block = 0; block < blocks; ++block) {
     Ints magnitude{};  // Compared as integers, a NaN is the largest of all, and so it reaches the output.
-    UNROLL for (int i = 0; i < kByteBlock; i += kLanes) {
+    UNROLL for (int i = 0; i < kByteBlock; i += 2 * kLanes) {
       const int64_t at = block * kByteBlock + i;
-      magnitude = larger(magnitude, (Ints)load_some(x + at, count - at) & 0x7fffffff);
+      magnitude = larger(magnitude, magnitudes(load_some(x + at, count - at), load_some(x + at + kLanes, count - at - kLanes)));
     }
     save(&out[block].scale, largest_lane<int32_t>(magnitude));
   }
   for (int64_t block = 0; block < blocks; ++block, ++out) {
-    const float largest = out->scale, inverse = 127.0f / (largest > 1e-30f ? largest : 1e-30f);
+    const float largest = out->scale, inverse = kLargestCode / (largest > 1e-30f ? largest : 1e-30f);
     Words total{};
     UNROLL for (int i = 0; i < kByteBlock; i += kLanes) {
       const int64_t at = block * kByteBlock + i;
@@ -182,8 +203,8 @@ void round_to_bytes(const float* x, int64_t count, ByteBlock* out) {
       total += (Words)codes;
       save(out->codes + i, narrow_int8(codes));
     }
-    out->scale = largest * (1.0f / 127);
-    out->start = static_cast<int32_t>(kRounderBits - (kByteZeroPoint ? sum_lanes<uint32_t>(total) * kByteZeroPoint : 0));
+    out->scale = largest * (1 / kLargestCode);
+    out->start = static_cast<int32_t>(kRounderBits - (kStripZeroPoint ? sum_lanes<uint32_t>(total) * kStripZeroPoint : 0));
   }
 }
 

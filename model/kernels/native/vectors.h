@@ -47,6 +47,23 @@ INLINE void save(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// With 16 registers, a tile's sums leave room for only a few weights at a time. Left to itself, GCC loads the weights early
+// and spills the sums. These two make it load and compute in the order of the source.
+template <typename Vector>
+INLINE Vector pinned(Vector vector) {
+#ifdef FEW_REGISTERS
+  asm volatile("" : "+x"(vector));
+#endif
+  return vector;
+}
+
+template <typename T>
+INLINE void keep_in_memory([[maybe_unused]] const T& value) {
+#ifdef FEW_REGISTERS
+  asm volatile("" : : "r"(&value) : "memory");
+#endif
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat(int32_t value) { return value - Ints{}; }
 INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }

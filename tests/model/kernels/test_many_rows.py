@@ -217,3 +217,11 @@ def test_arguments_that_do_not_fit_are_refused():
     ):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit"):
             jax.block_until_ready(kernels.run(call))
+
+
+def test_the_largest_sums_of_an_8_bit_product_do_not_saturate(kernels):
+    patterns = (np.arange(256)[:, None] >> np.arange(64) % 32 // 4 & 1).astype(np.float32)  # Any quads of a block.
+    x = np.concatenate([patterns, -patterns, 2 * patterns - 1, patterns * np.resize(np.float32([1, 0]), 64)])
+    weight = np.float32([[1] * 64, [-1] * 64])
+    (actual, _) = kernels.run(calls.dense(x, RowMap(), strips.pack(weight, "q8_0"), Epilogue()))
+    np.testing.assert_allclose(actual, x @ weight.T, rtol=0.02, atol=0.3)

@@ -1,5 +1,7 @@
 """Reads a checkpoint's files, and says which one is at fault when that fails."""
 
+import os
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from model.errors import InputError
 Schema = TypeVar("Schema", bound=BaseModel)
 
 _LFS_POINTER = b"version https://git-lfs"
+_SAMPLES, _SAMPLE_BYTES = 32, 1024
 
 
 def local_path(source: str | Path) -> Path:
@@ -23,12 +26,20 @@ def local_path(source: str | Path) -> Path:
 
 
 def fingerprint(files: Iterable[Path]) -> str | None:
-    """Tells these files from any others and from their own later states, without reading them."""
+    """Tells these files from any others and from their own later states, without reading them whole."""
     try:
-        states = [(file.name, file.stat()) for file in sorted(files) if file.is_file()]
+        return repr([_describe(file) for file in sorted(files) if file.is_file()])
     except OSError:
         return None
-    return repr([(name, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in states])
+
+
+def _describe(path: Path) -> tuple[object, ...]:
+    """A file's status and a checksum of some samples, since reproducible images give different files one status."""
+    status = path.stat()
+    with path.open("rb") as file:
+        offsets = (status.st_size * index // _SAMPLES for index in range(_SAMPLES))
+        checksum = zlib.crc32(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets))
+    return path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, checksum
 
 
 @contextmanager

@@ -32,6 +32,8 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
+        # Or each mount would make the disk cache writable for the group, and hloserve would not trust it.
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: hloserve
           image: hloserve

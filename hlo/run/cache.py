@@ -9,6 +9,8 @@ import json
 import logging
 import os
 import platform
+import shutil
+import time
 import zipfile
 from collections.abc import Mapping
 from functools import cache
@@ -27,6 +29,7 @@ logger = logging.getLogger("hloserve")
 
 FORMAT_VERSION = 1
 MAX_BYTES = 20 << 30  # Beyond this, the entries that were used longest ago make way.
+_LONGEST_WRITE = 3600  # Seconds.
 _HEADER = "header"  # The entry's member with its format version, and the types of the others, which are bytes.
 
 
@@ -94,9 +97,14 @@ class Cache:
         return (file := self._file(key)) and file.with_suffix(".weights")
 
     def trim(self) -> None:
+        """Removes the entries past the size limit, and what killed processes left half written."""
+        if not self._folder:
+            return
         with contextlib.suppress(OSError):  # Another process may be trimming too.
-            files = self._folder.iterdir() if self._folder else ()
-            entries = [(file.stat(), file) for file in files if file.suffix in (".npz", ".weights")]
+            for staging in self._folder.glob(".*.partial-*"):
+                if time.time() - staging.stat().st_mtime > _LONGEST_WRITE:
+                    shutil.rmtree(staging)
+            entries = [(file.stat(), file) for file in self._folder.iterdir() if file.suffix in (".npz", ".weights")]
             total = 0
             for status, file in sorted(entries, key=lambda entry: -entry[0].st_mtime):
                 if (total := total + status.st_size) > MAX_BYTES:

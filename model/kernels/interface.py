@@ -19,6 +19,14 @@ Cache = TypeVar("Cache")
 KernelName = Literal["attention", "products"]  # The parts of a set that are checked, and may fail, one by one.
 
 
+class KernelLimitError(ValueError):
+    """Raised while a step is traced, by a kernel that cannot take its sizes. The other kernels may still be used."""
+
+    def __init__(self, kernel: KernelName, reason: str) -> None:
+        super().__init__(reason)
+        self.kernel = kernel
+
+
 class Norm(NamedTuple):
     """An RMS norm."""
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from model.kernels.accelerator import AcceleratorKernels
+from model.kernels.interface import KernelLimitError
 from model.kernels.xla import write_slots
 from model.paging import PAGE, Step
 from model.rope import rotate
@@ -52,7 +53,9 @@ class TpuKernels(AcceleratorKernels):
         (tokens, heads, head_dim), (sequences, pages) = q.shape, step.page_table.shape
         cached_heads, width = cache.shape[1] // 2, cache.shape[2]
         if 4 * sequences * pages >= _SCALAR_MEMORY:
-            raise ValueError("the page table does not fit in a TPU's scalar memory: lower --max-context or --max-batch")
+            raise KernelLimitError(
+                "attention", "the page table does not fit in a TPU's scalar memory: lower --max-context or --max-batch"
+            )
 
         def padded(x: jax.Array, count: int) -> jax.Array:
             return jnp.pad(x, ((0, 0), (0, count - x.shape[1]), (0, width - head_dim)))

@@ -44,8 +44,11 @@ def examine_machine(asked: Platform | None, threads: int | None) -> Report:
                 "or pass --device cpu"
             )
 
-    kernels = choose_kernels(platform_of(device), options)
-    report.kernels = kernels.name
+    with _reporting(report, "loading the kernels"):
+        kernels = choose_kernels(platform_of(device), options)
+        report.kernels = kernels.name
+    if not report.kernels:
+        return report
     if type(kernels) is XlaKernels:
         report.problems.append("the CPU kernels were not built: install a C++ compiler, and reinstall hloserve")
     else:

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 _LEARNING_RATE = 0.15
 _LARGEST_SURPRISE = 1.5  # A step that takes far longer than expected was most likely interrupted.
+_FADE, _MOST_FADES = 0.999, 1400  # To a quarter at most.
 
 
 class StepTime:
@@ -18,16 +19,21 @@ class StepTime:
     def __init__(self, ridge: float) -> None:
         self._ridge = ridge
         self._reading = self._per_token = 0.0
+        self._fades = 0  # Since the last measured step.
 
     def seconds(self, tokens: int) -> float:
         """The time that a step of so many tokens is expected to take, or 0 until one has been measured."""
         return math.hypot(self._reading, self._per_token * tokens)
 
-    def scale(self, factor: float) -> None:
-        self._reading *= factor
-        self._per_token *= factor
+    def fade(self) -> None:
+        """Lowers the times a little. Or one slow step of a draft model could keep it from ever being timed again."""
+        if self._fades < _MOST_FADES:
+            self._fades += 1
+            self._reading *= _FADE
+            self._per_token *= _FADE
 
     def record(self, tokens: int, seconds: float) -> None:
+        self._fades = 0
         if not (expected := self.seconds(tokens)):
             self._per_token = seconds / math.hypot(self._ridge, tokens)
             self._reading = self._per_token * self._ridge

@@ -84,7 +84,7 @@ class Drafter:
     def record_step(self, tokens: int, seconds: float) -> None:
         """Learns from a step of the verifying model, once its tokens have been delivered."""
         self._step_time.record(tokens, seconds)
-        self._draft_time.scale(0.999)  # Or one slow step of the draft model could keep it from ever being timed again.
+        self._draft_time.fade()
         for rate in (self._acceptance, *self._by_confidence):
             rate.fade()
         for state in self._states.values():

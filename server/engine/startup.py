@@ -17,7 +17,7 @@ from model.devices import device_memory, own_devices, platform_of
 from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
 from model.kernels.gpu import GpuKernels
-from model.kernels.interface import KernelName, Kernels
+from model.kernels.interface import KernelLimitError, KernelName, Kernels
 from model.kernels.numa import spread_over_nodes
 from model.kernels.tpu import TpuKernels
 from model.kernels.xla import XlaKernels
@@ -141,15 +141,19 @@ def _prepare_programs(runner: DecoderRunner, peers: Peers) -> dict[KernelName, s
 def _compile_and_check(runner: DecoderRunner, device: jax.Device) -> dict[KernelName, str]:
     from model.kernels.selfcheck import check_kernels  # A start from cached programs does without it.
 
-    plan, refusal = runner.plan, None
+    plan = runner.plan
+    refusals: dict[KernelName, str] = {}
     with ThreadPoolExecutor(1) as pool:  # Both are mostly compiling, which leaves a core free.
         checks = pool.submit(check_kernels, plan.kernels, plan.shard, plan.formats, plan.cache_dtype, device)
         try:
             runner.compile()
+        except KernelLimitError as error:
+            refusals = {error.kernel: f"cannot take these sizes ({error})"}
         except Exception as error:  # A device that the kernels have not met may refuse them in any way.
-            refusal = f"may be why a step does not compile ({first_line(error) or type(error).__name__})"
+            reason = first_line(error) or type(error).__name__
+            refusals = dict.fromkeys(get_args(KernelName), f"may be why a step does not compile ({reason})")
     problems = {check.kernel: check.problem for check in checks.result() if not check.passed}
-    return dict.fromkeys(get_args(KernelName), refusal) if refusal and not problems else problems
+    return problems or refusals
 
 
 def _load_weights(checkpoint: Checkpoint, plan: Plan, options: Options, peers: Peers) -> list[Weights]:

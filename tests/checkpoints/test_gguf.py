@@ -148,7 +148,8 @@ def test_every_format_mixed_in_one_file(kind, tmp_path):
         tokens = engine.generate(TOKENS, max_new_tokens=8, temperature=1, seed=0, ignore_eos=True).tokens
     ids = [token.id for token in tokens]
     expected = torch.tensor(saved.logits(TOKENS + ids)[len(TOKENS) - 1 : -1]).log_softmax(-1)[range(8), ids]
-    np.testing.assert_allclose([token.logprob for token in tokens], expected, atol=0.05)
+    # Activations in 8 bits move these by 0.02, as a standard deviation.
+    np.testing.assert_allclose([token.logprob for token in tokens], expected, atol=0.1)
 
 
 def test_rope_factors_are_applied_on_top_of_linear_scaling(tmp_path):

@@ -74,6 +74,12 @@ def test_a_missing_device_unbuilt_kernels_and_an_unused_gpu_are_problems(quickly
     assert "C++ compiler" in unbuilt
 
 
+def test_kernels_that_cannot_be_loaded_are_a_problem(monkeypatch):
+    monkeypatch.setenv("HLOSERVE_INSTRUCTION_SET", "mmx")
+    (problem,) = doctor("--device", "cpu")["problems"]
+    assert problem.startswith("loading the kernels failed: HLOSERVE_INSTRUCTION_SET is 'mmx'")
+
+
 @pytest.mark.slow
 def test_the_whole_examination_passes_here():
     record = doctor("--device", "cpu")

@@ -50,7 +50,7 @@ def test_sizes_that_do_not_divide_on_the_accelerated_path(tmp_path):
     with test_accelerated.start(
         saved.folder, XlaKernels(is_accelerated=True), dtype="float32", tensor_parallel=2, max_batch=1
     ) as engine:
-        assert engine.facts.kernels != "plain XLA"
+        assert engine.loop._runner.chooses_tokens
         assert_follows_transformers(engine, saved, 1e-4)
 
 

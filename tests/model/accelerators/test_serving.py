@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from model.kernels.gpu import GpuKernels
+from model.kernels.interface import KernelLimitError
 from model.kernels.tpu import TpuKernels
 from tests.families import save_random
 from tests.server.engine.test_accelerated import start
@@ -45,3 +46,17 @@ def test_a_wrong_kernel_falls_back_alone(tiny, monkeypatch, caplog):
         assert engine.facts.kernels == "Triton kernels for products"
         assert "the kernel for attention differs from plain XLA" in caplog.text
         assert_follows_transformers(engine, tiny, 0.3)
+
+
+def test_a_kernel_that_cannot_take_the_real_sizes_falls_back_alone(tiny, monkeypatch, caplog):
+    def attend(self, step, *arguments):
+        if len(step.page_table) == 1:  # The self-check has two sequences.
+            raise KernelLimitError("attention", "lower --max-context")
+        return right(self, step, *arguments)
+
+    right = GpuKernels.attend
+    monkeypatch.setenv("HLOSERVE_CACHE", "")
+    monkeypatch.setattr(GpuKernels, "attend", attend)
+    with start(tiny.folder, GpuKernels(interpret=True), quant="q8_0", max_batch=1) as engine:
+        assert engine.facts.kernels == "Triton kernels for products"
+        assert "the kernel for attention cannot take these sizes (lower --max-context)" in caplog.text

@@ -29,7 +29,7 @@ class FixedTime(StepTime):
     def record(self, tokens, seconds):
         pass
 
-    scale = staticmethod(lambda factor: None)
+    fade = staticmethod(lambda: None)
 
 
 def set_times(engine, *, per_token=0.001, draft=0.02):
@@ -147,7 +147,7 @@ def test_a_useless_draft_is_soon_left_alone(tiny, tmp_path, tiny_engine):
         launch, runner.launch = runner.launch, lambda chunks: steps.append(chunks) or launch(chunks)
         settings = {"max_new_tokens": 400, "ignore_eos": True}
         assert engine.generate([5], **settings) == tiny_engine.generate([5], **settings)
-        assert 0 < len(steps) * 0.1 < 0.03 * 400 * 2
+        assert 0 < len(steps) * 0.1 < 0.03 * 400
 
 
 def test_a_batch_that_is_bound_by_arithmetic_drafts_nothing(engine):
@@ -205,3 +205,11 @@ def test_a_shorter_context_and_other_padding_in_the_draft(tmp_path):
         assert reply.token_ids == saved.greedy(PROMPT[:55], 30, 300)
         assert drafts(engine)[0] > 0
         assert engine.loop._drafter
+
+
+def test_a_draft_model_that_is_long_unused_does_not_come_to_look_free():
+    time = StepTime(ridge=10)
+    time.record(1, 1.0)
+    for _ in range(100_000):
+        time.fade()
+    assert 0.2 < time.seconds(1) < 0.3

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from checkpoints.checkpoint import Checkpoint
+from checkpoints.files import fingerprint
 from model.kernels.cpu import instruction_sets
 from server import Engine
 from tests import models
@@ -51,3 +52,13 @@ def test_a_full_disk_leaves_the_weights_in_memory(cache, tiny, monkeypatch, capl
     check(tiny)
     assert "nearly full" in caplog.text
     assert not list(cache.rglob("*.weights"))
+
+
+def test_files_with_one_status_are_told_apart_by_their_content(tmp_path, monkeypatch):
+    (file := tmp_path / "model.gguf").write_bytes(bytes(100_000))
+    status = file.stat()
+    monkeypatch.setattr(type(file), "stat", lambda *_, **__: status)  # As in a reproducible image.
+    before = fingerprint([file])
+    assert fingerprint([file]) == before
+    file.write_bytes(bytes(50_000) + b"\1" * 50_000)
+    assert fingerprint([file]) != before

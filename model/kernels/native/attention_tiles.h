@@ -139,7 +139,7 @@ INLINE void score(const HeadPages& pages, const QueryGroup& group) {
         const Floats key[2] = {load_cached(keys[0] + (d + i) * kPage), load_cached(keys[1] + (d + i) * kPage)};
         UNROLL for (int r = 0; r < Rows; ++r) {
           const Floats query = splat(queries[r * pages.width + d + i]);
-          UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = multiply_add(key[v], query, sums[r][v]);
+          UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = add_product(key[v], query, sums[r][v]);
         }
       }
     }
@@ -187,7 +187,7 @@ INLINE void mix_values(const HeadPages& pages, const QueryGroup& group, int d) {
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats weight = splat(group.scores[r * group.score_stride + slot]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(value[v], weight, sums[r][v]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(value[v], weight, sums[r][v]);
       }
     }
   }

@@ -65,7 +65,7 @@ OWN_FUNCTION void multiply_float_tile(const StripProduct& product, int64_t first
         UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Floats>(weights + v * kLanes);
         UNROLL for (int r = 0; r < Rows; ++r) {
           const Floats value = splat(x[r][i]);
-          UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(w[v], value, sums[r][v]);
+          UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(w[v], value, sums[r][v]);
         }
       }
       UNROLL for (int r = 0; r < Rows; ++r) x[r] += count.value;

@@ -49,7 +49,7 @@ OWN_FUNCTION void multiply_lanes(const float* matrix, int64_t row_stride, int64_
     };
     step(lanes, [](Floats a, Floats b, const Floats&) __attribute__((always_inline)) { return a * b; });
     for (const float* from = lanes + kQueryBlock; from < end; from += kQueryBlock) {
-      step(from, [](Floats a, Floats b, Floats sum) __attribute__((always_inline)) { return multiply_add(a, b, sum); });
+      step(from, [](Floats a, Floats b, Floats sum) __attribute__((always_inline)) { return add_product(a, b, sum); });
     }
     if (kept) {
       UNROLL for (int v = 0; v < Vectors; ++v) {

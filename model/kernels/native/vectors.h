@@ -48,13 +48,23 @@ INLINE void save(void* to, T value) {
 }
 
 // With 16 registers, a tile's sums leave room for only a few weights at a time. Left to itself, GCC loads the weights early
-// and spills the sums. These two make it load and compute in the order of the source.
+// and spills the sums. These three make it load and compute in the order of the source, and add in place.
 template <typename Vector>
 INLINE Vector pinned(Vector vector) {
 #ifdef FEW_REGISTERS
   asm volatile("" : "+x"(vector));
 #endif
   return vector;
+}
+
+// multiply_add, for one of a tile's sums.
+INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+#ifdef FEW_REGISTERS
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
 }
 
 template <typename T>

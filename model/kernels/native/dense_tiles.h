@@ -137,12 +137,12 @@ INLINE void add_byte_block(const uint8_t* tile, int64_t column, const ByteBlock*
   }
 }
 
+// Takes the whole width of the strip through each block, since the sums are in memory anyway.
 template <int Rows, int Vectors>
-OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first, int column, Prefetcher& prefetcher) {
-  float* out = product.sums + first * kStrip + column;
-  for (int r = 0; product.is_first && r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) save(out + r * kStrip + v * kLanes, Floats{});
-  }
+OWN_FUNCTION void multiply_byte_rows(const StripProduct& product, int64_t first, Prefetcher& prefetcher) {
+  float* out = product.sums + first * kStrip;
+  const int width = product.width;
+  for (int i = 0; product.is_first && i < Rows * kStrip; i += kLanes) save(out + i, Floats{});
   const uint8_t* tile = product.weights;
   const uint8_t* const* rows = product.rows + first;
   Prefetcher ahead = prefetcher;
@@ -162,8 +162,10 @@ OWN_FUNCTION void multiply_byte_tile(const StripProduct& product, int64_t first,
 #else
       constexpr int kAtOnce = Rows;
 #endif
-      add_byte_block<kAtOnce, Vectors>(tile, column, x, out);
-      if constexpr (Rows > kAtOnce) add_byte_block<Rows - kAtOnce, Vectors>(tile, column, x + kAtOnce, out + kAtOnce * kStrip);
+      _Pragma("GCC unroll 1") for (int64_t column = 0; column < width; column += Vectors * kLanes) {
+        add_byte_block<kAtOnce, Vectors>(tile, column, x, out + column);
+        if constexpr (Rows > kAtOnce) add_byte_block<Rows - kAtOnce, Vectors>(tile, column, x + kAtOnce, out + kAtOnce * kStrip + column);
+      }
     }
   }
   prefetcher = ahead;
@@ -184,17 +186,18 @@ template <bool InBytes>
 void multiply_strip(const StripProduct& product) {
   int64_t calls = 0;  // Of the prefetcher.
   for (int64_t i = 0; i < product.stretch_count; ++i) calls += product.stretches[i].length / (InBytes ? 1 : kLineFloats);
-  calls *= (product.count + kTileRows - 1) / kTileRows * ((product.width + kTileColumns - 1) / kTileColumns);
+  const int passes = InBytes ? 1 : (product.width + kTileColumns - 1) / kTileColumns;  // Through the inputs.
+  calls *= (product.count + kTileRows - 1) / kTileRows * passes;
   Prefetcher prefetcher{product.prefetch, product.prefetch + product.prefetch_bytes, calls ? product.prefetch_bytes / 64 / calls + 1 : 0};
   in_groups(product.count, [&](int64_t first, int64_t size) {
     const float* epilogue_rows[2 * kTileRows];
     prefetcher.next_row = epilogue_rows;
     prefetcher.end_row = product.epilogue ? list_epilogue_rows(product, first, size, epilogue_rows) : epilogue_rows;
-    for (int column = 0; column < product.width; column += kTileColumns) {
+    for (int column = 0; column < passes * kTileColumns; column += kTileColumns) {
       with_constant<kTileRows>(size, [&](auto rows) {
         with_constant<kTileVectors / 2>((product.width - column + 2 * kLanes - 1) / (2 * kLanes), [&](auto pairs) {
           constexpr int kRows = decltype(rows)::value, kVectors = 2 * decltype(pairs)::value;
-          if constexpr (InBytes) multiply_byte_tile<kRows, kVectors>(product, first, column, prefetcher);
+          if constexpr (InBytes) multiply_byte_rows<kRows, kVectors>(product, first, prefetcher);
           else multiply_float_tile<kRows, kVectors>(product, first, column, prefetcher);
         });
       });

@@ -116,7 +116,6 @@ def main(
         for task, gain in speculation_gains(ours, drafting, rounds):
             print(f"Speculation on {task}: {gain:.2f} times as fast")
         print(f"Idle: {psutil.Process(ours.process.pid).cpu_percent(interval=5):.1f}% of a core")
-        print(f"Ready in {ours.seconds_to_ready:.1f} s, and again in {drafting.seconds_to_ready:.1f} s")
 
 
 if __name__ == "__main__":

@@ -77,13 +77,18 @@ def race(export: Path, quant: bool, rounds: int, peaks: Path) -> None:
     expected, file = arrays.pop("output_0"), Path(f"{export}.onnx")
     peers = [onnx_runtime_int8] if quant else [onnx_runtime, open_vino]
     flops = summarise(open_program(export), jax.devices("cpu")[0]).functions[0].flops or 0
-    with servers.hloserve(export, "--device", "cpu", *["--quant", "q8_0"] * quant) as server:
+
+    def measure_peak() -> float:
+        time.sleep(_REST)
+        return measure_peaks(peaks, usable_threads())["byte_products" if quant else "float_products"]
+
+    with servers.hloserve(export, "--device", "cpu", *(["--quant", "q8_0"] if quant else [])) as server:
         call = bare_caller(server.port, export.name, arrays)
         runners = [lambda: np.frombuffer(call(), np.float32).reshape(expected.shape)]
         runners += [peer(file, list(arrays.values())) for peer in peers]
         errors = [relative_error(runner(), expected, average=True) for runner in runners]
-        times = list(map(median, zip(*([take_turn(each) for each in runners] for _ in range(rounds)), strict=True)))
-    peak = measure_peaks(peaks, usable_threads())["byte_products" if quant else "float_products"]
+        samples = [(*map(take_turn, runners), measure_peak()) for _ in range(rounds)]
+    *times, peak = map(median, zip(*samples, strict=True))
     cells = [f"{1e3 * each:.1f} ({flops / 2 / each / peak:.0%})" for each in times]
     ratio, shown = min(times[1:]) / times[0], " / ".join(f"{each:.1e}" for each in errors)
     print(f"| {export.name} | {' | '.join(cells)} | {ratio:.2f} | {shown} | {peak / 1e9:.0f} |", flush=True)

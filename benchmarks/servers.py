@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
+# ik_llama.cpp has generated every token when it fails to write a text that is not UTF-8. So that reply counts.
+_UNWRITABLE_TEXT = "json.exception.type_error.316"
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,17 @@ class Server:
 
     def time_batch(self, prompts: Sequence[Sequence[int]], tokens: int) -> float:
         """Seconds until every one of the concurrent clients has its answer."""
+
+        def complete(prompt: Sequence[int]) -> None:
+            try:
+                self.complete(prompt, tokens)
+            except RuntimeError as error:
+                if _UNWRITABLE_TEXT not in str(error):
+                    raise
+
         with ThreadPoolExecutor(len(prompts)) as pool:
             start = time.perf_counter()
-            list(pool.map(lambda prompt: self.complete(prompt, tokens), prompts))
+            list(pool.map(complete, prompts))
             return time.perf_counter() - start
 
     def token_times(self, prompt: Sequence[int], tokens: int) -> Iterator[float]:

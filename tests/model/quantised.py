@@ -37,7 +37,9 @@ def product_error(name, isa):
     """A bound on the relative error of a product's row, most of which comes from rounding the activations."""
     if FORMATS[name].is_quantised:
         return 0.03
-    return 0.01 if name == "bfloat16" and isa in ("amx", "avx512_bf16", "neon_bf16") else 2e-6
+    if name == "float16" and isa.startswith("amx"):
+        return 3e-5  # An activation is the sum of two bfloat16.
+    return 0.01 if name == "bfloat16" and (isa == "amx" or isa.endswith("bf16")) else 2e-6
 
 
 def through_q8_0(x, scale_type=np.float16):

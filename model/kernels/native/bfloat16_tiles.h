@@ -7,14 +7,23 @@ namespace hloserve {
 namespace {
 
 // To nearest, and ties to even.
-void round_to_bfloat16(const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) {
+INLINE Halves narrow_bfloat16(Floats floats) {
+  const Words bits = (Words)floats, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? (Words)splat(0x7fc0) : rounded, Halves);
+}
+
+void round_to_bfloat16(Rounding rounding, const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) {
   for (int64_t block = 0; block < blocks; ++block, x += kBlock, out += out_stride) {
     UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-      const Words bits = load<Words>(x + i), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      save(out + i, __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? (Words)splat(0x7fc0) : rounded, Halves));
+      const Floats floats = load<Floats>(x + i);
+      const Halves rounded = narrow_bfloat16(floats);
+      save(out + i, rounded);
+      if (rounding == Rounding::kTwoBfloat16) save(out + kBlock + i, narrow_bfloat16(floats - widen_bfloat16(rounded)));
     }
   }
 }
+
+INLINE Intake intake_of_pairs(Format format) { return format == Format::kBfloat16 ? Intake{Rounding::kBfloat16, kFloatGroup} : intake(format); }
 
 // The counterpart of WidenedFloats. In DotPairs each lane holds two weights, and meets the same two activations.
 template <Floats DotPairs(Floats sum, Ints weights, Ints activations)>

@@ -52,7 +52,7 @@ void add_vector_sets(std::vector<Isa>& found) {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     if (__builtin_cpu_supports("avx512vnni")) {
 #ifdef HLOSERVE_WITH_AMX
-      if (has.amx) found.push_back(amx());
+      if (has.amx) found.insert(found.end(), {amx(), amx_bf16()});
 #endif
 #ifdef HLOSERVE_WITH_AVX512_BF16
       if (has.avx512_bf16) found.push_back(avx512_bf16());

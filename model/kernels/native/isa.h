@@ -24,14 +24,28 @@ struct QuantisedBlock {
   int32_t starts[2];   // Of the integer sums, one for each weight scale. See scale_dots.
 };
 
+// The form in which a product takes its activations. kTwoBfloat16 has a block in bfloat16, and then what that left out.
+enum class Rounding { kNone, kBytes, kBfloat16, kTwoBfloat16 };
+
+// How an instruction set takes the activations for weights of some format.
+struct Intake {
+  Rounding rounding;
+  int group;                       // The most tokens in one product.
+  int64_t slab_bytes = 384 << 10;  // Of activations, that stay in the second-level cache while the weights go by.
+};
+
+static constexpr int rounded_block_bytes(Rounding rounding) {
+  return rounding == Rounding::kBytes ? sizeof(QuantisedBlock) : kBlock * (rounding == Rounding::kBfloat16 ? 2 : 4);
+}
+
 // One panel times a group of tokens.
 struct Product {
   Format format;
   const uint8_t* panel;
   int64_t tiles;
-  const void* activations;  // [blocks][tokens] of QuantisedBlock, of float[kBlock], or of bfloat16[kBlock]
+  const void* activations;  // [blocks][tokens], rounded as the Intake says
   int tokens;
-  const uint8_t* prefetch;  // For float formats: weights that come next, fetched `prefetch_bytes` for each block.
+  const uint8_t* prefetch;  // For products in floats: weights that come next, fetched `prefetch_bytes` for each block.
   int64_t prefetch_bytes;
   float* out;  // [tokens][kPanel]
 };
@@ -82,7 +96,8 @@ struct Factors {
 
 struct Isa {
   const char* name;
-  int float_group, query_group;  // How many rows fit in the registers at once.
+  int query_group;  // How many fit in the registers at once.
+  Intake (*intake)(Format);
   void (*normalise)(float* x, const float* weight, float epsilon, int64_t columns);
   void (*quantise)(Format, const float* x, int64_t blocks, QuantisedBlock* out, int64_t out_stride);
   void (*multiply)(const Product&);
@@ -94,17 +109,16 @@ struct Isa {
   void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
   void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
   DenseIsa dense;
-  // If set, products with bfloat16 weights take their activations from this, in groups of `bfloat16_group` tokens.
-  void (*round_to_bfloat16)(const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) = nullptr;
-  int bfloat16_group = 0;
+  // Set if an Intake asks for it. `out_stride` counts bfloat16.
+  void (*round_to_bfloat16)(Rounding, const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) = nullptr;
 };
 
 // Each is in a file of its own, which is compiled for it. A function adds some instructions to another set, and may itself
 // be called only on a processor that has them.
 extern const Isa kAvx512Vnni, kAvx512, kAvxVnni, kAvx2, kNeon, kPortable;
-Isa amx(), avx512_bf16(), neon_bf16(), neon_i8mm();
+Isa amx(), amx_bf16(), avx512_bf16(), neon_bf16(), neon_i8mm();
 
-// The instruction sets that this processor runs, fastest first; null past the last.
+// The instruction sets that this processor runs, the preferred first; null past the last.
 const Isa* supported_isa(int index);
 
 }  // namespace hloserve

@@ -19,7 +19,7 @@ Isa neon_bf16() {
     product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs<dot_pairs>>(product) : base.multiply(product);
   };
   isa.round_to_bfloat16 = round_to_bfloat16;
-  isa.bfloat16_group = kFloatGroup;
+  isa.intake = intake_of_pairs;
   return isa;
 }
 

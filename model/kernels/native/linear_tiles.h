@@ -93,6 +93,9 @@ void multiply_floats(const Product& product) {
   multiply_float_group<Steps, Tokens>(product);
 }
 
+// Each group unpacks quantised weights again, so those take as many tokens as they can.
+Intake intake(Format format) { return is_quantised(format) ? Intake{Rounding::kBytes, kMaxGroup} : Intake{Rounding::kNone, kFloatGroup}; }
+
 void multiply(const Product& product) {
   with_format(product.format, [&](auto format) {
     constexpr Format F = decltype(format)::value;

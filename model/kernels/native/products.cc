@@ -7,9 +7,8 @@
 namespace hloserve {
 namespace {
 
-// Tokens go through in slabs whose activations stay in the second-level cache.
-constexpr int64_t kSlabBytes = 384 << 10;
-// A slab is a multiple of this many tokens, or of a group if that is smaller. It is what AMX takes at once.
+// Tokens go through in slabs whose activations stay in the cache. A slab is a multiple of this many tokens, which AMX
+// takes at once, or of a group if that is smaller.
 constexpr int64_t kSlabUnit = 16;
 // Of the preparation. Four tokens' quantised blocks fill whole cache lines.
 constexpr int64_t kTokensInTask = 4, kBlocksInTask = 64;
@@ -21,20 +20,15 @@ Activations::Activations(const Isa& isa, int threads, Format format, const Input
       threads_(threads),
       nodes_(numa_nodes()),
       format_(format),
+      intake_(isa.intake(format)),
       blocks_(ceil_div(input.columns, kBlock)),
+      block_bytes_(rounded_block_bytes(intake_.rounding)),
       panel_bytes_(blocks_ / layout_of(format).blocks * tile_bytes(format)),
       lines_(ceil_div(panel_bytes_, blocks_ * kLine)),
       panels_(std::move(panels)),
       all_panels_(std::accumulate(panels_.begin(), panels_.end(), int64_t{0})) {
-  if (is_quantised(format)) {
-    rounding_ = Rounding::kBytes, block_bytes_ = sizeof(QuantisedBlock);
-    // Each group unpacks the weights again, so it is as large as a slab allows.
-    group_size_ = std::clamp<int64_t>(kSlabBytes / (blocks_ * block_bytes_) / kSlabUnit * kSlabUnit, 2 * kSlabUnit, kMaxGroup);
-  } else if (format == Format::kBfloat16 && isa.round_to_bfloat16) {
-    rounding_ = Rounding::kBfloat16, block_bytes_ = kBlock * sizeof(uint16_t), group_size_ = isa.bfloat16_group;
-  } else {
-    rounding_ = Rounding::kNone, block_bytes_ = kBlock * sizeof(float), group_size_ = isa.float_group;
-  }
+  const int64_t fitting = intake_.slab_bytes / (blocks_ * block_bytes_) / kSlabUnit * kSlabUnit;
+  group_size_ = std::min<int64_t>(std::max(fitting, 2 * kSlabUnit), intake_.group);
   thread_local Scratch scratch;
   data_ = scratch.get<uint8_t>(input.tokens * input.copies * blocks_ * block_bytes_);
   const int64_t tasks_in_a_slab_of_each = std::max<int64_t>(1, all_panels_ * input.runs.size());
@@ -71,7 +65,7 @@ Activations::Task Activations::task_at(int64_t index) const {
 // Into at least `fewest`, if there are enough tokens: few panels alone would not keep many threads busy.
 void Activations::cut_into_slabs(const Run& run, int64_t fewest) {
   const int64_t unit = std::min(group_size_, kSlabUnit), units = ceil_div(run.count, unit);
-  const int64_t most_tokens = std::max<int64_t>(1, kSlabBytes / (group_size_ * blocks_ * block_bytes_)) * group_size_;
+  const int64_t most_tokens = std::max<int64_t>(1, intake_.slab_bytes / (group_size_ * blocks_ * block_bytes_)) * group_size_;
   const int64_t slabs = std::max(ceil_div(run.count, most_tokens), std::min(fewest, units));
   for (int64_t slab = 0; slab < slabs; ++slab) {
     const int64_t begin = units * slab / slabs * unit, end = units * (slab + 1) / slabs * unit;
@@ -99,10 +93,10 @@ void Activations::prepare(const Input& input, int64_t token, int64_t first_block
     const int size = size_of(slab, index);
     uint8_t* place = data_ + (first * blocks_ + first_block * size + row - first) * block_bytes_;
     auto* quantised = reinterpret_cast<QuantisedBlock*>(place);
-    if (rounding_ == Rounding::kNone) {
+    if (intake_.rounding == Rounding::kNone) {
       for (int64_t b = 0; b < blocks; ++b) std::memcpy(place + b * size * block_bytes_, x + b * kBlock, kBlock * sizeof(float));
-    } else if (rounding_ == Rounding::kBfloat16) {
-      isa_.round_to_bfloat16(x, blocks, reinterpret_cast<uint16_t*>(place), size * kBlock);
+    } else if (intake_.rounding != Rounding::kBytes) {
+      isa_.round_to_bfloat16(intake_.rounding, x, blocks, reinterpret_cast<uint16_t*>(place), size * block_bytes_ / sizeof(uint16_t));
     } else if (rounded) {
       for (int64_t b = 0; b < blocks; ++b) quantised[b * size] = rounded[b * rounded_stride];
     } else {

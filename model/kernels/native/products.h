@@ -90,7 +90,6 @@ class Activations {
   void multiply(const Matrix& matrix, int64_t panel, const Group& group, float* out) const;
 
  private:
-  enum class Rounding { kNone, kBfloat16, kBytes };
   struct Task {
     size_t matrix;
     int64_t panel;
@@ -107,7 +106,7 @@ class Activations {
   const Isa& isa_;
   int threads_, nodes_;
   Format format_;
-  Rounding rounding_;
+  Intake intake_;
   int64_t blocks_, block_bytes_, group_size_;
   int64_t panel_bytes_, lines_;  // Of a matrix in this format, and the cache lines of that for each block.
   std::vector<int64_t> panels_;

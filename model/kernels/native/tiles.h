@@ -11,7 +11,7 @@ namespace {
 
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQueryGroup <= kMaxQueries);
-  return {name, kFloatGroup, kQueryGroup, normalise, quantise, multiply, gate, soft_cap,
+  return {name, kQueryGroup, intake, normalise, quantise, multiply, gate, soft_cap,
           store, attend, merge, shrink, expand, kDenseIsa};
 }
 

@@ -38,21 +38,23 @@ void linear(const Isa& isa, Format format, int tiles, int tokens) {
   const uint8_t* panel = read_array<uint8_t>(tiles * tile_bytes(format));
   const float* norm = read_array<float>(columns);
   float *x = read_array<float>(tokens * columns), *out = guarded<float>(tokens * kPanel);
-  const bool in_bfloat16 = format == Format::kBfloat16 && isa.round_to_bfloat16;
-  const int group = is_quantised(format) ? kMaxGroup : in_bfloat16 ? isa.bfloat16_group : isa.float_group;
+  const auto [rounding, group, slab_bytes] = isa.intake(format);
+  const int bytes = rounded_block_bytes(rounding);
   for (int first = 0; first < tokens; first += group) {
     const int size = std::min(group, tokens - first);
-    auto* quantised = guarded<QuantisedBlock>(blocks * size);
-    float* floats = guarded<float>(columns * size);
-    auto* halves = guarded<uint16_t>(columns * size);
+    uint8_t* activations = guarded<uint8_t>(blocks * size * bytes);
     for (int t = 0; t < size; ++t) {
       float* row = x + (first + t) * columns;
+      uint8_t* place = activations + t * bytes;
       isa.normalise(row, norm, 1e-5f, columns);
-      if (is_quantised(format)) isa.quantise(format, row, blocks, quantised + t, size);
-      if (in_bfloat16) isa.round_to_bfloat16(row, blocks, halves + t * kBlock, size * kBlock);
-      for (int b = 0; b < blocks; ++b) std::copy_n(row + b * kBlock, kBlock, floats + (b * size + t) * kBlock);
+      if (rounding == Rounding::kNone) {
+        for (int b = 0; b < blocks; ++b) std::memcpy(place + b * size * bytes, row + b * kBlock, bytes);
+      } else if (rounding == Rounding::kBytes) {
+        isa.quantise(format, row, blocks, reinterpret_cast<QuantisedBlock*>(place), size);
+      } else {
+        isa.round_to_bfloat16(rounding, row, blocks, reinterpret_cast<uint16_t*>(place), size * bytes / 2);
+      }
     }
-    const void* activations = is_quantised(format) ? quantised : in_bfloat16 ? static_cast<void*>(halves) : static_cast<void*>(floats);
     isa.multiply({format, panel, tiles, activations, size, panel, kLine, out + first * kPanel});
   }
   std::fwrite(out, sizeof(float), tokens * kPanel, stdout);

@@ -89,7 +89,8 @@ def test_activations_that_survive_rounding_give_the_exact_product(isa, name):
     x[:, ::32] = 127
     x[0], x[1] = 127, -127  # The largest sums, which would overflow 16 bits first.
     actual = CpuKernels(isa, 2).linear(np.int32(7)).accumulate(x, Projection(matrix), None)
-    assert row_errors(actual, x.astype(np.float64) @ weights.T).max() < 2e-6
+    rounds_weights = isa == "amx_bf16" and FORMATS[name].is_quantised
+    assert row_errors(actual, x.astype(np.float64) @ weights.T).max() < (2**-8 if rounds_weights else 2e-6)
 
 
 @every_isa
@@ -105,14 +106,15 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(isa, name):
 
 
 @every_isa
-@pytest.mark.parametrize("name", ["bfloat16", "q4_0"])
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "q4_0"])
 def test_many_tokens_go_through_in_slabs(isa, name):
     x, residual, *weights = random_inputs([name] * 2, 230, 40, 2112)
     together = tuned(isa)(230, x, residual, *weights)
     for actual, wanted in zip(together, all_layers(XlaLinear(), x, residual, *weights), strict=True):
         assert row_errors(actual, wanted).max() < 2.5 * product_error(name, isa)
-    for actual, wanted in zip(tuned(isa, threads=5)(101, x, residual, *weights), together, strict=True):
-        np.testing.assert_array_equal(np.asarray(actual)[:101], np.asarray(wanted)[:101])
+    for threads, live in [(5, 101), (1, 77), (1, 50), (1, 9)]:
+        for actual, wanted in zip(tuned(isa, threads)(live, x, residual, *weights), together, strict=True):
+            np.testing.assert_array_equal(np.asarray(actual)[:live], np.asarray(wanted)[:live])
 
 
 @every_isa

@@ -23,7 +23,7 @@ from tests.model.quantised import product_error, random_tensor, through_q8_0
 ROOT = Path(__file__).parents[3]
 ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
 X86 = ("-DHLOSERVE_MODELLED=ON",) if platform.machine() == "x86_64" else ()
-MODELLED_SETS = ("amx", "avx512_bf16", "avx_vnni")  # See x86_model.h.
+MODELLED_SETS = ("amx", "amx_bf16", "avx512_bf16", "avx_vnni")  # See x86_model.h.
 
 
 class Processor(NamedTuple):
@@ -94,10 +94,10 @@ def test_linear(run_tiles, processor):
     rng = np.random.default_rng(0)
     for name, format in FORMATS.items():
         tensor, weights = random_tensor(rng, name, 32, 3 * format.columns)
-        norm, x = rng.random(3 * format.columns, np.float32), rng.standard_normal((39, 3 * format.columns), "f")
+        norm, x = rng.random(3 * format.columns, np.float32), rng.standard_normal((59, 3 * format.columns), "f")
         results = [
             run_tiles(["linear", format.code, 3, tokens], [pack_tiles(tensor), norm, x[:tokens]]).reshape(2, -1)
-            for tokens in (39, 21, 7, 1)
+            for tokens in (59, 39, 32, 21, 7, 1)
         ]
         products, gated = results[0]
         expected = (x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * norm @ weights.T).ravel()

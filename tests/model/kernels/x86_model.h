@@ -112,6 +112,7 @@ __m512 dot_pairs(__m512 sum, __m512bh a, __m512bh b) {
 
 #undef _tile_zero
 #undef _tile_loadd
+#undef _tile_stream_loadd
 #undef _tile_stored
 #undef _tile_dpbsud
 #undef _tile_dpbf16ps
@@ -119,6 +120,7 @@ __m512 dot_pairs(__m512 sum, __m512bh a, __m512bh b) {
 #define _tile_release model::release
 #define _tile_zero model::zero
 #define _tile_loadd model::load
+#define _tile_stream_loadd model::load
 #define _tile_stored model::store
 #define _tile_dpbsud model::dot_signed_by_unsigned
 #define _tile_dpbf16ps model::dot_bfloat16

@@ -21,7 +21,7 @@ from model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear
 from model.paging import PAGE, Q8_0_CACHE, Limits, Step, StepShape, whole_table_shapes
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
 from model.weights.adapters import Selection
-from model.weights.formats import BLOCK
+from model.weights.formats import BLOCK, Format
 from model.weights.packed import Matrix, PackedMatrix
 
 LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
@@ -85,6 +85,10 @@ class CpuKernels(Kernels):
     def fallback(self, failed: Collection[KernelName]) -> Kernels | None:
         slower = _supported_sets()[_supported_sets().index(self.instruction_set) + 1 :]
         return CpuKernels(slower[0], self.threads) if slower else None
+
+    def saturating_tokens(self, format: Format) -> int:
+        in_tiles = self.instruction_set == "amx_bf16" or (self.instruction_set == "amx" and not format.is_quantised)
+        return 256 if in_tiles and format.bits < 32 else super().saturating_tokens(format)
 
     def step_shapes(self, limits: Limits) -> list[StepShape]:
         return whole_table_shapes(limits, ())  # Rows past the live count cost nothing.

@@ -13,6 +13,7 @@ import numpy as np
 from model.paging import Limits, Step, StepShape
 from model.spec import Activation, LayerSpec, ModelSpec, Routing
 from model.weights.adapters import LowRank, Selection
+from model.weights.formats import Format
 from model.weights.packed import Matrix
 
 Cache = TypeVar("Cache")
@@ -135,6 +136,10 @@ class Kernels(ABC):
     def page_bytes(self, spec: ModelSpec, dtype: np.dtype) -> int:
         """The size of one page of one layer's KV cache."""
         return math.prod(self.cache_shape(spec, 1)) * dtype.itemsize
+
+    def saturating_tokens(self, format: Format) -> int:
+        """On a CPU, the tokens in a step from which arithmetic, and no longer memory, bounds products in this format."""
+        return 64
 
     def fallback(self, failed: Collection[KernelName]) -> "Kernels | None":
         """The kernels to try next, given those that failed the self-check. None if only plain XLA is left.

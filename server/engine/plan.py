@@ -25,8 +25,7 @@ from server.engine.options import DEFAULT_BATCH, Options
 
 # Requests rarely all fill their context, so by default they share a cache of at most this many tokens of the host's.
 _DEFAULT_CACHE_TOKENS = 32768
-# This many are already bound by arithmetic, so more would only hold up the decodes beside them.
-_PREFILL_TOKENS, _ACCELERATED_PREFILL_TOKENS = 64, 512
+_ACCELERATED_PREFILL_TOKENS = 512  # In a step. No CPU takes more.
 _SHORT_CONTEXT = 1024
 _MOST_PAGES = 2**31 // PAGE - 1  # A slot's index is an int32.
 PROCESS_BYTES = 500_000_000  # Python, JAX and the tokenizer; on an accelerator, compiled code and workspaces.
@@ -93,7 +92,9 @@ class Plan:
             return self.step_logits + _ACCELERATED_PREFILL_TOKENS
         # An expert sees only its share of a step, so a mixture takes more tokens to be bound by arithmetic.
         sparsity = max(each.routing.experts // each.routing.chosen if each.routing else 1 for each in self.spec.layers)
-        return self.step_logits + min(_PREFILL_TOKENS * sparsity, _ACCELERATED_PREFILL_TOKENS)
+        # More than that would only hold up the decodes beside them.
+        enough = max(map(self.kernels.saturating_tokens, set(self.formats.values())))
+        return self.step_logits + min(enough * sparsity, _ACCELERATED_PREFILL_TOKENS)
 
     @cached_property
     def window(self) -> int | None:

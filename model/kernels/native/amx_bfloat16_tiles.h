@@ -16,11 +16,23 @@ INLINE Ints pair_of(Floats even, Floats odd) {
   return (Ints)_mm512_mask_shuffle_epi8((__m512i)odd, 0x3333333333333333, (__m512i)even, upper_halves);
 }
 
+// Weights to prefetch a few at a time, since all at once would fill the queue and stall the arithmetic.
+struct Lines {
+  const uint8_t *next, *end;
+
+  INLINE void fetch(int most) {
+    UNROLL for (int i = 0; i < most; ++i) {
+      if (next < end) __builtin_prefetch(next), next += kLine;
+    }
+  }
+};
+
 // Each of the next three gives a block as the sum of `kTerms` PairBlocks, which it writes to `room` if it must.
 struct StoredBfloat16 {
   static constexpr int kTerms = 1;
 
-  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock*) {
+  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock*, Lines ahead) {
+    ahead.fetch(sizeof(PairBlock) / kLine);
     return reinterpret_cast<const PairBlock*>(panel) + index;
   }
 };
@@ -29,10 +41,11 @@ struct StoredBfloat16 {
 struct SplitFloat16 {
   static constexpr int kTerms = 2;
 
-  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock* room) {
+  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock* room, Lines ahead) {
     const uint8_t* tile = panel + index * tile_bytes(Format::kFloat16);
     const auto remainder = [](Floats x) { return x - (Floats)((Words)x & 0xffff0000); };
     UNROLL for (int pair = 0; pair < kBlock / 2; ++pair) {
+      ahead.fetch(2);
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Floats even = WidenedFloats<Format::kFloat16>::weights(tile, 2 * pair, v * kLanes);
         const Floats odd = WidenedFloats<Format::kFloat16>::weights(tile, 2 * pair + 1, v * kLanes);
@@ -51,7 +64,7 @@ struct Dequantised {
   static constexpr float kCarrier = 32768;     // With a code as its second byte, this float is kCarrier + code.
   static constexpr float kUnbiased = 1.0028f;  // Rounding toward zero loses this much on average.
 
-  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock* room) {
+  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock* room, Lines ahead) {
     using Block = HeldBlock<F>;
     const Block held(panel, index, 0);
     UNROLL for (int part = 0; part < Block::kParts; ++part) {
@@ -60,6 +73,7 @@ struct Dequantised {
         Floats offsets = scales * -(kCarrier + zero_point_of(F));
         if constexpr (Block::kLayout.has_minimums) offsets += held.minimums[v] * kUnbiased;
         UNROLL for (int quad = 0, pair = 2 * part * Block::kQuads; quad < Block::kQuads; ++quad, pair += 2) {
+          ahead.fetch(layout_of(F).bits == 8 ? 2 : 1);
           const auto column = [&](int i) { return multiply_add(carried(held.codes[part][quad][v], i), scales, offsets); };
           room[0][pair][v] = pair_of(column(0), column(1));
           room[0][pair + 1][v] = pair_of(column(2), column(3));
@@ -141,9 +155,8 @@ struct ReadyBlocks {
   const PairBlock* blocks[kCount];
 
   INLINE void prepare(const Product& product, uint64_t index) {
-    const uint8_t* next = product.prefetch + index * product.prefetch_bytes;
-    for (const uint8_t* end = next + product.prefetch_bytes; next < end; next += kLine) __builtin_prefetch(next, 0, 2);
-    blocks[index % kCount] = Weights::block(product.panel, index, room[index % kCount]);
+    Lines ahead{product.prefetch + index * product.prefetch_bytes, product.prefetch + (index + 1) * product.prefetch_bytes};
+    blocks[index % kCount] = Weights::block(product.panel, index, room[index % kCount], ahead);
     finish_writes(room);
   }
 

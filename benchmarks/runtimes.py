@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
+from unittest import mock
 
 import numpy as np
 
@@ -48,17 +50,28 @@ class Runtime(Protocol):
     def divergence(self, file: Path, reference: Reference) -> float: ...
 
 
+@dataclass(frozen=True)
 class Hloserve:
-    name = "hloserve"
+    name: str = "hloserve"
+    instruction_set: str = ""  # If empty, the one that it chooses.
 
-    def start(self, file: Path, size: Size) -> contextlib.AbstractContextManager[Running]:
+    @contextlib.contextmanager
+    def start(self, file: Path, size: Size) -> Iterator[Running]:
         sizes = "--threads", size.threads, "--max-batch", size.clients, "--max-context", size.context
-        return servers.hloserve(file, *sizes, "--no-speculate")
+        with contextlib.ExitStack() as stack:
+            with self._environment():
+                server = stack.enter_context(servers.hloserve(file, *sizes, "--no-speculate"))
+            yield server
+
+    def _environment(self) -> contextlib.AbstractContextManager:
+        chosen = {"HLOSERVE_INSTRUCTION_SET": self.instruction_set} if self.instruction_set else {}
+        return mock.patch.dict(os.environ, chosen)
 
     def divergence(self, file: Path, reference: Reference) -> float:
         step = 64
         options = Options(max_batch=step, max_context=CONTEXT)
-        runner = start_runner(open_checkpoint(file), options, find_peers(options))
+        with self._environment():
+            runner = start_runner(open_checkpoint(file), options, find_peers(options))
         sequence, logits = TokenSequence([], pages=list(range(pages_for(CONTEXT)))), []
         for tokens in reference.tokens.tolist():
             chunks = (Chunk(sequence, at, tokens[at : at + step], step) for at in range(0, CONTEXT, step))

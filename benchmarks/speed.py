@@ -25,14 +25,15 @@ _LEAST_CONTEXT = 256
 class Row(NamedTuple):
     model: str
     workload: str
-    speeds: list[float]  # Of each runtime, with hloserve first.
+    own: list[float]  # The speed of hloserve as it starts by default, and then on any other instruction set.
+    peers: list[float]
     bandwidth_share: float
     arithmetic_share: float
 
     @property
     def lead(self) -> float:
         """Over the fastest peer."""
-        return self.speeds[0] / max(self.speeds[1:])
+        return self.own[0] / max(self.peers)
 
 
 def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, peaks: Path) -> list[Row]:
@@ -57,23 +58,25 @@ def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, pea
     bandwidth = median(each["bytes"] for each in measured)
     arithmetic = median(each["float_products" if file.stem.endswith("f16") else "byte_products"] for each in measured)
     print(f"{file.stem}: {bandwidth / 1e9:.0f} GB/s, {arithmetic / 1e9:.0f} G products/s, peak memory {memory} GB")
-    rows = []
+    rows, own = [], sum(isinstance(each, Hloserve) for each in runtimes)
     for name, workload in workloads.items():
         times, (read, products) = list(map(median, seconds[name])), least_work(file, workload)
         speeds = [workload.counted / each for each in times]
-        rows.append(Row(file.stem, name, speeds, read / times[0] / bandwidth, products / times[0] / arithmetic))
+        shares = read / times[0] / bandwidth, products / times[0] / arithmetic
+        rows.append(Row(file.stem, name, speeds[:own], speeds[own:], *shares))
     return rows
 
 
 def describe(row: Row) -> str:
-    own, *peers = row.speeds
-    speeds = " | ".join([f"{own:.1f}", *(f"{each:.1f} ({own / each:.2f})" for each in peers)])
+    speeds = " | ".join(
+        [*(f"{each:.1f}" for each in row.own), *(f"{each:.1f} ({row.own[0] / each:.2f})" for each in row.peers)]
+    )
     return f"| {row.model} | {row.workload} | {speeds} | {row.bandwidth_share:.0%} | {row.arithmetic_share:.0%} |"
 
 
 def describe_divergence(file: Path, runtimes: list[Runtime], chunks: int) -> str:
     reference = load_reference(file.stem.partition("-")[0], chunks, file.parent)
-    cells = " | ".join(f"{runtime.divergence(file, reference):.4f}" for runtime in runtimes)
+    cells = " | ".join(f"{runtime.divergence(file, reference):.3g}" for runtime in runtimes)
     return f"| {file.stem} | KL divergence | {cells} | | |"
 
 
@@ -104,13 +107,16 @@ def main(
     openvino: Annotated[
         Path | None, typer.Option(help="An interpreter that has openvino-genai and optimum-intel[nncf].")
     ] = None,
+    also: Annotated[
+        str | None, typer.Option(help="An instruction set, such as amx_bf16, to time beside the default one.")
+    ] = None,
     workloads: str = "prefill,decode-8,decode-1,mixed",
     rounds: int = 5,
     chunks: Annotated[int, typer.Option(help="Of 512 tokens, for the KL divergence. 0 leaves it out.")] = 2,
     chart: Path | None = None,
     cache: Path = DEFAULT_CACHE,
 ) -> None:
-    runtimes: list[Runtime] = [Hloserve(), LlamaCpp(llama_cpp)]
+    runtimes: list[Runtime] = [Hloserve(), *([Hloserve(also, also)] if also else []), LlamaCpp(llama_cpp)]
     if ik:
         runtimes.append(ik_llama_cpp(ik))
     if openvino:

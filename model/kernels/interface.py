@@ -138,7 +138,7 @@ class Kernels(ABC):
         return math.prod(self.cache_shape(spec, 1)) * dtype.itemsize
 
     def saturating_tokens(self, format: Format) -> int:
-        """On a CPU, the tokens in a step from which arithmetic, and no longer memory, bounds products in this format."""
+        """How many tokens a CPU's step needs for arithmetic, and not memory, to bound products in this format."""
         return 64
 
     def fallback(self, failed: Collection[KernelName]) -> "Kernels | None":

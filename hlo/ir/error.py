@@ -22,7 +22,7 @@ def relative_error(
     width = expected.shape[-1] if by_row and expected.ndim else expected.size
     if not expected.size:
         return 0.0
-    actual, expected = np.reshape(actual, (-1, width)), expected.reshape(-1, width)
+    actual, expected = np.asarray(actual).reshape(-1, width), expected.reshape(-1, width)
     rows = max(1, _CHUNK // width)  # In pieces that stay in the processor's cache.
     pieces = (slice(start, start + rows) for start in range(0, len(expected), rows))
     with np.errstate(all="ignore"):

@@ -198,7 +198,7 @@ def test_nothing_is_overwritten(tiny, bundle):
 def test_format_version_1_still_opens():
     """The expected values are transformers', for the model that the bundle was exported from."""
     expected = json.loads((STORED / "version_1.json").read_text())
-    with Engine(STORED / "version_1") as engine:
+    with Engine(STORED / "version_1", dtype="float32") as engine:
         tokens = engine.generate(expected["prompt"], max_new_tokens=6, ignore_eos=True).tokens
         assert [token.id for token in tokens] == expected["tokens"]
-        assert [token.logprob for token in tokens] == pytest.approx(expected["logprobs"], abs=0.01)
+        assert [token.logprob for token in tokens] == pytest.approx(expected["logprobs"], abs=1e-3)

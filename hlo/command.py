@@ -39,7 +39,13 @@ AtolOption = Annotated[float | None, typer.Option(help="The difference allowed b
 
 def new_app(help: str | None = None) -> typer.Typer:
     settings = {"help_option_names": ["-h", "--help"]}
-    return typer.Typer(help=help, add_completion=False, pretty_exceptions_enable=False, context_settings=settings)
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Rich's tables cut off the names of variables in a narrow terminal.
+        context_settings=settings,
+    )
 
 
 def run(app: typer.Typer, name: str) -> None:

@@ -45,4 +45,5 @@ def export(
         raise InputError(f"{out} already exists; remove it or choose another name")
     else:
         write_text(out, lower(PRESETS[preset]))
-    typer.echo(f"Wrote {out}. Check it with: python -m hlo.verify {out} --family {family}")
+    option = "" if family == "llama" else f" --family {family}"
+    typer.echo(f"Wrote {out}. Check it with: hloserve verify {out}{option}")

@@ -50,12 +50,14 @@ def own_checkpoint(path: Path, report: Report) -> Checkpoint:
     elif not report.has_config:
         spec = replace(spec, max_positions=max(_POSITIONS, reach))
         unseen = "sliding window or " if any(each.role == "reach" for each in report.assumed) else ""
+        own_config = f", or save the model's config as {path / 'config.json'}" if path.is_dir() else ""
         logger.warning(
             "%s shows the model only up to %d tokens. Longer texts are served on the assumption that it has no %s"
-            "change of RoPE beyond that. Put its config.json beside the module, or pass --weights or --max-context.",
+            "change of RoPE beyond that. Pass --weights or --max-context%s.",
             path,
             reach,
             unseen,
+            own_config,
         )
     return Checkpoint(str(path), spec, tensors, own_tokenizer(path))
 

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import fastapi
@@ -25,6 +27,7 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_MAX_COMPARED_PATH = 100
 _VALIDATION_CODES = {"missing": "missing_required_parameter", "unsupported": "unsupported_parameter"}
 
 
@@ -86,6 +89,10 @@ def failure_of(error: Exception, path: str) -> Failure:
 async def handle(http: fastapi.Request, error: Exception) -> fastapi.Response:
     path = http.scope["path"]
     failure = failure_of(error, path)
+    if failure.message == HTTPStatus.NOT_FOUND.phrase:
+        nearest = get_close_matches(path[:_MAX_COMPARED_PATH], [each.path for each in http.app.state.routes], n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "/openapi.json lists the routes"
+        failure = failure._replace(message=f"Not Found: there is no such route; {hint}")
     if failure.status == 405:  # Starlette names only the methods of the first route.
         routes = [each for each in http.app.state.routes if each.path_regex.match(path)]
         if methods := sorted({method for route in routes for method in route.methods}):

@@ -34,7 +34,7 @@ def create_cli() -> typer.Typer:
     app = command.new_app("Verify, run and serve StableHLO modules, and serve language models fast.")
     app.callback()(_root)
     for subcommand in (serve, generate, verify, diff, inspect, run, export, plan, convert, doctor):
-        app.command()(subcommand)
+        app.command(short_help=(subcommand.__doc__ or "").partition("\n")[0])(subcommand)  # Whole, not cut to a line.
     return app
 
 

@@ -44,7 +44,7 @@ def locate(comparer: StageComparer, run: StageRun, outcome: Outcome, sibling: St
     block, part, _ = places[user]
     if culprit.name == "constant":  # Its line says nothing of where it is used.
         culprit = next(node for node in stage.nodes if culprit.result in node.operands)
-    message = message or f"the values leave the Flax model's at this {culprit.name}"
+    message = message or f"the values first differ from the Flax model's at this {culprit.name}"
     if cause := _likely_cause(run, block, part):
         message += f"; {cause}"
     return Finding(

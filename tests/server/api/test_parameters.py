@@ -31,6 +31,15 @@ def test_the_requests_of_real_clients(shared, smollm_http):
         assert reply.status_code == 200, (case["what"], reply.text)
 
 
+@pytest.mark.parametrize(
+    ("path", "hint"), [("/chat/completions", "did you mean /v1/chat/completions?"), ("/zzzz", "/openapi.json lists")]
+)
+def test_an_unknown_route_is_told_where_to_look(tiny_http, path, hint):
+    reply = tiny_http.post(path, json={})
+    assert reply.status_code == 404
+    assert hint in reply.json()["error"]
+
+
 def test_an_unknown_field_is_ignored_and_logged_once(tiny_http, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("hloserve"), "propagate", True)
     monkeypatch.setattr("server.api.body._logged_fields", set())

@@ -27,14 +27,7 @@ class Op:
         self.operands, self.bind = operands, bind
 
 
-class Through:
-    """Matches `inner` behind any number of operations with these names."""
-
-    def __init__(self, names: Iterable[str], inner: "Pattern") -> None:
-        self.names, self.inner = frozenset(names), inner
-
-
-Pattern = Op | Through | str
+Pattern = Op | str
 
 
 def match(pattern: Pattern, value: Value, bound: Bindings | None = None) -> Bindings | None:
@@ -42,8 +35,6 @@ def match(pattern: Pattern, value: Value, bound: Bindings | None = None) -> Bind
     bound = bound or {}
     if isinstance(pattern, str):
         return {**bound, pattern: value} if bound.get(pattern, value) is value else None
-    if isinstance(pattern, Through):
-        return match(pattern.inner, behind(value, pattern.names), bound)
     found = _match_node(pattern, value.node, bound) if value.node else None
     return match(pattern.bind, value, found) if pattern.bind and found is not None else found
 

@@ -17,7 +17,6 @@ from hlo.ir.builder import rewrite
 from hlo.ir.error import relative_error
 from hlo.ir.from_mlir import from_mlir
 from hlo.ir.interpreter import Interpreter
-from hlo.ir.passes.dequantise import dequantise
 from hlo.ir.passes.fold import fold
 from hlo.ir.passes.inline import inline
 from hlo.ir.passes.low_rank import factor_types, low_rank
@@ -27,7 +26,7 @@ from hlo.ir.passes.split import split
 from hlo.ir.passes.unroll import unroll
 from hlo.ir.passes.unshard import unshard
 from hlo.ir.passes.widen import widen
-from hlo.ir.patterns import Op, Rules, Through, match
+from hlo.ir.patterns import Op, Rules, match
 from hlo.ir.slice import Slice, constant_array
 from hlo.run.prepare import prepare
 from model.errors import InputError
@@ -69,7 +68,7 @@ def test_a_rule_is_a_pattern_and_its_replacement():
 
 def test_a_name_that_stands_twice_is_one_value():
     graph = graph_of(lambda x, y: (x * x.T, x * y.T), normal(2, 2), normal(2, 2))
-    pattern = Op("multiply", "x", Through(["transpose"], "x"))
+    pattern = Op("multiply", "x", Op("transpose", "x"))
     assert [match(pattern, result) for result in graph.results] == [{"x": graph.arguments[0]}, None]
 
 
@@ -236,20 +235,6 @@ def test_low_rank(function, shape, axis, is_whole):
     factored = low_rank(graph, {1: axis})
     assert any(node.result.type.size == 2400 for node in factored.nodes) == is_whole
     np.testing.assert_allclose(run(factored, x, first, second)[0], function(x, (first * second).sum(-1)), atol=1e-4)
-
-
-@pytest.mark.parametrize("zero", [0, 3])
-def test_dequantise(zero):
-    def function(x, codes, scales):
-        return x @ ((codes.astype(np.float32) - zero if zero else codes) * scales)
-
-    arrays = normal(2, 4), (normal(4, 3) * 50).astype(np.int8), normal(3)
-    prologue, body = dequantise(graph_of(function, *arrays))
-    assert ([str(each.type) for each in body.arguments], names(body)) == (
-        ["float32[2, 4]", "float32[4, 3]"],
-        ["dot_general"],
-    )
-    assert_computes(run(body, *run(prologue, *arrays)), function, *arrays)
 
 
 def test_widen():

@@ -45,6 +45,7 @@ def test_the_real_model_on_three_devices_gives_the_tokens_of_one(smollm):
         assert len({shard.device for shard in shards}) == 3
 
 
+@pytest.mark.slow
 def test_sizes_that_do_not_divide_on_the_accelerated_path(tmp_path):
     saved = models.save_tiny(tmp_path, "qwen2", intermediate_size=97, vocab_size=301)
     with test_accelerated.start(
@@ -117,6 +118,7 @@ def test_a_lost_peer_fails_health_and_the_request_in_flight(tiny, loss):
         assert loss == signal.SIGSTOP or first.wait(60) == 1
 
 
+@pytest.mark.slow
 def test_service_goes_on_when_a_replica_is_killed_under_load(tiny):
     expected, outcomes, is_over = tiny.greedy(PROMPT, 12), [], threading.Event()
 

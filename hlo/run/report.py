@@ -78,7 +78,7 @@ class RunReport:
         yield from map(str, self.result.misses)
         for key, array in self.outputs().items() if not self.is_traced else ():
             # A mask may well put -inf in an output.
-            counts = {"NaN": np.isnan(array).sum(), "infinite": (np.isinf(array) & (array.real > 0)).sum()}
+            counts = {"NaN": np.isnan(array).sum(), "infinite": (array[np.isinf(array)].real > 0).sum()}
             if found := " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count):
                 yield f"warning: {key} has {found} of {array.size:,} values; --trace finds where they begin"
 

@@ -105,16 +105,14 @@ def test_a_long_context_shrinks_until_its_scratch_leaves_room_on_a_small_gpu(pla
 
 
 @pytest.mark.slow
-def test_only_a_cache_whose_size_is_given_takes_its_memory_at_start(tmp_path):
+def test_a_cache_takes_no_memory_until_it_is_used(tmp_path):
     folder = models.save_tiny(tmp_path, num_hidden_layers=1, head_dim=512).folder
     cache = 256 * 512 * 2 * 2 * 512 * 4  # Requests, tokens, keys and values, heads, their width, and bytes.
 
-    def growth(**sizes):
-        before = psutil.Process().memory_info().rss
-        with Engine(folder, max_batch=256, **sizes):
-            return psutil.Process().memory_info().rss - before
-
-    assert growth() < cache / 2 < growth(max_context=512)
+    before = psutil.Process().memory_info()
+    with Engine(folder, max_batch=256, max_context=512):
+        after = psutil.Process().memory_info()
+    assert after.rss - before.rss < cache / 2 < after.vms - before.vms
 
 
 def test_a_q8_0_cache_takes_its_formats_bits_and_needs_the_cpu_kernels(plan):

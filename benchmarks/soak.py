@@ -21,7 +21,8 @@ from benchmarks.servers import Server
 from benchmarks.soak_clients import Clients, Fault
 
 INFER_TIMEOUT = 5
-OPTIONS = "--max-batch", 32, "--max-context", 1024, "--infer-timeout", INFER_TIMEOUT, "--drain-timeout", 0
+BATCH, CONTEXT = 32, 1024
+OPTIONS = "--max-batch", BATCH, "--max-context", CONTEXT, "--infer-timeout", INFER_TIMEOUT, "--drain-timeout", 0
 MOST_GROWTH = 0.05
 SILENCE_SECONDS = 60  # Within which the server must close a connection that sends nothing.
 
@@ -39,6 +40,12 @@ def get(server: Server, path: str) -> tuple[int, str]:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
+
+
+def fill_kv_cache(server: Server) -> None:
+    """The cache takes its memory as it is first written, which would look like a leak."""
+    rng = random.Random(0)
+    server.time_batch([rng.choices(range(256), k=CONTEXT - 1) for _ in range(BATCH)], 1)
 
 
 def watch_health(server: Server, is_over: threading.Event) -> float:
@@ -92,6 +99,7 @@ def main(requests: int = 50_000, concurrency: int = 64) -> None:
         mixed_server(*OPTIONS) as server,
         ThreadPoolExecutor(concurrency + 1) as pool,
     ):
+        fill_kv_cache(server)
         clients, is_over = Clients(server.port, INFER_TIMEOUT), threading.Event()
         kinds, weights = zip(*clients.mixture().items(), strict=True)
         outcomes, memory, start = Counter[str](), [], time.perf_counter()

@@ -88,9 +88,9 @@ class Builder:
                 values.update(zip(node.results, self.copy(node, [values[x] for x in node.operands]), strict=True))
         return values
 
-    def finish(self, results: Sequence[Value], line: int = 0, *, keep_effects: bool = True) -> Graph:
+    def finish(self, results: Sequence[Value], line: int = 0) -> Graph:
         """The graph with these results. Nodes that neither a result nor a side effect needs are left out."""
-        effects = [node for node in self._nodes if keep_effects and node.has_effect]
+        effects = [node for node in self._nodes if node.has_effect]
         live = {*effects, *ancestors([*results, *(operand for node in effects for operand in node.operands)])}
         return Graph(self.arguments, [node for node in self._nodes if node in live], list(results), self.module, line)
 

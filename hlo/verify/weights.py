@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
+from checkpoints.formats.huggingface import CONFIG
 from checkpoints.tokenizer import Tokenizer
 from checkpoints.tokenizers.huggingface import read_tokenizer, restore_tokenizer
 from hlo.formats.bundle import read_manifest
@@ -50,7 +51,7 @@ def own_checkpoint(path: Path, report: Report) -> Checkpoint:
     elif not report.has_config:
         spec = replace(spec, max_positions=max(_POSITIONS, reach))
         unseen = "sliding window or " if any(each.role == "reach" for each in report.assumed) else ""
-        own_config = f", or save the model's config as {path / 'config.json'}" if path.is_dir() else ""
+        own_config = f", or save the model's config as {path / CONFIG}" if path.is_dir() else ""
         logger.warning(
             "%s shows the model only up to %d tokens. Longer texts are served on the assumption that it has no %s"
             "change of RoPE beyond that. Pass --weights or --max-context%s.",

@@ -105,12 +105,13 @@ def test_a_long_context_shrinks_until_its_scratch_leaves_room_on_a_small_gpu(pla
 
 
 @pytest.mark.slow
-def test_a_cache_takes_no_memory_until_it_is_used(tmp_path):
+@pytest.mark.parametrize("sizes", [{}, {"max_context": 512}])
+def test_a_cache_takes_no_memory_until_it_is_used(tmp_path, sizes):
     folder = models.save_tiny(tmp_path, num_hidden_layers=1, head_dim=512).folder
     cache = 256 * 512 * 2 * 2 * 512 * 4  # Requests, tokens, keys and values, heads, their width, and bytes.
 
     before = psutil.Process().memory_info()
-    with Engine(folder, max_batch=256, max_context=512):
+    with Engine(folder, max_batch=256, **sizes):
         after = psutil.Process().memory_info()
     assert after.rss - before.rss < cache / 2 < after.vms - before.vms
 

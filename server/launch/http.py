@@ -70,6 +70,7 @@ def serve(settings: Settings) -> None:
         if peers:
             peers.close()
         if not is_idle:
+            logging.shutdown()
             os._exit(0)  # XLA cannot be interrupted, and a module may loop without end.
 
 

@@ -40,7 +40,7 @@ def test_every_reply_has_an_id(tiny_http):
     assert len({each for each in made if re.fullmatch("[0-9a-f]{32}", each)}) == 4
 
 
-def test_each_line_about_a_request_has_its_id(tiny_http, monkeypatch, capsys):
+def test_each_line_about_a_request_has_its_id(tiny_http, monkeypatch, capfd):
     for logger in (logging.getLogger(), logging.getLogger("hloserve")):
         for name in ("handlers", "propagate", "level"):
             monkeypatch.setattr(logger, name, [] if name == "handlers" else getattr(logger, name))
@@ -53,8 +53,9 @@ def test_each_line_about_a_request_has_its_id(tiny_http, monkeypatch, capsys):
         assert (reply.status_code, reply.json()["error"]["type"]) == (500, "server_error")
         monkeypatch.setattr("server.api.openai.completions.encode", None)
     tiny_http.get("/health")
+    logging.getLogger().handlers[0].flush()
     lines = re.findall(
-        r"^(A request failed|Ignoring|POST|GET).* request_id=(\w+)$", capsys.readouterr().err, re.MULTILINE
+        r"^(A request failed|Ignoring|POST|GET).* request_id=(\w+)$", capfd.readouterr().err, re.MULTILINE
     )
     assert sorted(lines) == [
         ("A request failed", "engine"),

@@ -10,6 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from model.errors import InputError
+from model.machine import out_of_memory
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -62,7 +63,11 @@ def reading(path: Path) -> Iterator[None]:
             raise InputError(f"{path}: {cause}") from error
         found = f", not {first['input']!r:.60}" if first["loc"] and first["type"] != "missing" else ""
         raise InputError(": ".join([str(path), *map(str, first["loc"][:1]), first["msg"] + found])) from error
-    except Exception as error:
+    except BaseException as error:  # A panic of a library in Rust is no Exception.
+        if shortage := out_of_memory(error):
+            raise InputError(f"{path}: {shortage}") from error
+        if not isinstance(error, Exception):
+            raise
         raise InputError(f"{path} is truncated or damaged: {error}") from error
 
 

@@ -12,6 +12,7 @@ import typer
 from checkpoints.files import local_path
 from checkpoints.writing import replacing
 from model.errors import InputError
+from model.machine import out_of_memory
 
 EXIT_ERROR = 2
 
@@ -50,7 +51,7 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def run(app: typer.Typer, name: str) -> None:
-    """Runs a command. Bad input ends in one line on standard error, and exit status 2."""
+    """Runs a command. Bad input, or a lack of memory, ends in one line on standard error, and exit status 2."""
     logger = logging.getLogger("hloserve")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
@@ -60,8 +61,10 @@ def run(app: typer.Typer, name: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         app(prog_name=name)
-    except InputError as error:
-        logger.error("error: %s", error)
+    except BaseException as error:  # A panic of a library in Rust is no Exception.
+        if not (shortage := out_of_memory(error)) and not isinstance(error, InputError):
+            raise
+        logger.error("error: %s", shortage or error)
         sys.exit(EXIT_ERROR)
 
 

@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import resource
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,11 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPU_ROOT = Path("/sys/devices/system/cpu")
+
+# How the system, C++, XLA and PyO3 word an allocation that failed.
+_FAILED_ALLOCATION = re.compile("cannot allocate memory|bad_alloc|out of memory|PyObject pointer is null", re.I)
+# How threads, imports and Python's calls fail when the address space is full. Without a limit the cause is another.
+_FAILED_MAPPING = re.compile("can't start new thread|failed to map segment|without (exception set|setting an exc)")
 
 
 class Node(NamedTuple):
@@ -31,7 +38,22 @@ def usable_threads() -> int:
 
 def usable_memory() -> int:
     limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    groups = [int(limit) for limit in limits if limit.isdigit()]
+    return min([psutil.virtual_memory().total, *groups, *_mapping_limits().values()])
+
+
+def out_of_memory(error: BaseException) -> str | None:
+    """The message for an error that comes from a failed allocation, directly or through its causes. Otherwise None."""
+    if error.__cause__:  # The first error decides. A later one only interprets it, and may quote the user's text.
+        return out_of_memory(error.__cause__)
+    limits, text = _mapping_limits(), str(error).strip().partition("\n")[0]
+    is_worded_so = _FAILED_ALLOCATION.search(text) or (limits and _FAILED_MAPPING.search(text))
+    is_about_input = isinstance(error, ValueError) and not text.startswith("RESOURCE_EXHAUSTED")  # Which is JAX's.
+    if not isinstance(error, MemoryError) and (is_about_input or not is_worded_so):
+        return None
+    advice = [f"`ulimit {flag}` allows only {size >> 20:,} MiB" for flag, size in limits.items()]
+    cure = " and ".join(advice) or "free some, or use a smaller model, batch or context"
+    return f"out of memory ({text[:200] or type(error).__name__}); {cure}"
 
 
 def numa_nodes() -> list[Node]:
@@ -41,6 +63,12 @@ def numa_nodes() -> list[Node]:
         for link in (CPU_ROOT / f"cpu{cpu}").glob("node[0-9]*"):
             nodes.setdefault(int(link.name.removeprefix("node")), []).append(cpu)
     return [Node(number, nodes[number]) for number in sorted(nodes)]
+
+
+def _mapping_limits() -> dict[str, int]:
+    """The limits that are set on the bytes that this process may map, by their option of `ulimit`."""
+    limits = {"-v": resource.getrlimit(resource.RLIMIT_AS), "-d": resource.getrlimit(resource.RLIMIT_DATA)}
+    return {flag: soft for flag, (soft, _) in limits.items() if soft != resource.RLIM_INFINITY}
 
 
 def _allowed_cpus() -> list[int]:

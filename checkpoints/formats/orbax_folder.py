@@ -17,6 +17,7 @@ from checkpoints.tokenizers.huggingface import restore_tokenizer, store_tokenize
 from checkpoints.tokenizers.stored import StoredTokenizer
 from checkpoints.writing import new_folder
 from model.errors import InputError, about
+from model.machine import out_of_memory
 from model.spec import ModelSpec, plain_decoder
 from model.weights.formats import FORMATS, Format, Tensor
 
@@ -86,6 +87,8 @@ def _read(folder: Path, key: str, entry: _Entry) -> Tensor:
     try:
         data = load_array(folder / _WEIGHTS, key)
     except Exception as error:
+        if shortage := out_of_memory(error):
+            raise InputError(f"{folder / _WEIGHTS}: {shortage}") from error
         raise InputError(f"{folder / _WEIGHTS} is incomplete or damaged: {key} cannot be read") from error
     if _checksum(data) != entry.crc32:
         raise InputError(f"{folder / _WEIGHTS} is damaged: {key} does not have its checksum")

@@ -1,6 +1,7 @@
 """What every request must pass: its origin, its key and the limits on its body. Its work ends when its client goes."""
 
 import asyncio
+import logging
 import os
 import secrets
 from collections.abc import Collection, Sequence
@@ -9,11 +10,14 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from model.machine import out_of_memory
 from server.api import origins
 from server.api.errors import Failure, failure_of
 from server.api.records import HEALTH_PATHS
 from server.api.service import STOPPING, Service
 from server.api.uploads import MAX_BODY_BYTES, Uploads
+
+logger = logging.getLogger("hloserve")
 
 _OPEN_ROUTES = {("GET", path) for path in (*HEALTH_PATHS, "/", "/openapi.json")}
 
@@ -56,6 +60,11 @@ class Gate:
         except asyncio.CancelledError:  # The time for draining has run out.
             if not has_answered:
                 await Failure(503, STOPPING).reply(path)(scope, receive, send)
+        except Exception as error:
+            if has_answered or not (shortage := out_of_memory(error)):
+                raise
+            logger.warning("A request failed: %s", shortage)
+            await Failure(503, shortage, headers={"Retry-After": "1"}).reply(path)(scope, receive, send)
         finally:
             self._service.requests_in_flight -= 1
             state.pop("body", None)  # The connection keeps the scope until its next request.

@@ -94,7 +94,7 @@ class Call:
         """Adds a token to the reply of its request."""
         constraint = self.generations[index].constraint
         is_constrained = bool(constraint and constraint.is_engaged)
-        return list(reply.add(token.text, is_last=bool(token.finish_reason), is_constrained=is_constrained))
+        return list(reply.add(token, is_constrained=is_constrained))
 
     def usage(self, choices: int = 1) -> Usage:
         """The token counts so far. A prompt counts once, however many `choices` it has."""

@@ -28,16 +28,25 @@ def render_prompt(tokenizer: Tokenizer, conventions: Conventions, conversation: 
     if conversation.continues_last:
         # A template closes every message, so the text is cut at a mark. The space shows whether the template trims.
         messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{_CUT} ")
-    if tools and not conventions.writes_tools:
-        messages, tools = _with_tools_described(messages, tools, conventions), []
-    messages = _with_system_placed(_with_calls_as_text(messages, conventions), conventions)
-    prompt = render_chat(
-        tokenizer,
-        [_message_fields(message, conventions) for message in messages],
-        tools or None,
-        add_generation_prompt=conversation.opens_reply and not conversation.continues_last,
-        variables=conversation.variables,
-    )
+
+    def render(messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+        messages = _with_system_placed(_with_calls_as_text(messages, conventions), conventions)
+        return render_chat(
+            tokenizer,
+            [_message_fields(message, conventions) for message in messages],
+            tools,
+            add_generation_prompt=conversation.opens_reply and not conversation.continues_last,
+            variables=conversation.variables,
+        )
+
+    prompt = None
+    if tools and conventions.writes_tools:  # A template may still fail on a field or a schema that it did not expect.
+        for spelling in (tools, map(_with_optional_fields, tools)):
+            with contextlib.suppress(InputError):
+                prompt = render(messages, list(spelling))
+                break
+    if prompt is None:
+        prompt = render(_with_tools_described(messages, tools, conventions) if tools else messages, None)
     if not conversation.continues_last:
         return prompt
     kept, mark, rest = prompt.rpartition(_CUT)
@@ -83,6 +92,17 @@ def _with_system_placed(messages: list[Message], conventions: Conventions) -> li
 def _tool_fields(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _with_optional_fields(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool with empty values for what the protocols let a client leave out, and some templates take for granted."""
+    function = {"name": tool["function"]["name"], "description": ""} | tool["function"]
+    parameters = {"type": "object", "properties": {}, "required": []} | function.get("parameters", {})
+    if isinstance(properties := parameters["properties"], dict):
+        parameters["properties"] = {
+            name: {"description": ""} | each if isinstance(each, dict) else each for name, each in properties.items()
+        }
+    return tool | {"function": function | {"parameters": parameters}}
 
 
 def _message_fields(message: Message, conventions: Conventions) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallForm
 from server.chat.conversation import Message, ToolCall
 from server.chat.sections import Layout, Splitter
 from server.engine.detokeniser import open_end
+from server.engine.request import Token
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -41,24 +42,32 @@ class Reply:
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
         self._splitter, self._calls = Splitter(layout), _CallReader(formats, parameters)
-        self._before_call = ""  # What has been read of the calls while none has a name yet.
+        self._has_answer = layout.has_answer
 
     @property
     def has_calls(self) -> bool:
         return bool(self.blocks) and self.blocks[-1].kind == "call"
 
-    def add(self, text: str, *, is_last: bool, is_constrained: bool) -> Iterator[Event]:
-        """Takes one token's text. What looks like a call counts as one only if the grammar holds it to a schema."""
-        was_thinking = self._splitter.place == "reasoning"
-        for section, part in self._splitter.add(text, is_last=is_last):
+    def add(self, token: Token, *, is_constrained: bool) -> Iterator[Event]:
+        """Takes one token. What looks like a call counts as one only if the grammar holds it to a schema.
+
+        Markup is never text: a tag that the length limit cuts off is left out, and so is a call that ends before its
+        arguments begin.
+        """
+        was_thinking, is_cut_off = self._splitter.place == "reasoning", token.finish_reason == "length"
+        is_constrained |= is_cut_off and self._splitter.place != "calls"  # No grammar is told of the last token.
+        parts = list(self._splitter.add(token.text))
+        if token.finish_reason and not (is_cut_off and self._splitter.holds_markup):
+            parts += self._splitter.add("", is_last=True)
+        for section, part in parts:
             if section == "calls" and is_constrained:
                 yield from self._add_to_calls(part)
-            else:
-                yield from self._extend("reasoning" if section == "reasoning" else "text", part)
+            elif section == "reasoning":
+                yield from self._extend("reasoning", part)
+            elif self._has_answer:
+                yield from self._extend("text", part)
         self.reasoning_tokens += was_thinking or self._splitter.place == "reasoning"
-        if is_last and self._before_call:
-            yield from self._extend("text", self._before_call)
-        if is_last and self.blocks:
+        if token.finish_reason and self.blocks:
             yield Event("end", self.blocks[-1])
 
     def as_message(self) -> Message:
@@ -74,7 +83,6 @@ class Reply:
                 yield from self._start("call", name)
             if arguments:
                 yield from self._extend("call", arguments)
-        self._before_call = "" if self.has_calls else self._before_call + text
 
     def _start(self, kind: Kind, name: str = "") -> Iterator[Event]:
         if self.blocks:

@@ -20,6 +20,7 @@ class Layout:
     thinking: ThinkingTags | None = None
     markers: tuple[str, ...] = ()  # Each starts the calls, wherever it stands in the answer.
     heads: tuple[str, ...] = ()  # Each does so only at the answer's start. They are compared without whitespace.
+    has_answer: bool = True  # If not, the grammar allows only calls after the thinking.
 
     def new_trigger(self) -> Trigger:
         splitter = Splitter(self)
@@ -50,6 +51,11 @@ class Splitter:
         if self.place == "calls" and self._held:
             calls, self._held = self._held, ""
             yield "calls", calls
+
+    @property
+    def holds_markup(self) -> bool:
+        """Whether the text so far ends in what may be the start of a tag or of a call."""
+        return bool(self._held.strip())
 
     def _look_for_thinking(self, is_last: bool) -> None:
         thinking, text = self._layout.thinking, self._held.lstrip()

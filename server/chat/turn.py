@@ -110,7 +110,9 @@ class Turn:
             markers, heads = (), markers + heads
         if start == "text" and self._formats and (conversation.requires_call or conversation.output_format):
             start = "after reasoning"  # The grammar starts afresh, whatever the message has so far.
-        return Layout(start=start, thinking=thinking, markers=markers, heads=heads)
+        return Layout(
+            start=start, thinking=thinking, markers=markers, heads=heads, has_answer=not conversation.requires_call
+        )
 
     def _budget_keeper(self) -> Callable[[Sequence[int]], int | None] | None:
         """Writes the thinking's closing tag for a model that is still thinking when its budget is spent."""

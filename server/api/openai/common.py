@@ -27,7 +27,7 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
-    value: dict[str, Any] = Field(alias="schema")
+    value: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
 
 
@@ -40,9 +40,10 @@ class ResponseFormat(Body):
 
     def output_format(self) -> OutputFormat | None:
         schema = self.json_schema.value if self.json_schema else self.value or self.hub_value
+        has_schema = self.json_schema is not None or schema is not None
         if (self.type == "regex") != (self.regex is not None):
             raise FieldError("response_format", "response_format.regex goes with the type regex, and only with it")
-        if self.type != "json_object" and (self.type == "json_schema") != (schema is not None):
+        if self.type != "json_object" and (self.type == "json_schema") != has_schema:
             raise FieldError("response_format", "response_format.json_schema goes with the type json_schema")
         if self.type == "text":
             return None

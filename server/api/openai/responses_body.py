@@ -105,9 +105,7 @@ class TextFormat(Body):
     strict: bool | None = None
 
     def output_format(self) -> OutputFormat | None:
-        if self.type == "json_schema" and self.value is None:
-            raise FieldError("text.format.schema", "text.format needs a schema", "missing_required_parameter")
-        schema = self.value if self.type == "json_schema" else {"type": "object"}
+        schema = self.value if self.type == "json_schema" and self.value is not None else {"type": "object"}
         return None if self.type == "text" else OutputFormat(schema, is_strict=bool(self.strict))
 
 

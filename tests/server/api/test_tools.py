@@ -192,7 +192,44 @@ def test_a_call_that_is_cut_off_ends_for_length(scripted, chat):
     start = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Ro'
     length = len(scripted.reference.encode(start, add_special_tokens=False))
     assert chat(start, tools=TOOLS, max_tokens=length) == {"calls": [("get_weather", '{"city": "Ro')], "end": "length"}
-    assert chat(start, tools=TOOLS, max_tokens=3) == {"content": "<tool_call>\n{", "end": "length"}
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("style", STYLES)
+def test_a_call_that_is_cut_off_before_its_arguments_leaves_no_markup(scripted, chat, style, choice):
+    scripted.use(STYLES[style])
+    call = as_trained(scripted, CALLS[:1])
+    to_name = len(scripted.reference.encode(call[: call.index("get_weather") + 5], add_special_tokens=False))
+    for limit in (1, 2, to_name):
+        assert chat(call, tools=TOOLS, tool_choice=choice, max_tokens=limit) == {"end": "length"}
+    assert chat(call, tools=TOOLS, tool_choice="required", stop="get_w") == {"end": "stop"}
+
+
+def test_a_tag_that_is_cut_off_is_left_out(scripted, chat):
+    scripted.use(template(TAGGED_JSON, check="{# <thought></thought> #}"))
+    for text, kept in [("<thou", {}), ("<thought>So.</thou", {"reasoning": "So."}), ("So. <tool_", {"content": "So."})]:
+        length = len(scripted.reference.encode(text, add_special_tokens=False))
+        assert chat(text, tools=TOOLS, max_tokens=length) == kept | {"end": "length"}
+
+
+def test_a_tool_may_leave_out_what_the_template_takes_for_granted(scripted, chat):
+    """The first template reads a tool as those of the Hermes models do."""
+    signature = "{{ t.function.name + ': ' + t.function.description }}{{ t.function.parameters.properties | list }}"
+    scripted.use(template(TAGGED_JSON, tools="{% for t in tools %}" + signature + "{% endfor %}"))
+    assert chat(as_call := '<tool_call>{"name": "get", "arguments": {}}</tool_call>', tools=TOOLS[1:])["calls"]
+    whole = {"name": "get", "description": "", "parameters": {"type": "object", "properties": {}}}
+    assert scripted.prompts[-1] == scripted.rendered(QUESTION, [{"type": "function", "function": whole}])
+
+    typed = "{% for p in t.function.parameters.properties.values() %}{{ 'a ' + p.type }}{% endfor %}"
+    scripted.use(template(TAGGED_JSON, tools="{% for t in tools %}" + signature + typed + "{% endfor %}"))
+    assert chat(as_call, tools=TOOLS)["calls"] == [("get", "{}")]
+    assert json.dumps(TOOLS[0]["function"]) in scripted.prompts[-1]
+
+
+def test_a_json_schema_without_a_schema_is_any_object(chat):
+    output = {"type": "json_schema", "json_schema": {"name": "anything"}}
+    assert chat('{"a": [1]}', response_format=output)["content"] == '{"a": [1]}'
+    assert chat("Prose", response_format=output, max_tokens=1, reasoning_effort="none")["content"].startswith("{")
 
 
 @pytest.mark.parametrize("style", ["JSON in tags", "one bare call"])

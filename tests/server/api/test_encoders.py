@@ -151,6 +151,22 @@ def test_reranking_gives_transformers_scores_best_first(http, reranker, path):
     assert results[0].get("document") == ({"text": SCRIPTS[results[0]["index"]]} if path == "/v1/rerank" else None)
 
 
+def test_raw_scores_are_the_logits_on_every_route(http, reranker):
+    scores = np.array([reranker.score("the fox", each) for each in SCRIPTS], np.float64)
+    order, logits = np.argsort(-scores).tolist(), np.sort(np.log(scores / (1 - scores)))[::-1]
+    for path, fields in [("/v1/rerank", {"raw_scores": True}), ("/v2/rerank", {"use_activation": False})]:
+        assert_near(
+            [each["relevance_score"] for each in http.post(path, json=QUERY | fields).json()["results"]], logits
+        )
+
+    body = {"query": "the fox", "texts": SCRIPTS}
+    plain = http.post("/rerank", json=body).json()
+    assert plain == [{"index": index, "score": pytest.approx(scores[index], abs=1e-4)} for index in order]
+    raw = http.post("/rerank", json=body | {"raw_scores": True, "return_text": True}).json()
+    assert [each["text"] for each in raw] == [SCRIPTS[index] for index in order]
+    assert_near([each["score"] for each in raw], logits)
+
+
 def test_documents_may_be_objects_and_may_be_cut(http, reranker):
     def score(**fields):
         body = {"query": "the fox", "documents": [{"text": LONG}]} | fields

@@ -1,12 +1,12 @@
 """Reads a checkpoint's files, and says which one is at fault when that fails."""
 
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+import xxhash
 from pydantic import BaseModel, ValidationError
 
 from model.errors import InputError
@@ -39,7 +39,9 @@ def _describe(path: Path) -> tuple[object, ...]:
     status = path.stat()
     with path.open("rb") as file:
         offsets = (status.st_size * index // _SAMPLES for index in range(_SAMPLES))
-        checksum = zlib.crc32(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets))
+        checksum = xxhash.xxh3_128_hexdigest(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets))
+    if status.st_size <= _SAMPLES * _SAMPLE_BYTES:  # The samples cover it, so its status has nothing to add.
+        return path.name, status.st_size, checksum
     return path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, checksum
 
 

@@ -1,17 +1,22 @@
 """Output that appears whole or not at all."""
 
+import fcntl
 import os
+import re
 import shutil
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from checkpoints.files import local_path
 from model.errors import InputError
+
+_LONGEST_WRITE = 3600  # Seconds. Where no lock shows whether a writer is alive, it is taken to be for so long.
 
 
 @contextmanager
@@ -20,6 +25,7 @@ def new_folder(out: Path) -> Iterator[Path]:
     with _explained(out := local_path(out)):
         if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
             raise InputError(f"{out} already exists; remove it or choose another name")
+    remove_abandoned(out.resolve().parent, re.escape(out.resolve().name))
     with _staged(out) as folder:
         folder.mkdir()
         yield folder
@@ -36,6 +42,34 @@ def replacing(out: Path) -> Iterator[BinaryIO]:
             yield file
 
 
+def remove_abandoned(folder: Path, names: str) -> None:
+    """Removes what killed processes left of the outputs in `folder` whose names match the pattern `names`."""
+    is_staging = re.compile(rf"\.(?:{names})\.partial-\w+").fullmatch
+    with suppress(OSError):
+        for staging in [folder / each.name for each in os.scandir(folder) if is_staging(each.name)]:
+            with suppress(OSError), _locked(staging) as has_lock:  # It fails if the writer is alive.
+                # An empty one may be so new that its writer has not locked it yet.
+                if (has_lock and any(staging.iterdir())) or time.time() - staging.stat().st_mtime > _LONGEST_WRITE:
+                    shutil.rmtree(staging)
+
+
+@contextmanager
+def _locked(staging: Path, *, waits: bool = False) -> Iterator[bool]:
+    """Locks a folder until the context or the process ends. Yields False on a file system without such locks."""
+    descriptor = os.open(staging, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+            has_lock = True
+        except BlockingIOError:
+            raise
+        except OSError:
+            has_lock = False
+        yield has_lock
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     with _explained(out), _interruptible():
@@ -43,10 +77,11 @@ def _staged(out: Path) -> Iterator[Path]:
         out.parent.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
         try:
-            yield staging / out.name
-            for path in staging.rglob("*"):
-                _flush(path)
-            (staging / out.name).rename(out)
+            with _locked(staging, waits=True):
+                yield staging / out.name
+                for path in staging.rglob("*"):
+                    _flush(path)
+                (staging / out.name).rename(out)
             _flush(out.parent)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

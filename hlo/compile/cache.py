@@ -9,8 +9,8 @@ import json
 import logging
 import os
 import platform
-import shutil
-import time
+import re
+import stat
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -18,8 +18,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from checkpoints.writing import replacing
+from checkpoints.writing import remove_abandoned, replacing
 from hlo.compile.checksum import append_checksum, checked_content
 from hlo.compile.digest import digest
 from model.errors import InputError
@@ -28,9 +29,20 @@ from model.kernels.cpu import LIBRARY
 logger = logging.getLogger("hloserve")
 
 FORMAT_VERSION = 1
-MAX_BYTES = 20 << 30  # Beyond this, the entries that were used longest ago make way.
-_LONGEST_WRITE = 3600  # Seconds.
+_DEFAULT_SIZE = "20GiB"  # The packed weights of a few 7B models.
+_OWN_NAME = re.compile(r"[0-9a-f]{40}\.(npz|weights|link|lock)")  # Nothing else in the folder is ever touched.
 _HEADER = "header"  # The entry's member with its format version, and the types of the others, which are bytes.
+
+
+def _size_limit() -> int:
+    setting = os.environ.get("HLOSERVE_CACHE_SIZE") or _DEFAULT_SIZE
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(setting))
+    except ValidationError as error:
+        raise InputError(f"HLOSERVE_CACHE_SIZE must be a size such as 500MB or 20GiB, not {setting!r}") from error
+
+
+MAX_BYTES = _size_limit()  # Beyond this, the entries that were used longest ago make way.
 
 
 def cache_folder() -> Path | None:
@@ -38,6 +50,25 @@ def cache_folder() -> Path | None:
     if (chosen := os.environ.get("HLOSERVE_CACHE")) is not None:
         return Path(chosen).expanduser() / "tuned" if chosen else None
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hloserve" / "tuned"
+
+
+def own_files(folder: Path) -> dict[Path, os.stat_result]:
+    """The cache's files in its folder, with the one that was used last in front."""
+    files = {}
+    for file in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
+            if _OWN_NAME.fullmatch(file.name) and stat.S_ISREG((status := file.lstat()).st_mode):
+                files[file] = status
+    return dict(sorted(files.items(), key=lambda pair: -pair[1].st_mtime))
+
+
+def trim_folder(folder: Path, limit: int) -> None:
+    """Removes what killed processes left half written, and the files from where they come to `limit` bytes."""
+    remove_abandoned(folder, _OWN_NAME.pattern)
+    total = 0
+    for file, status in own_files(folder).items():
+        if (total := total + status.st_size) >= limit:
+            file.unlink(missing_ok=True)
 
 
 def describe_target(device: jax.Device) -> tuple[object, ...]:
@@ -49,6 +80,8 @@ def describe_target(device: jax.Device) -> tuple[object, ...]:
 
 
 class Cache:
+    """The cache's entries, by their keys. Opening it removes what killed processes left half written."""
+
     def __init__(self) -> None:
         self._folder = None
         try:
@@ -58,6 +91,7 @@ class Cache:
                 if status.st_uid != os.geteuid() or status.st_mode & 0o022:
                     raise PermissionError(0, "others can write to it", str(folder))
                 self._folder = folder
+                remove_abandoned(folder, _OWN_NAME.pattern)
         except (OSError, RuntimeError) as error:  # The second is for a user without a home.
             logger.warning("Nothing is cached on disk: %s. HLOSERVE_CACHE names another folder.", error)
 
@@ -96,23 +130,14 @@ class Cache:
             logger.warning("Nothing is cached on disk: %s", error)
             self._folder = None
 
-    def weights_file(self, key: str) -> Path | None:
-        """Where an entry belongs that is raw bytes, to be mapped into memory."""
-        return (file := self._file(key)) and file.with_suffix(".weights")
+    def link_file(self, key: str) -> Path | None:
+        """Where an entry belongs that only names a file of weights beside it."""
+        return (file := self._file(key)) and file.with_suffix(".link")
 
     def trim(self) -> None:
-        """Removes the entries past the size limit, and what killed processes left half written."""
-        if not self._folder:
-            return
-        with contextlib.suppress(OSError):  # Another process may be trimming too.
-            for staging in self._folder.glob(".*.partial-*"):
-                if time.time() - staging.stat().st_mtime > _LONGEST_WRITE:
-                    shutil.rmtree(staging)
-            entries = [(file.stat(), file) for file in self._folder.iterdir() if file.suffix in (".npz", ".weights")]
-            total = 0
-            for status, file in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                if (total := total + status.st_size) > MAX_BYTES:
-                    file.unlink()
+        if self._folder:
+            with contextlib.suppress(OSError):  # It may be on a read-only volume.
+                trim_folder(self._folder, MAX_BYTES)
 
     def _file(self, key: str) -> Path | None:
         return self._folder and self._folder / f"{digest(_code_digest(), key)}.npz"

@@ -12,6 +12,7 @@ from hlo.export.cli import export
 from hlo.inspect.cli import inspect
 from hlo.run.cli import run
 from hlo.verify.cli import verify
+from server.cli.cache import cache
 from server.cli.convert import convert
 from server.cli.doctor import doctor
 from server.cli.generate import generate
@@ -34,7 +35,7 @@ def _root(
 def create_cli() -> typer.Typer:
     app = command.new_app("Verify, run and serve StableHLO modules, and serve language models fast.")
     app.callback()(_root)
-    for subcommand in (serve, generate, verify, diff, check, inspect, run, export, plan, convert, doctor):
+    for subcommand in (serve, generate, verify, diff, check, inspect, run, export, plan, convert, cache, doctor):
         app.command(short_help=(subcommand.__doc__ or "").partition("\n")[0])(subcommand)  # Whole, not cut to a line.
     return app
 

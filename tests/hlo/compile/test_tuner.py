@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -247,14 +246,3 @@ def test_the_commands(case):
     assert sorted(line for each in tuning["tuned"] for line in each["lines"]) == sorted(x["line"] for x in products)
     assert sum(each["flops"] for each in tuning["tuned"]) == 2 * 2 * 5 * 64 * 128 + 2 * 5 * 128
     assert "Tuned         100.0% of the FLOPs" in hloserve("inspect", case.path).stdout
-
-
-def test_trimming_removes_what_a_killed_writer_left_long_ago(tmp_path, monkeypatch):
-    monkeypatch.setenv("HLOSERVE_CACHE", str(tmp_path))
-    entries = cache.Cache()
-    for name, age in (("old", 86400), ("running", 1)):
-        (staging := tmp_path / "tuned" / f".{name}.weights.partial-x").mkdir()
-        (staging / f"{name}.weights").write_bytes(b"half")
-        os.utime(staging, (time.time() - age,) * 2)
-    entries.trim()
-    assert [each.name for each in (tmp_path / "tuned").iterdir()] == [".running.weights.partial-x"]

@@ -1,16 +1,26 @@
 """Packed weights that are mapped from the disk cache."""
 
+import json
+import logging
+import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import jax
 import psutil
 import pytest
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.files import fingerprint
+from checkpoints.sources import open_checkpoint
 from model.kernels.cpu import instruction_sets
+from model.weights.placement import place_weights
 from server import Engine
+from server.engine import mapped_weights
 from tests import models
+from tests.commands import hloserve
 from tests.hlo.test_cache import flipped, replace
 from tests.server.engine.test_engine import assert_follows_transformers
 
@@ -76,3 +86,58 @@ def test_files_with_one_status_are_told_apart_by_their_content(tmp_path, monkeyp
     assert fingerprint([file]) == before
     file.write_bytes(bytes(50_000) + b"\1" * 50_000)
     assert fingerprint([file]) != before
+
+
+def load(folder, before_packing=lambda: None):
+    """Maps a checkpoint's weights, without an engine. Returns whether they had to be packed."""
+    checkpoint, devices, packed = open_checkpoint(folder), jax.devices()[:1], []
+    formats = {name: each.format for name, each in checkpoint.tensors.items()}
+
+    def pack():
+        packed.append(before_packing())
+        tensors = checkpoint.read_tensors()
+        return place_weights(tensors, checkpoint.spec, formats, devices, pack_floats=True, threads=1, tile=False)[0]
+
+    mapped_weights.map_weights(checkpoint, formats, devices[0], pack)
+    return bool(packed)
+
+
+def test_equal_weights_are_kept_once_whatever_happens_to_their_files(cache, tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    assert load(folder)
+    (folder / "config.json").chmod(0o600)
+    assert not load(folder)
+    (folder / "model.safetensors").chmod(0o400)
+    os.utime(folder / "model.safetensors")
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    load(folder)
+    load(tiny.folder)
+    (file,) = cache.rglob("*.weights")
+
+    (listed,) = json.loads(hloserve("cache", "--json").stdout)["weights"]
+    assert (set(listed["models"]), listed["bytes"]) == ({str(folder), str(tiny.folder)}, file.stat().st_size)
+    assert str(folder) in hloserve("cache").stdout
+    hloserve("cache", "--clear")
+    assert not list(file.parent.iterdir())
+
+
+def test_a_start_that_hangs_holds_up_only_its_own_model_and_not_for_ever(cache, tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("hloserve"), "propagate", True)
+    caplog.set_level(logging.INFO, "hloserve")
+    other, is_packing, may_go_on = models.save_tiny(tmp_path / "other"), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            pool.submit(load, tiny.folder, lambda: (is_packing.set(), may_go_on.wait()))
+            assert is_packing.wait(60)
+            assert pool.submit(load, other.folder).result(20)
+            assert "Waiting" not in caplog.text
+            monkeypatch.setattr(mapped_weights, "_LEAST_PATIENCE", 0)
+            assert pool.submit(load, tiny.folder).result(20)
+            assert "Waiting" in caplog.text
+        finally:
+            may_go_on.set()
+
+
+def test_of_starts_that_come_together_one_packs(cache, tiny):
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(load, [tiny.folder] * 3)) == [False, False, True]

@@ -9,7 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.routing import Route
 
-from server.api import errors, feature_extraction, inference, monitoring, playground, rerank, tgi
+from server.api import errors, feature_extraction, inference, model_config, monitoring, playground, rerank, tgi
 from server.api.anthropic import messages
 from server.api.gate import Gate
 from server.api.openai import chat, completions, embeddings, models, responses
@@ -19,7 +19,8 @@ from server.api.service import Service
 
 _TEXT_ROUTES = tgi, completions, chat, responses, messages
 _ENCODER_ROUTES = embeddings, rerank, feature_extraction
-_ROUTERS = [each.router for each in (inference, *_TEXT_ROUTES, *_ENCODER_ROUTES, models, playground, monitoring)]
+_TENSOR_ROUTES = inference, model_config
+_ROUTERS = [each.router for each in (*_TENSOR_ROUTES, *_TEXT_ROUTES, *_ENCODER_ROUTES, models, playground, monitoring)]
 ROUTES = [*inference.ROUTES, *(each for router in _ROUTERS for each in router.routes if isinstance(each, Route))]
 
 

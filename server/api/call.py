@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import fastapi
+import pydantic_core
 from fastapi.responses import StreamingResponse
 
 from server.api.errors import failure_of
@@ -108,25 +109,36 @@ class Call:
     def event_stream(
         self, events: AsyncIterator[Json | str], error_event: Callable[[Json], Json] = lambda body: body
     ) -> StreamingResponse:
-        """A response of server-sent events. An event that has a `type` is named by it.
+        """A stream of the events. A failure becomes the last, which `error_event` makes from its usual body."""
 
-        A failure becomes the last event, which `error_event` makes from its usual body.
-        """
-
-        def line(event: Json | str) -> str:
-            if isinstance(event, str):
-                return f"data: {event}\n\n"
-            return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
-
-        async def lines() -> AsyncIterator[str]:
+        async def ending_in_any_error() -> AsyncIterator[Json | str]:
             try:
                 async for event in events:
-                    yield line(event)
+                    yield event
             except GenerationError as error:
-                yield line(error_event(failure_of(error, self._path).body(self._path)))
+                yield error_event(failure_of(error, self._path).body(self._path))
 
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)
+        return event_reply(ending_in_any_error())
+
+
+def event_reply(events: AsyncIterator[Json | str]) -> StreamingResponse:
+    """A response of server-sent events. An event that has a `type` is named by it."""
+
+    def line(event: Json | str) -> str:
+        if isinstance(event, str):
+            return f"data: {event}\n\n"
+        return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse((line(each) async for each in events), media_type="text/event-stream", headers=headers)
+
+
+def parsed_arguments(text: str) -> Any:
+    """A call's arguments as an object, as far as they got."""
+    try:
+        return pydantic_core.from_json(text or "{}", allow_partial=True)  # The length limit may have cut them off.
+    except ValueError:  # They are nested more deeply than the parser allows.
+        return {}
 
 
 def json_reply(content: Any) -> fastapi.Response:

@@ -94,7 +94,14 @@ def is_raw_text(schema: Any) -> bool:
         return [each for each in schema["anyOf"] if each != {"type": "null"}] == [{"type": "string"}]
     if isinstance(schema.get("enum"), list):
         return all(isinstance(value, str) for value in schema["enum"])
-    return set(schema) == {"type"} and schema["type"] in ("string", ["string", "null"])
+    is_string = schema.get("type") in ("string", ["string", "null"])
+    return is_string and set(schema) == ({"type", "pattern"} if whole_pattern(schema) else {"type"})
+
+
+def whole_pattern(schema: dict[str, Any]) -> str | None:
+    """What is between the anchors of a schema's pattern, if it has them at its two ends and nowhere else."""
+    found = re.fullmatch(r"\^((?:\\.|\[\^|[^\\^$])+)\$", str(schema.get("pattern")), re.DOTALL)
+    return found[1] if found else None
 
 
 def _text_of(value: Any) -> str:

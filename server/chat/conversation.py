@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from model.errors import InputError
+from server.chat.text_tools import TextInput
+
+MAX_OFFERED_TOOLS = 128  # Deferred ones do not count.
 
 Role = Literal["system", "user", "assistant", "tool"]
 ToolMode = Literal["none", "auto", "required"]
@@ -33,6 +36,15 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None
     is_strict: bool = False  # Whether a schema that cannot be enforced in full is refused.
+    text: TextInput | None = None  # If it takes free text.
+
+    @classmethod
+    def for_text(cls, name: str, description: str | None, text: TextInput) -> Self:
+        return cls(name, description, text.described(), text=text)
+
+    def renamed(self, name: str, preface: str | None) -> Self:
+        """The tool under another name, with a line before its description."""
+        return replace(self, name=name, description="\n".join(filter(None, [preface, self.description])) or None)
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,9 @@ def callable_tools(tools: Sequence[Tool], mode: ToolMode, names: Collection[str]
         raise InputError("two of the tools have the same name")
     chosen = [tool for tool in tools if names is None or tool.name in names]
     if (mode == "required" and not chosen) or not known.issuperset(names or ()):
-        raise InputError("tool_choice asks for a function that tools does not have")
+        raise InputError("tool_choice asks for a function that tools does not have, or for a hosted tool")
+    if len(chosen) > MAX_OFFERED_TOOLS:
+        raise InputError(f"tools has {len(chosen)} that are not deferred, and the limit is {MAX_OFFERED_TOOLS}")
     return [] if mode == "none" else chosen
 
 

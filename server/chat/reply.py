@@ -3,13 +3,13 @@
 import json
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallFormat, is_raw_text
-from server.chat.conversation import Message, ToolCall
 from server.chat.sections import Layout, Splitter
+from server.chat.text_tools import TextReader
 from server.engine.detokeniser import open_end
 from server.engine.request import Token
 
@@ -24,6 +24,7 @@ class Block:
     index: int
     name: str = ""  # A call's function.
     text: str = ""  # So far. For a call, its arguments as JSON.
+    takes_text: bool = False  # Whether it is a call to a tool that takes free text, which `text` then is.
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
 
 
@@ -38,11 +39,17 @@ class Event(NamedTuple):
 class Reply:
     """Builds a reply's blocks from its tokens. `parameters` has the schema of each tool that may be called."""
 
-    def __init__(self, layout: Layout, formats: Sequence[CallFormat], parameters: Mapping[str, dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        formats: Sequence[CallFormat],
+        parameters: Mapping[str, dict[str, Any]],
+        text_tools: Collection[str],
+    ) -> None:
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
         self._splitter, self._calls = Splitter(layout), _CallReader(formats, parameters)
-        self._has_answer = layout.has_answer
+        self._has_answer, self._text_tools, self._text_reader = layout.has_answer, text_tools, TextReader()
 
     @property
     def has_calls(self) -> bool:
@@ -70,24 +77,20 @@ class Reply:
         if token.finish_reason and self.blocks:
             yield Event("end", self.blocks[-1])
 
-    def as_message(self) -> Message:
-        def text_of(kind: Kind) -> str:
-            return "".join(block.text for block in self.blocks if block.kind == kind)
-
-        calls = tuple(ToolCall(f"call_{each.id}", each.name, each.text) for each in self.blocks if each.kind == "call")
-        return Message("assistant", text_of("text"), text_of("reasoning"), calls)
-
     def _add_to_calls(self, text: str) -> Iterator[Event]:
         for name, arguments in self._calls.add(text):
             if name:
+                self._text_reader = TextReader()
                 yield from self._start("call", name)
+            if arguments and self.blocks[-1].takes_text:
+                arguments = self._text_reader.add(arguments)
             if arguments:
                 yield from self._extend("call", arguments)
 
     def _start(self, kind: Kind, name: str = "") -> Iterator[Event]:
         if self.blocks:
             yield Event("end", self.blocks[-1])
-        self.blocks.append(Block(kind, len(self.blocks), name))
+        self.blocks.append(Block(kind, len(self.blocks), name, takes_text=name in self._text_tools))
         yield Event("start", self.blocks[-1])
 
     def _extend(self, kind: Kind, text: str) -> Iterator[Event]:

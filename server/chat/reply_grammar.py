@@ -8,7 +8,7 @@ from typing import Any
 import llguidance
 
 from model.errors import InputError, about
-from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallFormat, is_raw_text
+from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallFormat, is_raw_text, whole_pattern
 from server.chat.conversation import Conversation, OutputFormat, Tool
 from server.chat.sections import Layout
 from server.engine.grammar import TAG, Grammar, GrammarCompiler, Vocabulary, check_size, regex_rule
@@ -32,7 +32,8 @@ def tool_schemas(compiler: GrammarCompiler, tools: Sequence[Tool]) -> dict[str, 
     wanted = {}
     for tool in tools:
         with about(f"the parameters of {tool.name}"):
-            wanted[tool.name] = simplified((tool.parameters or {"additionalProperties": False}) | {"type": "object"})
+            parameters = tool.text.enforced() if tool.text else tool.parameters
+            wanted[tool.name] = simplified((parameters or {"additionalProperties": False}) | {"type": "object"})
     check_size(json.dumps(wanted))
     schemas = {}
     for tool in tools:
@@ -119,13 +120,16 @@ class _Rules:
             return f"{self.add(value)} {self._literal(tags.after_value)}"
         if "enum" in schema:
             return f"({' | '.join(self._literal(each + tags.after_value) for each in schema['enum'])})"
-        return self._text_until(tags.after_value)
+        return self._text_until(tags.after_value, whole_pattern(schema))
 
-    def _text_until(self, end: str) -> str:
-        """Any text, and then `end`."""
+    def _text_until(self, end: str, pattern: str | None = None) -> str:
+        """Any text, or text that matches a pattern, and then `end`."""
         control = next((tag for tag in TAG.finditer(end) if self._control_id(tag[0]) is not None), None)
         cut = control.start() if control else len(end)
         text = f"/{_ANY_TEXT}{llguidance.regex_to_lark(_escaped(end[:cut]), '')}/"
+        if pattern:  # The reader ends the text at the first `end`, so the pattern must not run past one.
+            matching = regex_rule(f"(?:{pattern}){_escaped(end[:cut])}")
+            text = matching if control else f"{matching} & ~({text} /(?s:.+)/)"
         return f"{text} {self._literal(end[cut:])}" if control else self.add(text, "[lazy]")
 
     def _loosely(self, text: str) -> str:

@@ -31,18 +31,19 @@ class Chat:
         return probe(self.engine.tokenizer)
 
     def render(self, conversation: Conversation) -> str:
-        return render_prompt(self.engine.tokenizer, self.conventions, conversation)
+        fitting = self._shortened(conversation) if conversation.drops_oldest else conversation
+        return render_prompt(self.engine.tokenizer, self.conventions, fitting)
 
     def count_tokens(self, conversation: Conversation) -> int:
         return len(self.engine.tokenizer.encode(self.render(conversation), add_special_tokens=False))
 
-    def shortened(self, conversation: Conversation) -> Conversation:
+    def _shortened(self, conversation: Conversation) -> Conversation:
         """The conversation without as many of its oldest exchanges as it takes to fit. System messages stay."""
         messages = conversation.messages
 
         def starting_at(start: int) -> Conversation:
             kept = [each for index, each in enumerate(messages) if index >= start or each.role == "system"]
-            return replace(conversation, messages=kept)
+            return replace(conversation, messages=kept, drops_oldest=False)
 
         def fits(start: int) -> bool:
             return self.count_tokens(starting_at(start)) <= self.engine.limits.max_context * _PROMPT_SHARE
@@ -59,7 +60,7 @@ class Turn:
 
     def __init__(self, chat: Chat, conversation: Conversation) -> None:
         self._engine, self._conversation = chat.engine, conversation
-        text = chat.render(chat.shortened(conversation) if conversation.drops_oldest else conversation)
+        text = chat.render(conversation)
         self.prompt = chat.engine.encode(text, is_templated=True)
         self.needs_grammar = bool(conversation.tools or conversation.output_format)
         # Where the whole reply is constrained, a bare call would compete with the model's own format and with JSON.
@@ -86,7 +87,8 @@ class Turn:
         return replace(request, grammar=self._grammar, shown_ids=shown_ids, steer=self._budget_keeper())
 
     def new_reply(self) -> Reply:
-        return Reply(self._layout, self._formats, self._schemas)
+        text_tools = {tool.name for tool in self._conversation.tools if tool.text}
+        return Reply(self._layout, self._formats, self._schemas, text_tools)
 
     def _lay_out(self, conventions: Conventions, prompt: str) -> Layout:
         """Where in its sections the reply starts, and what marks its calls."""

@@ -5,10 +5,9 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 
 import fastapi
-import pydantic_core
 
 from server.api.anthropic.messages_body import CountBody, MessagesBody
-from server.api.call import MAY_STREAM, Call, Json, json_reply
+from server.api.call import MAY_STREAM, Call, Json, json_reply, parsed_arguments
 from server.api.preparing import TEXTS, prepare_turn
 from server.api.service import ReadyModels
 from server.chat.reply import Block, Event, Reply
@@ -79,11 +78,7 @@ def _content(block: Block, text: str) -> Json:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": text and _signature(text)}
-    try:
-        arguments = pydantic_core.from_json(text or "{}", allow_partial=True)  # The length limit may have cut them off.
-    except ValueError:  # They are nested more deeply than the parser allows.
-        arguments = {}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": parsed_arguments(text)}
 
 
 def _signature(thinking: str) -> str:

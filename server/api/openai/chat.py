@@ -7,6 +7,7 @@ import fastapi
 from pydantic import Field
 
 from checkpoints.tokenizer import Tokenizer
+from server.api.agents import without_billing_line
 from server.api.body import MAX_LOGPROBS, MAX_TOOLS, Body, Items, ToolName
 from server.api.call import MAY_STREAM, Call, Json
 from server.api.errors import FieldError
@@ -15,6 +16,7 @@ from server.api.preparing import prepare_turn
 from server.api.service import ReadyModels
 from server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolMode, callable_tools, effort_variables
 from server.chat.reply import Event, Reply
+from server.chat.text_tools import TextInput, as_arguments
 from server.engine.request import NO_TOKEN, Token
 
 router = fastapi.APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -31,10 +33,23 @@ class CalledFunction(Body):
     arguments: str
 
 
+class CalledCustom(Body):
+    name: str
+    input: str
+
+
 class ChatToolCall(Body):
     id: str | None = None
-    type: Literal["function"] | None = None
-    function: CalledFunction
+    type: Literal["function", "custom"] | None = None
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+    def call(self) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, as_arguments(self.custom.input))
+        if not self.function:
+            raise FieldError("messages", "each of tool_calls needs a function or custom", "missing_required_parameter")
+        return ToolCall(self.id or "", self.function.name, self.function.arguments)
 
 
 class ChatMessage(Body):
@@ -50,13 +65,13 @@ class ChatMessage(Body):
 
     def message(self) -> Message:
         content = self.content or ""
+        texts = [content] if isinstance(content, str) else [part.text + part.refusal for part in content]
+        role = "system" if self.role == "developer" else self.role
         return Message(
-            role="system" if self.role == "developer" else self.role,
-            content=content if isinstance(content, str) else "".join(part.text + part.refusal for part in content),
+            role=role,
+            content="".join(map(without_billing_line, texts) if role == "system" else texts),
             reasoning=self.reasoning_content or self.reasoning or "",
-            calls=tuple(
-                ToolCall(each.id or "", each.function.name, each.function.arguments) for each in self.tool_calls or ()
-            ),
+            calls=tuple(each.call() for each in self.tool_calls or ()),
             call_id=self.tool_call_id,
             name=self.name,
         )
@@ -72,9 +87,36 @@ class Function(Body):
         return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
+class CustomGrammar(Body):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Body):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
+
+
+class Custom(Body):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+    def tool(self) -> Tool:
+        grammar = self.format.grammar if self.format else None
+        text = TextInput(grammar.syntax, grammar.definition) if grammar else TextInput()
+        return Tool.for_text(self.name, self.description, text)
+
+
 class ChatTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def tool(self) -> Tool:
+        if not (definition := self.custom if self.type == "custom" else self.function):
+            raise FieldError("tools", f"tools: a tool of this type needs {self.type}", "missing_required_parameter")
+        return definition.tool()
 
 
 class AllowedTools(Body):
@@ -83,8 +125,9 @@ class AllowedTools(Body):
 
 
 class ChatToolChoice(Body):
-    type: Literal["function", "allowed_tools"] = "function"
+    type: Literal["function", "custom", "allowed_tools"] = "function"
     function: Function | None = None
+    custom: Custom | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -122,11 +165,13 @@ class ChatBody(CommonBody):
         if self.continue_final_message and self.add_generation_prompt:
             raise FieldError("continue_final_message", "continue_final_message excludes add_generation_prompt")
         mode, names = self._tool_choice()
-        is_named = isinstance(self.tool_choice, ChatToolChoice) and bool(self.tool_choice.function)
+        is_named = isinstance(self.tool_choice, ChatToolChoice) and bool(
+            self.tool_choice.function or self.tool_choice.custom
+        )
         documents = {"documents": self.documents} if self.documents else {}
         return Conversation(
             messages=[each.message() for each in self.messages],
-            tools=callable_tools([each.function.tool() for each in self.tools or ()], mode, names),
+            tools=callable_tools([each.tool() for each in self.tools or ()], mode, names),
             requires_call=mode == "required",
             allows_several_calls=self.parallel_tool_calls is not False and not is_named,
             output_format=self.output_format(),
@@ -139,11 +184,11 @@ class ChatBody(CommonBody):
         choice = self.tool_choice or "auto"
         if isinstance(choice, str):
             return choice, None
-        if choice.function:
-            return "required", [choice.function.name]
+        if named := choice.function or choice.custom:
+            return "required", [named.name]
         if not choice.allowed_tools:
             raise FieldError("tool_choice", "tool_choice needs a function or allowed_tools")
-        return choice.allowed_tools.mode, [each.function.name for each in choice.allowed_tools.tools]
+        return choice.allowed_tools.mode, [each.tool().name for each in choice.allowed_tools.tools]
 
 
 class _Choice:
@@ -174,15 +219,14 @@ class _Choice:
         texts = {"text": "", "reasoning": ""}
         calls: dict[int, Json] = {}
         for type, block, text in events:
+            kind, key = ("custom", "input") if block.takes_text else ("function", "arguments")
             if block.kind != "call":
                 texts[block.kind] += text
             elif type == "start":
-                function = {"name": block.name, "arguments": ""}
-                calls[self._calls_begun] = {"id": f"call_{block.id}", "type": "function", "function": function}
+                calls[self._calls_begun] = {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name, key: ""}}
                 self._calls_begun += 1
             elif text:
-                open_call = calls.setdefault(self._calls_begun - 1, {"function": {"arguments": ""}})
-                open_call["function"]["arguments"] += text
+                calls.setdefault(self._calls_begun - 1, {kind: {key: ""}})[kind][key] += text
         message: Json = {"content": texts["text"] or (None if calls or texts["reasoning"] else "")}
         if texts["reasoning"]:
             message["reasoning_content"] = texts["reasoning"]

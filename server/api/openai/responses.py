@@ -1,107 +1,86 @@
 """/v1/responses: OpenAI's Responses API."""
 
-import itertools
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from array import array
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Annotated, Literal
 
 import fastapi
 
-from server.api.call import MAY_STREAM, Call, Json, json_reply
+from server.api.call import MAY_STREAM, Call, Json, event_reply, json_reply, parsed_arguments
 from server.api.errors import FieldError
+from server.api.openai.response_events import UNFINISHED, Events
 from server.api.openai.response_store import ResponseStore, StoredResponse
 from server.api.openai.responses_body import ResponsesBody
-from server.api.preparing import prepare_turn
+from server.api.openai.responses_items import FullItem
+from server.api.openai.responses_tools import Offer
+from server.api.paging import page
+from server.api.preparing import TEXTS, prepare_turn
 from server.api.service import ReadyModels, ready_service
-from server.chat.conversation import Message
 from server.chat.reply import Block, Event, Reply
 
 router = fastapi.APIRouter(prefix="/v1", tags=["OpenAI"])
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
 
 
 class _Response:
     """One response as it is written. Each block of the reply is an output item."""
 
-    def __init__(
-        self, call: Call, reply: Reply, settings: Json, store: ResponseStore, history: Sequence[Message]
-    ) -> None:
-        self._call, self._reply, self._store, self._history = call, reply, store, history
-        self._key, self._numbers = uuid.uuid4().hex, itertools.count()
-        self.fields: Json = settings | {
-            "id": f"resp_{self._key}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": call.model.name,
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-        }
+    def __init__(self, call: Call, reply: Reply, settings: Json, offered: Sequence[Offer]) -> None:
+        self._call, self._reply, self._offers = call, reply, {each.tool.name: each for each in offered}
+        self.key, self.stream = uuid.uuid4().hex, Events()
+        self.cuts: list[array[int]] = []
+        self._output: list[Json] = []
+        head = {"id": f"resp_{self.key}", "object": "response", "created_at": int(time.time()), "error": None}
+        self.fields: Json = settings | head | {"model": call.model.name} | UNFINISHED
 
-    async def events(self) -> AsyncIterator[Json | str]:
-        yield self._event("created", response=self.fields)
-        yield self._event("in_progress", response=self.fields)
-        output = []
+    async def events(self, on_finish: Callable[[], None]) -> AsyncIterator[Json | str]:
+        for each in self.stream.opening(self.fields):
+            yield each
         async for _, token in self._call.tokens():
             for event in self._call.read(self._reply, token):
                 is_cut_off = token.finish_reason == "length" and event.block is self._reply.blocks[-1]
                 for each in self._translate(event, "incomplete" if is_cut_off else "completed"):
                     yield each
-                    if each["type"] == "response.output_item.done":
-                        output.append(each["item"])
-        self._finish(output)
-        yield self._event(self.fields["status"], response=self.fields)
-
-    def error_event(self, body: Json) -> Json:
-        # The documented event has these fields at its top, but the clients raise only if it has an `error`.
-        return body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
-
-    def _event(self, name: str, /, **fields: object) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        self._finish()
+        on_finish()
+        yield self.stream.closing(self.fields)
 
     def _translate(self, event: Event, final_status: str) -> Iterator[Json]:
-        block, name = event.block, _TEXT_EVENTS[event.block.kind]
-        is_call = block.kind == "call"
-        place = {"item_id": self._id_of(block), "output_index": block.index} | ({} if is_call else {"content_index": 0})
-        scores: Json = {"logprobs": []} if block.kind == "text" else {}
+        index = event.block.index
         if event.type == "start":
-            yield self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
-            if not is_call:
-                yield self._event("content_part.added", **place, part=_part(block, ""))
-        elif event.type == "text":
-            yield self._event(f"{name}.delta", **place, **scores, delta=event.text)
-        else:
-            if is_call:
-                yield self._event(f"{name}.done", **place, name=block.name, arguments=block.text)
-            else:
-                yield self._event(f"{name}.done", **place, **scores, text=block.text)
-                yield self._event("content_part.done", **place, part=_part(block, block.text))
-            yield self._event("output_item.done", output_index=block.index, item=self._item(block, final_status))
-
-    def _id_of(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._key}_{block.index}"
+            self._output.append(self._item(event.block, "in_progress"))
+            self.cuts.append(array("I"))
+            return self.stream.start(index, self._output[index])
+        if event.type == "text":
+            ends = self.cuts[index]
+            ends.append((ends[-1] if ends else 0) + len(event.text))
+            return self.stream.delta(index, self._output[index], event.text)
+        self._output[index] = self._item(event.block, final_status)
+        return self.stream.end(index, self._output[index])
 
     def _item(self, block: Block, status: str) -> Json:
-        item, has_ended = {"id": self._id_of(block), "status": status}, status != "in_progress"
-        if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text if has_ended else ""}
-            return item | {"type": "function_call"} | call
-        content = [_part(block, block.text)] if has_ended else []
+        offer = self._offers[block.name] if block.kind == "call" else None
+        prefix = _ID_PREFIXES[offer.type if offer else block.kind]
+        item: Json = {"id": f"{prefix}_{self.key}_{block.index}", "status": status}
+        if offer:
+            return item | {"call_id": f"call_{block.id}"} | _call_fields(offer, block.text)
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": content}
-        return item | {"type": "message", "role": "assistant", "content": content}
+            thought = {"type": "reasoning_text", "text": block.text}
+            return item | {"type": "reasoning", "summary": [], "content": [thought]}
+        answer = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+        return item | {"type": "message", "role": "assistant", "content": [answer]}
 
-    def _finish(self, output: list[Json]) -> None:
+    def _finish(self) -> None:
         counts, is_cut_off = self._call.usage(), self._call.completions[0].finish_reason == "length"
         self.fields = self.fields | {
             "status": "incomplete" if is_cut_off else "completed",
             "completed_at": None if is_cut_off else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
-            "output": output,
+            "output": self._output,
             "usage": {
                 "input_tokens": counts.prompt,
                 "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
@@ -110,14 +89,24 @@ class _Response:
                 "total_tokens": counts.prompt + counts.output,
             },
         }
-        if self.fields["store"]:
-            self._store.add(self.fields, [*self._history, self._reply.as_message()])
 
 
-def _part(block: Block, text: str) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _call_fields(offer: Offer, text: str) -> Json:
+    if offer.type == "tool_search":
+        return {"type": "tool_search_call", "execution": "client", "arguments": parsed_arguments(text)}
+    named = {"name": offer.name} | ({"namespace": offer.namespace} if offer.namespace else {})
+    if offer.type == "custom":
+        return {"type": "custom_tool_call", **named, "input": text}
+    return {"type": "function_call", **named, "arguments": text}
+
+
+def _identified(items: Sequence[FullItem], key: str) -> list[FullItem]:
+    """The items, each with an id of its own, by which a list of them is paged."""
+    by_id: dict[str, FullItem] = {}
+    for index, item in enumerate(items):
+        id = item.id if item.id and item.id not in by_id else f"in_{key}_{index}"
+        by_id[id] = item if id == item.id else item.model_copy(update={"id": id})
+    return list(by_id.values())
 
 
 def _store_of(http: fastapi.Request) -> ResponseStore:
@@ -131,36 +120,77 @@ def _stored(http: fastapi.Request, id: str) -> StoredResponse:
     return stored
 
 
-def _history_before(http: fastapi.Request, id: str) -> Sequence[Message]:
+def _previous(http: fastapi.Request, id: str | None) -> StoredResponse | None:
     param = "previous_response_id"
+    if not id:
+        return None
     if ready_service(http).is_one_of_many:
         message = f"replicas do not share their responses, so {param} is not supported; send the whole input"
         raise FieldError(param, message, "unsupported_parameter")
     if not (stored := _store_of(http).get(id)):
         raise FieldError(param, f"the response {id[:80]!r} is not stored, or no longer", "previous_response_not_found")
-    return stored.history
+    return stored
+
+
+def _history(http: fastapi.Request, body: ResponsesBody, earlier: StoredResponse | None) -> list[FullItem]:
+    return [*(earlier.history() if earlier else ()), *body.items(_store_of(http).item)]
 
 
 @router.post("/responses", responses=MAY_STREAM)
 async def create_response(body: ResponsesBody, models: ReadyModels, http: fastapi.Request) -> fastapi.Response:
-    model, store = models.choose(body.model), _store_of(http)
-    earlier = _history_before(http, body.previous_response_id) if body.previous_response_id else ()
-    history = [*earlier, *body.messages(store.item)]
+    model, earlier = models.choose(body.model), _previous(http, body.previous_response_id)
+    history = _history(http, body, earlier)
     turn = await prepare_turn(model, body.conversation(history))
     limit = body.length_that_fits(model.engine, turn.prompt, body.max_output_tokens)
     request = turn.complete(body.request(model.engine, turn.prompt, max_new_tokens=limit))
     call = Call(http, model, [request], senders=[body], streaming=bool(body.stream))
-    response = _Response(call, turn.new_reply(), body.settings(model.engine.defaults), store, history)
+    response = _Response(call, turn.new_reply(), body.settings(model.engine.defaults), body.offered(history))
+
+    def keep() -> None:
+        if body.store is not False:
+            _store_of(http).add(response.fields, earlier, _identified(history, response.key), response.cuts)
+
     if body.stream:
-        return call.event_stream(response.events(), response.error_event)
-    async for _ in response.events():
+        return call.event_stream(response.events(keep), response.stream.error)
+    async for _ in response.events(keep):
         pass
     return json_reply(response.fields)
 
 
-@router.get("/responses/{id}")
-async def get_response(id: str, http: fastapi.Request) -> fastapi.Response:
-    return json_reply(_stored(http, id).response)
+@router.post("/responses/input_tokens")
+async def count_input_tokens(body: ResponsesBody, models: ReadyModels, http: fastapi.Request) -> Json:
+    """Counts the tokens of a request's prompt, even if it is longer than the context."""
+    conversation = body.conversation(_history(http, body, _previous(http, body.previous_response_id)))
+    count = await TEXTS.run(models.choose(body.model).chat.count_tokens, conversation)
+    return {"object": "response.input_tokens", "input_tokens": count}
+
+
+@router.get("/responses/{id}", responses=MAY_STREAM)
+async def get_response(
+    id: str, http: fastapi.Request, stream: bool = False, starting_after: int = -1
+) -> fastapi.Response:
+    """A stored response, or with `stream` the events that it was streamed as, or would have been."""
+    stored = _stored(http, id)
+
+    async def events() -> AsyncIterator[Json | str]:
+        for event in Events().replay(stored.response, stored.cuts):
+            await asyncio.sleep(0)  # Nothing else here waits, and other clients must have their turn.
+            if event["sequence_number"] > starting_after:
+                yield event
+
+    return event_reply(events()) if stream else json_reply(stored.response)
+
+
+@router.get("/responses/{id}/input_items")
+async def list_input_items(
+    id: str,
+    http: fastapi.Request,
+    after: str | None = None,
+    limit: Annotated[int, fastapi.Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> fastapi.Response:
+    items = [each.listed() for each in _stored(http, id).inputs]
+    return json_reply(page(items if order == "asc" else items[::-1], limit, after))
 
 
 @router.delete("/responses/{id}")

@@ -3,99 +3,47 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import Field
 
 from model.sampling import GenerationDefaults
-from server.api.body import MAX_TOOLS, Body, Items
+from server.api.agents import without_billing_line, without_hosted
+from server.api.body import Body, Items
 from server.api.call import Json
 from server.api.errors import FieldError
-from server.api.openai.chat import Function
+from server.api.openai.responses_items import FullItem, Item, ItemReference, MessageItem, SearchOutputItem, ToolsItem
+from server.api.openai.responses_tools import HOSTED, SEARCH, Offer, Tools, full_name, offers
 from server.api.sampling_body import SamplingBody
 from server.chat.conversation import (
     Conversation,
     Message,
     OutputFormat,
-    ToolCall,
     ToolMode,
     callable_tools,
     effort_variables,
     join_turns,
 )
 
-
-class ContentPart(Body):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
-    text: str = ""
-    refusal: str = ""
+_HOSTED_ITEMS = without_hosted(rf"({HOSTED})_\w+")
 
 
-def _text_of(content: str | list[ContentPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text + part.refusal for part in content)
-
-
-class MessageItem(Body):
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[ContentPart]
-
-    def message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, _text_of(self.content))
-
-
-class ReasoningItem(Body):
-    type: Literal["reasoning"]
-    content: Items[ContentPart] | None = None
-    summary: Items[ContentPart] | None = None
-
-    def message(self) -> Message:
-        return Message("assistant", reasoning=_text_of(self.content or self.summary or ""))
-
-
-class CallItem(Body):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-    def message(self) -> Message:
-        return Message("assistant", calls=(ToolCall(self.call_id, self.name, self.arguments),))
-
-
-class CallOutputItem(Body):
-    type: Literal["function_call_output"]
-    call_id: str | None = None
-    output: str | Items[ContentPart]
-
-    def message(self) -> Message:
-        return Message("tool", _text_of(self.output), call_id=self.call_id)
-
-
-class ItemReference(Body):
-    type: Literal["item_reference"]
-    id: str
-
-
-def _with_type(item: Any) -> Any:
-    """The item with its type filled in, which a message and a reference may leave out."""
-    if not isinstance(item, dict) or item.get("type"):
-        return item
-    return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
-
-
-FullItem = MessageItem | ReasoningItem | CallItem | CallOutputItem
-Item = Annotated[FullItem | ItemReference, Field(discriminator="type"), BeforeValidator(_with_type)]
-_FULL_ITEM: TypeAdapter[FullItem] = TypeAdapter(Annotated[FullItem, Field(discriminator="type")])
-
-
-class FunctionTool(Function):
-    type: Literal["function"]
-
-
-class ResponsesToolChoice(Body):
-    type: Literal["function", "allowed_tools"]
+class ChosenTool(Body):
+    type: Literal["function", "custom", "namespace", "tool_search"]
     name: str | None = None
+    namespace: str | None = None
+
+    def names(self, offered: Sequence[Offer]) -> list[str]:
+        """The model's names for the tools that this means. A name that is in only one namespace can do without it."""
+        if self.type == "namespace":
+            return [each.tool.name for each in offered if each.namespace == self.name]
+        name = SEARCH if self.type == "tool_search" else full_name(self.namespace, self.name or "")
+        alike = [each.tool.name for each in offered if name in (each.name, each.tool.name)]
+        return alike if len(alike) == 1 else [name]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] | None = None
-    tools: Items[FunctionTool] | None = None
+    tools: Annotated[Items[ChosenTool], without_hosted(rf"({HOSTED})\w*")] | None = None
 
 
 class TextFormat(Body):
@@ -122,16 +70,14 @@ class CacheOptions(Body):
 
 
 class ResponsesBody(SamplingBody):
-    input: str | Items[Item] | None = None
+    input: str | Annotated[Items[Item], _HOSTED_ITEMS] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     truncation: Literal["auto", "disabled"] | None = None
-    tools: (
-        Annotated[Items[Annotated[FunctionTool, Field(discriminator="type")]], Field(max_length=MAX_TOOLS)] | None
-    ) = None
-    tool_choice: ToolMode | ResponsesToolChoice | None = None
+    tools: Tools | None = None
+    tool_choice: ToolMode | Annotated[ChosenTool | AllowedTools, Field(discriminator="type")] | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -148,26 +94,37 @@ class ResponsesBody(SamplingBody):
         "top_logprobs": (0,),
     }
 
-    def messages(self, find_item: Callable[[str], Json]) -> list[Message]:
-        """The messages of `input`. `find_item` looks up a reference among the stored responses' items."""
+    def items(self, find_item: Callable[[str], FullItem]) -> list[FullItem]:
+        """The items of `input`. `find_item` looks up a reference among the stored responses' items."""
         if isinstance(self.input, str):
-            return [Message("user", self.input)]
-        return [
-            (_FULL_ITEM.validate_python(find_item(item.id)) if isinstance(item, ItemReference) else item).message()
-            for item in self.input or ()
-        ]
+            return [MessageItem(type="message", role="user", content=self.input)]
+        return [find_item(item.id) if isinstance(item, ItemReference) else item for item in self.input or ()]
 
-    def conversation(self, history: Sequence[Message]) -> Conversation:
+    def offered(self, history: Sequence[FullItem]) -> list[Offer]:
+        """The request's tools, and then those that its items add, which replace any of the same name."""
+        added = {
+            each.tool.name: each._replace(is_deferred=each.is_deferred and isinstance(item, ToolsItem))
+            for item in history
+            if isinstance(item, ToolsItem | SearchOutputItem)
+            for each in offers(item.tools)
+        }
+        return [*(each for each in offers(self.tools or ()) if each.tool.name not in added), *added.values()]
+
+    def conversation(self, history: Sequence[FullItem]) -> Conversation:
         if "message.output_text.logprobs" in (self.include or ()):
             raise FieldError("include", "include: message.output_text.logprobs is not supported", "unsupported_value")
-        mode, names = self._tool_choice()
-        is_named = isinstance(self.tool_choice, ResponsesToolChoice) and self.tool_choice.type == "function"
-        instructions = [Message("system", self.instructions)] if self.instructions else []
+        offered = self.offered(history)
+        mode, names = self._tool_choice(offered)
+        is_named = isinstance(self.tool_choice, ChosenTool)
+        if names is None and any(each.type == "tool_search" for each in offered):  # Or nothing could ever load them.
+            offered = [each for each in offered if not each.is_deferred]
+        instructions = [Message("system", text)] if (text := without_billing_line(self.instructions or "")) else []
+        messages = filter(None, (item.message() for item in history))
         effort = self.reasoning.effort if self.reasoning else None
         return Conversation(
             # One turn of the assistant's is several items: its reasoning, its text and each of its calls.
-            messages=join_turns([*instructions, *history], ["system", "assistant"]),
-            tools=callable_tools([each.tool() for each in self.tools or ()], mode, names),
+            messages=join_turns([*instructions, *messages], ["system", "assistant"]),
+            tools=callable_tools([each.tool for each in offered], mode, names),
             requires_call=mode == "required",
             allows_several_calls=self.parallel_tool_calls is not False and not is_named,
             output_format=self.text.format.output_format() if self.text and self.text.format else None,
@@ -194,10 +151,10 @@ class ResponsesBody(SamplingBody):
         }
         return defaults | self.model_dump(include=set(defaults), by_alias=True, exclude_none=True)
 
-    def _tool_choice(self) -> tuple[ToolMode, list[str] | None]:
+    def _tool_choice(self, offered: Sequence[Offer]) -> tuple[ToolMode, list[str] | None]:
         choice = self.tool_choice or "auto"
         if isinstance(choice, str):
             return choice, None
-        if choice.type == "function":
-            return "required", [choice.name or ""]
-        return choice.mode or "auto", [each.name for each in choice.tools or ()]
+        if isinstance(choice, ChosenTool):
+            return "required", choice.names(offered)
+        return choice.mode or "auto", [name for each in choice.tools or () for name in each.names(offered)]

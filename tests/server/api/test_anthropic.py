@@ -136,7 +136,7 @@ def test_structured_output(scripted):
     [
         ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt is too long"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ({"extra_body": {"thread": {"type": "continue"}}}, "thread"),
         ({"messages": [{"role": "system", "content": "x", "clear_at": "next_user_message"}]}, "clear_at"),
     ],
@@ -146,6 +146,14 @@ def test_errors_have_the_protocols_shape(create, fields, named):
         create("", **fields)
     error = anthropic.types.ErrorResponse.model_validate(refusal.value.body).error
     assert (error.type, named in error.message) == ("invalid_request_error", True)
+
+
+def test_the_models_are_listed_in_this_protocol_too(scripted):
+    models = client_of(scripted.url).models
+    (listed,) = (anthropic.types.ModelInfo.model_validate(each.to_dict()) for each in models.list(limit=1))
+    assert (listed.id, listed.max_input_tokens) == (scripted.engine.name, 2048)
+    assert models.retrieve(listed.id).display_name == listed.display_name
+    assert not models.list(after_id=listed.id).data
 
 
 def test_the_key_goes_in_its_own_header(tiny_engine, serving):

@@ -3,7 +3,7 @@
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
 
 from server.api.openai import response_store
 
@@ -72,6 +72,19 @@ def test_a_conversation_goes_on_after_its_calls(scripted, responses, way):
     assert scripted.prompts[-1] == scripted.rendered(history, [CHAT_TOOL])
 
 
+def test_the_input_items_are_listed_page_by_page(scripted, responses):
+    scripted.will_write(EVERYTHING)
+    first = responses.create(model="any", input="Hi", tools=[TOOL])
+    more = [{"role": "user", "content": str(n), "id": "same"} for n in range(3)]
+    second = responses.create(model="any", input=more, previous_response_id=first.id, max_output_tokens=1)
+    adapter = pydantic.TypeAdapter(ResponseItem)
+    items = [adapter.validate_python(each.to_dict()) for each in responses.input_items.list(second.id, limit=3)][::-1]
+    assert [each.id for each in items[1:5]] == [each.id for each in first.output]
+    assert [each.content[0].text for each in items if each.type == "message"] == ["Hi", "Adding.", "0", "1", "2"]
+    after = responses.input_items.list(second.id, order="asc", after=items[5].id)
+    assert ([each.id for each in after.data], after.has_more) == ([each.id for each in items[6:]], False)
+
+
 def test_structured_output(scripted, responses):
     class Answer(pydantic.BaseModel):
         is_sunny: bool
@@ -95,6 +108,13 @@ def test_a_long_conversation_is_refused_or_loses_its_start(scripted, responses):
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
     responses.create(model="any", instructions="Stay.", input=history, truncation="auto", max_output_tokens=1)
     assert scripted.prompts[-1] == scripted.rendered([{"role": "system", "content": "Stay."}, *history[-5:]])
+    counts = [
+        responses.input_tokens.count(model="any", input=history, truncation=each) for each in ("disabled", "auto")
+    ]
+    prompts = [scripted.rendered(each) for each in (history, history[-5:])]
+    assert [each.input_tokens for each in counts] == [
+        len(scripted.reference.encode(each, add_special_tokens=False)) for each in prompts
+    ]
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_CHARACTERS", 5000)])
@@ -116,7 +136,9 @@ def test_the_store_is_bounded(responses, monkeypatch, limit, value):
     ("fields", "named"),
     [
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "local_shell"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [TOOL | {"name": f"f{n}"} for n in range(129)]}, "limit is 128"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
         ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": []}, "no messages"),

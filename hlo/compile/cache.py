@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import stat
+import zlib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,8 @@ logger = logging.getLogger("hloserve")
 FORMAT_VERSION = 1
 _DEFAULT_SIZE = "20GiB"  # The packed weights of a few 7B models.
 _OWN_NAME = re.compile(r"[0-9a-f]{40}\.(npz|weights|link|lock)")  # Nothing else in the folder is ever touched.
+_SAMPLES, _SAMPLE_BYTES = 4, 1 << 16  # Each is twice the window in which deflate finds repeats.
+_REPETITIVE = 8  # Times that an array must shrink to be worth deflating. Weights and code do not, and would be slow.
 _HEADER = "header"  # The entry's member with its format version, and the types of the others, which are bytes.
 
 
@@ -122,9 +125,10 @@ class Cache:
         types = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
         members = {name: np.ascontiguousarray(array).reshape(-1).view(np.uint8) for name, array in arrays.items()}
         members[_HEADER] = as_array(json.dumps({"format_version": FORMAT_VERSION, "types": types}).encode())
+        save = np.savez_compressed if _is_repetitive(max(members.values(), key=len)) else np.savez
         try:
             with replacing(file) as stream:
-                np.savez(stream, **members)  # type: ignore[arg-type]
+                save(stream, **members)  # type: ignore[arg-type]
                 append_checksum(stream)
         except (OSError, InputError) as error:
             logger.warning("Nothing is cached on disk: %s", error)
@@ -151,6 +155,14 @@ def mark_as_used(file: Path) -> None:
 
 def as_array(data: bytes) -> np.ndarray:
     return np.frombuffer(data, np.uint8)
+
+
+def _is_repetitive(data: np.ndarray) -> bool:
+    """Whether these bytes are large and shrink to little, as the masks do that a module has for each size."""
+    if len(data) < _SAMPLES * _SAMPLE_BYTES:
+        return False
+    samples = (part[:_SAMPLE_BYTES] for part in np.array_split(data, _SAMPLES))
+    return all(len(zlib.compress(each.data, 1)) * _REPETITIVE < _SAMPLE_BYTES for each in samples)
 
 
 @cache

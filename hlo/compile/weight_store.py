@@ -1,12 +1,14 @@
 """A program's weights on a device, each once, however many functions and sizes use it."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from threading import Lock
 
 import jax
 import numpy as np
+from jaxlib.mlir import ir
 from rich.filesize import decimal
 
 from hlo.compile.digest import digest
@@ -29,7 +31,9 @@ class WeightStore:
         self.held: dict[str, Mapping[str, jax.Array]] = {}  # What the tuner has folded and packed, by its content.
         self.lock = Lock()
         self._arena = Arena()
+        self._users: Counter[Hashable] = Counter()  # Of each constant and each held value, by its key.
         self._digests: dict[Hashable, str] = {}
+        self._context: ir.Context | None = None  # Of the constants that have a digest.
         self._kept: dict[Weight, np.ndarray] = {}
 
     def keep(self, weights: Iterable[Weight]) -> None:
@@ -59,6 +63,10 @@ class WeightStore:
     def digest(self, weight: Weight | Node) -> str:
         """The digest of the values of a weight or a constant."""
         key = weight.attributes["value"] if isinstance(weight, Node) else weight
+        # A key keeps its whole context alive, and a Core ML program has a new one for each size.
+        if isinstance(key, ir.Attribute) and key.context is not self._context:
+            self._digests = {each: known for each, known in self._digests.items() if isinstance(each, Weight)}
+            self._context = key.context
         if key not in self._digests:
             self._digests[key] = digest(self.read(weight))
         return self._digests[key]
@@ -88,6 +96,23 @@ class WeightStore:
             if key not in self.arrays:
                 self.arrays[key] = self._copy(constant_array(node))
         return [self.arrays[key] for key in keys]
+
+    def retain(self, arguments: Iterable[str | jax.Array]) -> dict[Hashable, int]:
+        """Counts one more user of the constants and held values among these. Returns their bytes by their keys."""
+        groups: dict[Hashable, Iterable[jax.Array]] = {key: parts.values() for key, parts in self.held.items()}
+        groups |= {key: [array] for key, array in list(self.arrays.items()) if not isinstance(key, Weight)}
+        used = set(map(id, arguments))
+        sizes = {key: sum(x.nbytes for x in group) for key, group in groups.items() if used & set(map(id, group))}
+        self._users.update(sizes.keys())
+        self._arena = Arena()  # A mapping goes only with its last array, so the next user's must lie in another.
+        return sizes
+
+    def release(self, keys: Iterable[Hashable]) -> None:
+        """Undoes `retain`, and lets go of what nobody uses any more."""
+        for key in keys:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key], (self.held if isinstance(key, str) else self.arrays)[key]  # type: ignore[arg-type]
 
     def _copy(self, array: np.ndarray) -> jax.Array:
         is_worth_huge_pages = self.device.platform == "cpu" and array.nbytes >= _LARGE

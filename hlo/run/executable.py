@@ -1,7 +1,6 @@
 """One function on one device, compiled for each size that it is called with."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -21,11 +20,10 @@ from hlo.ir.tensors import TensorType
 from hlo.ir.workarounds import compile_graph
 from hlo.ir.xla import memory_needed, to_device
 from hlo.run.indices import ValidIndices, index_ranges
+from hlo.run.sizes import Size, Sizes
 from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
 from model.devices import platform_of
 from model.errors import InputError
-
-MAX_COMPILED = 32  # Sizes of one function. The least recently used makes way.
 
 
 class _Compiled(NamedTuple):
@@ -53,7 +51,7 @@ class Executable:
     def __init__(self, function: Function, store: WeightStore, tuning: Tuning | None = None) -> None:
         self.function, self.store, self.tuning = function, store, tuning
         self.is_fully_compiled = False  # Whether no call can need another compilation, and so the weights' files.
-        self._compiled = lru_cache(MAX_COMPILED)(self._compile)
+        self._sizes: Sizes[_Compiled] = Sizes(store)
 
     def check(self, types: Mapping[str, TensorType] | None = None) -> None:
         """Refuses what cannot run, without compiling or loading anything."""
@@ -66,7 +64,7 @@ class Executable:
     def warm_up(self) -> None:
         """Compiles now, if there is only one size."""
         if all(slot.type.is_static for slot in self.function.inputs):
-            self._compiled(tuple(slot.type for slot in self.function.inputs), frozenset())
+            self._compiled(Size(tuple(slot.type for slot in self.function.inputs)))
             self.is_fully_compiled = not any(slot.default and not slot.is_state for slot in self.function.inputs)
         else:
             self.check()
@@ -108,21 +106,29 @@ class Executable:
         slots, shapes = self.function.inputs, {name: array.shape for name, array in arrays.items()}
         types = (each.type._replace(shape=shapes.get(each.name, (each.default or each).type.shape)) for each in slots)
         replaced = (each.name for each in slots if each.default and not each.is_state and each.name in arrays)
-        return self._compiled(tuple(types), frozenset(replaced if self.tuning else ()))
+        return self._compiled(Size(tuple(types), frozenset(replaced if self.tuning else ())))
 
-    def _compile(self, input_types: tuple[TensorType, ...], replaced_defaults: frozenset[str]) -> _Compiled:
+    def _compiled(self, size: Size) -> _Compiled:
+        if compiled := self._sizes.find(size):
+            return compiled
+        with self.store.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
+            if not (compiled := self._sizes.find(size)):  # Another thread may have compiled it in the meantime.
+                compiled = self._compile(size)
+                self._sizes.add(size, compiled, compiled.arguments)
+        return compiled
+
+    def _compile(self, size: Size) -> _Compiled:
         store = self.store
-        types = {slot.name: type for slot, type in zip(self.function.inputs, input_types, strict=True)}
-        with store.lock:  # Functions share their module, and MLIR's bindings are not for several threads.
-            self.check(types)
-            tuned = self.tuning and tune(self.function, types, replaced_defaults, store, self.tuning)
-            if tuned and tuned.executable:
-                return _Compiled(tuned.executable, list(tuned.arguments), [], tuned.outcome)
-            lowered = self.function.lower(types)
-            prepared = prepare(lowered.module, lowered.sizes(types, platform_of(store.device)))
-            executable = compile_graph(prepared.graph, store.device)
-            if shortfall := memory_shortfall(memory_needed(executable), store.memory):
-                raise InputError(shortfall)
-            bound = [store.weight(each) if isinstance(each, Weight) else each for each in lowered.arguments if each]
-            arguments = bound + store.constants(prepared.constants)
-            return _Compiled(executable, arguments, prepared.checks, tuned.outcome if tuned else None)
+        types = {slot.name: type for slot, type in zip(self.function.inputs, size.types, strict=True)}
+        self.check(types)
+        tuned = self.tuning and tune(self.function, types, size.replaced_defaults, store, self.tuning)
+        if tuned and tuned.executable:
+            return _Compiled(tuned.executable, list(tuned.arguments), [], tuned.outcome)
+        lowered = self.function.lower(types)
+        prepared = prepare(lowered.module, lowered.sizes(types, platform_of(store.device)))
+        executable = compile_graph(prepared.graph, store.device)
+        if shortfall := memory_shortfall(memory_needed(executable), store.memory):
+            raise InputError(shortfall)
+        bound = [store.weight(each) if isinstance(each, Weight) else each for each in lowered.arguments if each]
+        arguments = bound + store.constants(prepared.constants)
+        return _Compiled(executable, arguments, prepared.checks, tuned.outcome if tuned else None)

@@ -15,7 +15,7 @@ from hlo.compile.checks import Check, judge
 from hlo.compile.weight_store import WeightStore
 from hlo.formats.npz import write_arrays
 from hlo.formats.sources import open_program
-from hlo.run import executable
+from hlo.run import sizes
 from hlo.run.executable import Executable
 from model.errors import InputError
 from tests.commands import hloserve, run_module
@@ -78,7 +78,7 @@ def test_a_donated_argument_survives(save):
 
 
 def test_dynamic_sizes_share_their_weights_in_a_bounded_cache(save, monkeypatch):
-    monkeypatch.setattr(executable, "MAX_COMPILED", 2)
+    monkeypatch.setattr(sizes, "MAX_SIZES", 2)
     weight = np.linspace(0, 1, 6000, dtype=np.float32).reshape(3, -1)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), np.float32)
     file = save(jax.export.export(jax.jit(lambda x: x @ weight))(spec).mlir_module())
@@ -86,7 +86,7 @@ def test_dynamic_sizes_share_their_weights_in_a_bounded_cache(save, monkeypatch)
     for rows in (1, 2, 3, 1):
         x = np.ones((rows, 3), np.float32)
         np.testing.assert_allclose(run({"input_0": x}).outputs["output_0"], x @ weight, rtol=1e-6)
-    assert (run._compiled.cache_info().currsize, len(store.arrays)) == (2, 1)
+    assert (len(run._sizes), len(store.arrays)) == (2, 1)
 
 
 def test_lapack_runs_in_a_fresh_process(save, tmp_path):

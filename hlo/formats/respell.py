@@ -24,6 +24,9 @@ _PRETTY_AT_END = re.compile(
 _PRETTY_ON_ARGUMENT = re.compile(rf"(?<=[>}}])\ {_PLACE} (?:\({_PLACE}\))? (?=[,)])", re.VERBOSE)
 _TAIL = 20_000  # Characters of a line that may be a location. The rest may be a whole weight.
 
+# These take their result's size from its bound. Other operations compute theirs.
+_NEEDS_BOUNDS = re.compile(r"hlo\.(?:broadcast_in_dim|reshape|set_dimension_size)\b.*hlo\.bounds<")
+
 _HEX_BOOLEANS = re.compile(r'dense<"0x(?P<data>[0-9A-Fa-f]*+)">(?P<type>\s*:\s*tensor<(?P<shape>(?:\d+x)+)i1>)')
 
 _RESOURCE = re.compile(rf'(?P<name>[\w.$-]++|{STRING}):\s*"0x[0-9A-Fa-f]{{8}}(?P<data>[0-9A-Fa-f]*+)"')
@@ -49,7 +52,7 @@ def without_pretty_locations(text: str) -> str:
 
 def respell(code: str) -> str:
     code = code.replace("sdy.constant ", "stablehlo.constant ")
-    if "hlo.bounds<" in code:  # Sizes are fixed before XLA sees them, so it needs no bounds.
+    if "hlo.bounds<" in code and not _NEEDS_BOUNDS.search(code):  # Sizes are fixed before XLA sees them.
         code = re.sub(r",\s*#(?:stable|m)hlo\.bounds<[^>]*>", "", code)
     if "stablehlo." in code:
         code = "\n".join(map(_with_new_arrays, code.split("\n")))

@@ -20,7 +20,13 @@ _COMPUTATION = re.compile(r"\s*(?P<entry>ENTRY\s+)?(?P<name>%?[\w.-]+)\s*(?:\(.*
 _INSTRUCTION = re.compile(r"\s*(?:ROOT\s+)?(?P<name>%?[\w.-]+) = ")
 _METADATA = re.compile(rf", metadata=\{{(?:{STRING}|\{{[^{{}}]*\}}|[^\"{{}}])*\}}")
 _TRAILING_COMMENT = re.compile(rf"({STRING})|//.*")
+_BOUNDED = re.compile(r"[\[,]\s*<=\d")
 _MESH_GROUPS = re.compile(r"(?<=replica_groups=)(mesh\[[^{]*)\{([^}]*)\}")
+_UNSET_VERSION = re.compile(
+    rf"({STRING})|,\s*api_version=API_VERSION_UNSPECIFIED"
+)  # XLA prints it, and cannot read it.
+# StableHLO wants these to be static. At its bound, an axis is cut to size wherever it meets a shorter one.
+_SOURCE_TYPE = re.compile(r" = \w+\[[^\]]*\](?=\S* (?:iota|constant|rng)\()")
 _KEPT_SETTINGS = re.compile(r", (?:num_partitions|replica_count)=\d+|, frontend_attributes=\{.*\}(?=, \w+=|\s*$)")
 
 
@@ -63,6 +69,7 @@ def parse_hlo(text: str, context: ir.Context) -> Module:
         lines,
         hashlib.sha256(text.encode()).hexdigest(),
         "HLO text",
+        is_dynamic=bool(_BOUNDED.search(code)),
         is_partitioned=bool(re.search(r"_spmd\b", lines[entry - 1].partition("(")[0])),
         chosen="main",
         source_location=partial(_source_location, text, lines),
@@ -89,6 +96,8 @@ def _numbered(lines: list[str]) -> tuple[str, int]:
                 )
             line = _METADATA.sub("", _TRAILING_COMMENT.sub(r"\1", line) if "//" in line else line)
             line = _MESH_GROUPS.sub(_listed_groups, line)
+            line = _UNSET_VERSION.sub(r"\1", line) if "API_VERSION_UNSPECIFIED" in line else line
+            line = _SOURCE_TYPE.sub(lambda type: type[0].replace("<=", ""), line, count=1) if "<=" in line else line
             if line.count("(") == line.count(")") and not line.rstrip().endswith(","):  # Or it goes on below.
                 line += f', metadata={{op_name="-:{number}:0"}}'
         elif line.lstrip().startswith("}") and line.count("}") > line.count("{") and "}," not in line.rstrip()[-2:]:

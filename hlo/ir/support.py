@@ -46,6 +46,8 @@ def _problem(node: Node, graph: Graph, platform: str) -> str | None:
         return f"{kind} is control flow that XLA cannot read; export with stablehlo.while and stablehlo.if"
     if kind.partition(".")[0] not in _DIALECTS and kind not in SHAPE_OPERATIONS:
         return f"{kind} is not a StableHLO operation; export the module before it is lowered for another compiler"
+    if node.name == "set_dimension_size" and not _is_known(node.operands[1].node):
+        return f"{kind} takes a size that is computed as the module runs; export with a mask over the whole axis"
     if node.is_elided:
         constant = re.match(r"\s*(%[\w.$-]+)", graph.module.quote(node.line))
         return (
@@ -54,6 +56,10 @@ def _problem(node: Node, graph: Graph, platform: str) -> str | None:
             "(--mlir-elide-elementsattrs-if-larger)"
         )
     return None
+
+
+def _is_known(size: Node | None) -> bool:
+    return size is not None and size.name in ("constant", "get_dimension_size")
 
 
 def _custom_call_problem(target: str, platforms: tuple[str, ...], platform: str) -> str | None:

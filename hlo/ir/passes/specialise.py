@@ -13,6 +13,7 @@ from hlo.ir.builder import Builder, rewrite
 from hlo.ir.from_mlir import from_mlir
 from hlo.ir.graph import Graph, Node, Origin, Value
 from hlo.ir.module import bytecode
+from hlo.ir.passes.bounds import apply_bounds, has_bounds
 from hlo.ir.passes.inline import inline
 from hlo.ir.tensors import TensorType
 from hlo.ir.to_mlir import to_mlir
@@ -49,6 +50,8 @@ _TAKES_A_SHAPE = frozenset(
 
 def specialise(graph: Graph, arguments: Sequence[Shape | int]) -> Graph:
     """The graph with every size fixed. Each of `arguments` is a shape, or a number that takes the argument's place."""
+    if has_bounds(graph):
+        graph = apply_bounds(graph, [() if isinstance(each, int) else each for each in arguments], _refine)
     builder = Builder(graph.module)
     builder.origin = Origin(graph.line)
     values = []

@@ -36,6 +36,10 @@ class Adapter(NamedTuple):
     name: str
     factors: Mapping[str, Factors]  # By the names of `ModelSpec.weights`. The head may be there although it is tied.
 
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {name: len(factors.down) for name, factors in self.factors.items()}
+
 
 class Selection(NamedTuple):
     """The adapters as one step sees them."""

@@ -9,7 +9,17 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.routing import Route
 
-from server.api import errors, feature_extraction, inference, model_config, monitoring, playground, rerank, tgi
+from server.api import (
+    adapters,
+    errors,
+    feature_extraction,
+    inference,
+    model_config,
+    monitoring,
+    playground,
+    rerank,
+    tgi,
+)
 from server.api.anthropic import messages
 from server.api.gate import Gate
 from server.api.openai import chat, completions, embeddings, models, responses
@@ -17,7 +27,7 @@ from server.api.openai.response_store import ResponseStore
 from server.api.records import PROBE_PATHS, Recorder
 from server.api.service import Service
 
-_TEXT_ROUTES = tgi, completions, chat, responses, messages
+_TEXT_ROUTES = tgi, completions, chat, responses, messages, adapters
 _ENCODER_ROUTES = embeddings, rerank, feature_extraction
 _TENSOR_ROUTES = inference, model_config
 _ROUTERS = [each.router for each in (*_TENSOR_ROUTES, *_TEXT_ROUTES, *_ENCODER_ROUTES, models, playground, monitoring)]

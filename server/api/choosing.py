@@ -9,11 +9,12 @@ Tasks = dict[str, str]  # What each model does, by its name: generate, embed or 
 _PURPOSES = {"generate": "generating text", "embed": "embeddings", "rerank": "reranking"}
 
 
-def choose_model(tasks: Tasks, task: str, asked: str | None) -> str:
+def choose_model(tasks: Tasks, task: str, asked: str | None, *, may_change: bool = False) -> str:
     """The name of a model for the task. The last part of a hub id or a path is enough to ask for one.
 
     Many clients send the name of a hosted model, so where only one model does the task, any name means that one. Among
     several an unknown name is refused, since nothing in a text, a vector or a score would show which one answered.
+    So it is where the models `may_change`: the name may be that of an adapter which has been unloaded.
     """
     suited = [name for name in tasks if tasks[name] == task]
     named = [asked] if asked in tasks else [name for name in tasks if asked and PurePath(name).name == asked]
@@ -26,6 +27,6 @@ def choose_model(tasks: Tasks, task: str, asked: str | None) -> str:
     if not suited:
         others = ", ".join(f"{name} for {_PURPOSES[other]}" for name, other in tasks.items())
         raise FieldError("model", f"{options}, only {others}" if others else options, status=400)
-    if chosen or (asked and len(suited) > 1):
+    if chosen or (asked and (len(suited) > 1 or may_change)):
         raise FieldError("model", f"{asked!r:.80} names no one model; {options}", "model_not_found", 404)
     return suited[0]

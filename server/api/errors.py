@@ -13,7 +13,13 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from model.errors import InputError
-from server.engine.request import ContextLengthError, GenerationError, QueueFullError, UnavailableError
+from server.engine.request import (
+    ContextLengthError,
+    GenerationError,
+    QueueFullError,
+    UnavailableError,
+    UnknownAdapterError,
+)
 from server.modules.served import RunTimeoutError
 
 _TGI_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
@@ -77,6 +83,8 @@ def failure_of(error: Exception, path: str) -> Failure:
         case ContextLengthError():
             param = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(path, "messages")
             return Failure(422, str(error), param, "context_length_exceeded")
+        case UnknownAdapterError():
+            return Failure(404, str(error), code="model_not_found")
         case QueueFullError():
             return Failure(429, str(error), headers={"Retry-After": "1"})
         case RunTimeoutError():

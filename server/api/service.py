@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import fastapi
 
 from model.errors import InputError
+from server.api.adapter_folder import AdapterFolder
 from server.api.choosing import Tasks, choose_model
 from server.chat.turn import Chat
 from server.encoders.loop import EncoderLoop
@@ -27,15 +28,15 @@ class TextModel:
     name: str
     engine: Engine
     chat: Chat
-    adapter: int = 0  # As in `Request`.
+    adapter: str | None = None  # As in `Request`.
 
 
 class TextModels(dict[str, TextModel]):
     """The models that generate text, by name. The first is the default."""
 
-    def __init__(self, models: Mapping[str, TextModel], other_tasks: Tasks) -> None:
+    def __init__(self, models: Mapping[str, TextModel], other_tasks: Tasks, *, may_change: bool) -> None:
         super().__init__(models)
-        self._other_tasks = other_tasks
+        self._other_tasks, self._may_change = other_tasks, may_change
 
     @property
     def base(self) -> TextModel:
@@ -45,7 +46,7 @@ class TextModels(dict[str, TextModel]):
         return dict.fromkeys(self, "generate") | self._other_tasks
 
     def choose(self, name: str | None) -> TextModel:
-        return self[choose_model(self.tasks(), "generate", name)]
+        return self[choose_model(self.tasks(), "generate", name, may_change=self._may_change)]
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Service:
     device: str = ""
     engine: Engine | None = None
     further_engines: list[Engine] = field(default_factory=list)  # Of the decoders after the first.
+    adapter_folder: AdapterFolder | None = None  # For the first decoder.
     no_engine: str = ""  # Why nothing generates.
     encoders: dict[str, ServedEncoder] = field(default_factory=dict)
     module: dict[str, Any] | None = None  # The verdict on the module that generates, or fails to.
@@ -76,14 +78,20 @@ class Service:
         return [*(each.loop for each in self.engines), *(each.loop for each in self.encoders.values())]
 
     @cached_property
+    def chats(self) -> list[Chat]:
+        return list(map(Chat, self.engines))
+
+    @property
     def text_models(self) -> TextModels:
         if not self.engine and not self.encoders:
             raise InputError(self.no_engine)
-        models: dict[str, TextModel] = {}
-        for engine in self.engines:
-            chat, names = Chat(engine), [engine.name, *engine.limits.adapters]
-            models |= {name: TextModel(name, engine, chat, number) for number, name in enumerate(names)}
-        return TextModels(models, {name: each.pipeline.task for name, each in self.encoders.items()})
+        models = {
+            adapter or chat.engine.name: TextModel(adapter or chat.engine.name, chat.engine, chat, adapter)
+            for chat in self.chats
+            for adapter in (None, *chat.engine.adapters.names)
+        }
+        other_tasks = {name: each.pipeline.task for name, each in self.encoders.items()}
+        return TextModels(models, other_tasks, may_change=bool(self.adapter_folder))
 
     def tasks(self) -> Tasks:
         return self.text_models.tasks() if self.engine or self.encoders else {}

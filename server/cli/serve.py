@@ -50,6 +50,9 @@ def serve(
     lora: Annotated[
         list[str] | None, option("LORA", "Serve this PEFT adapter as the model NAME.", metavar="NAME=SOURCE")
     ] = None,
+    lora_folder: Annotated[
+        str | None, option("LORA_FOLDER", "Let clients load and unload the adapters in this folder.", metavar="FOLDER")
+    ] = None,
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
     max_queue: Annotated[int, option("MAX_QUEUE", "Requests that may wait; more get a 429.")] = Options.max_queue,
@@ -101,6 +104,8 @@ def serve(
         raise InputError("several processes need all of --coordinator, --processes and --process-id")
     if coordinator and (replicas or execute_module or draft or len(sources or ()) > 1):
         raise InputError("several processes serve one model, without --replicas, --execute-module or --draft")
+    if lora_folder is not None and (coordinator or replicas):
+        raise InputError("--lora-folder is for one process: a request to load an adapter would not reach the others")
     options = Options(
         quant=None if quant == "bf16" else quant,
         dtype="bfloat16" if quant == "bf16" else dtype,
@@ -122,6 +127,7 @@ def serve(
         options=options,
         weights=weights,
         tokenizer=tokenizer,
+        lora_folder=lora_folder,
         execute_module=execute_module,
         tuning=Tuning(None if quant == "q4_0" else quant, threads) if tune else None,
         batch_axes=tuple(batch_axis or ()),

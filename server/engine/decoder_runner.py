@@ -1,8 +1,10 @@
 """Runs a decoder's steps on its devices: one compiled program for each of a few padded shapes."""
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ from model.errors import InputError
 from model.kernels.cpu import CpuKernels
 from model.paging import cache_name
 from model.sharding import join, replicated
-from model.weights.adapters import pack_adapters
+from model.weights.adapters import Adapter, lay_out, pack_adapters
 from model.weights.packed import Matrix
 from model.weights.placement import place_table
 from server.engine import scheduler
@@ -37,6 +39,15 @@ class _Chooser(NamedTuple):
 
     rows: int
     layout: device_sampling.Layout
+
+
+class _Steps(NamedTuple):
+    """All of a runner that depends on its adapters."""
+
+    plan: Plan
+    parameters: Parameters
+    programs: list[StepProgram]
+    compiled: list[Compiled]
 
 
 class DecoderRunner:
@@ -68,6 +79,7 @@ class DecoderRunner:
         ]
         # Processes tune and compile together, so one of them alone cannot skip that.
         self._program_cache = ProgramCache(plan, devices, choices) if peers.count == 1 else None
+        self._newest: _Steps | None = None  # Set once the adapters have been changed.
 
     def load_programs(self) -> bool:
         """Takes the programs that an earlier start saved, if there are any."""
@@ -98,6 +110,30 @@ class DecoderRunner:
         self._compiled = compiled
         self._steps = [self._dispatch.caller(each) for each in compiled[: len(self.programs)]]
 
+    def change_adapters(self, adapters: Sequence[Adapter]) -> None:
+        """Prepares steps with other adapters, for the next launch to take up. The KV cache stays.
+
+        One thread at a time may call this beside the engine's, and only if there are no other processes.
+        """
+        old = self._newest or _Steps(self.plan, self.parameters, self.programs, self._compiled)
+        plan, devices = replace(old.plan, adapters=adapters), self._peers.devices
+        if plan.spare_bytes < 0:
+            raise InputError(f"the adapters would take {decimal(-plan.spare_bytes)} more memory than there is to spare")
+        parameters = old.parameters._replace(adapter_table=_adapter_table(plan, devices))
+        steps = _Steps(
+            plan, parameters, [StepProgram(plan, each.shape, devices) for each in old.programs], old.compiled
+        )
+        if lay_out(adapters, plan.shard) != lay_out(old.plan.adapters, plan.shard):
+            twin = copy.copy(self)
+            twin._take_up(steps)
+            twin.compile()
+            steps = steps._replace(compiled=twin._compiled)
+        self._newest = steps
+
+    def _take_up(self, steps: _Steps) -> None:
+        self.plan, self.parameters, self.programs, self._compiled = steps
+        self._dispatch = self._dispatch.with_parameters(steps.parameters)
+
     def warm_up(self) -> None:
         """Tries the weights on one token. An accelerator runs every program once, which loads its code."""
         chunk = Chunk(scheduler.Sequence([0], pages=[0], window=Window(pages=[0])), 0, [0], 1)
@@ -116,6 +152,9 @@ class DecoderRunner:
         self._reset()
 
     def launch(self, chunks: Sequence[Chunk]) -> Launched:
+        if (newest := self._newest) and newest.plan is not self.plan:
+            self._take_up(newest)
+            self._use(newest.compiled)
         tokens = sum(len(each.tokens) for each in chunks)
         index = next(index for index, each in enumerate(self.programs) if each.shape.tokens >= tokens)
         self._run_everywhere(self._step_message(index, chunks))
@@ -170,15 +209,17 @@ def _parameters(plan: Plan, shards: Sequence[Mapping[str, Matrix]], devices: Seq
     tables = rope_tables(plan)
 
     def part(weights: Mapping[str, Matrix], device: jax.Device) -> Parameters:
-        adapter_table = None
-        if plan.adapters:
-            packed = pack_adapters(plan.adapters, plan.shard, devices.index(device), plan.adapter_dtype)
-            adapter_table = place_table(packed, device)
-        return Parameters(
-            with_norm_offset(weights, plan.spec.norm_offset), jax.device_put(tables, device), adapter_table
-        )
+        return Parameters(with_norm_offset(weights, plan.spec.norm_offset), jax.device_put(tables, device), None)
 
-    return jax.tree.map(partial(join, devices), *map(part, shards, own_devices(devices)))
+    joined = jax.tree.map(partial(join, devices), *map(part, shards, own_devices(devices)))
+    return joined._replace(adapter_table=_adapter_table(plan, devices))
+
+
+def _adapter_table(plan: Plan, devices: Sequence[jax.Device]) -> jax.Array | None:
+    def part(device: jax.Device) -> jax.Array:
+        return place_table(pack_adapters(plan.adapters, plan.shard, devices.index(device), plan.adapter_dtype), device)
+
+    return join(devices, *map(part, own_devices(devices))) if plan.adapters else None
 
 
 def _facts(plan: Plan, devices: Sequence[jax.Device]) -> Facts:

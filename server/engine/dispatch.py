@@ -1,10 +1,11 @@
 """The two ways in which a compiled step is given its weights and KV caches."""
 
 import contextlib
+import copy
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -26,6 +27,9 @@ class Dispatch(Protocol):
 
     def make_caches(self) -> None:
         """Replaces the caches with empty ones."""
+
+    def with_parameters(self, parameters: Parameters) -> Self:
+        """A dispatch of other parameters with the same caches. Only one of the two may run steps from then on."""
 
     def lower(self, program: StepProgram) -> Lowered: ...
 
@@ -51,6 +55,11 @@ class ArgumentDispatch:
         self._caches = [
             join(devices, *(part(pages, device) for device in own_devices(devices))) for pages in plan.layer_pages
         ]
+
+    def with_parameters(self, parameters: Parameters) -> Self:
+        other = copy.copy(self)
+        other._parameters = parameters
+        return other
 
     def lower(self, program: StepProgram) -> Lowered:
         *_, chosen, description = program.argument_shapes(self._parameters.weights)
@@ -80,6 +89,15 @@ class CommandBufferDispatch:
         self._caches = [
             jax.device_put(_untouched(types[pages]), self._device, may_alias=True) for pages in plan.layer_pages
         ]
+        self._bind()
+
+    def with_parameters(self, parameters: Parameters) -> Self:
+        other = copy.copy(self)
+        other._arrays, other._structure = jax.tree.flatten(parameters)
+        other._bind()
+        return other
+
+    def _bind(self) -> None:
         self._addresses = jax.device_put(command_buffer.address_table(self._arrays, self._caches), self._device)
 
     def lower(self, program: StepProgram) -> Lowered:

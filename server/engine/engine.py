@@ -15,6 +15,7 @@ from checkpoints.tokenizer import Tokenizer
 from hlo.formats.sources import is_program
 from model.errors import InputError
 from model.sampling import GenerationDefaults
+from server.engine.adapter_slots import AdapterSlots
 from server.engine.generation import Deliver, Generation
 from server.engine.grammar import GrammarCompiler
 from server.engine.loop import Loop
@@ -66,6 +67,7 @@ class Engine:
             Generation, choices=self._choices, lookup=options.speculate, on_device=runner.chooses_tokens
         )
         self.grammars = GrammarCompiler(tokenizer)
+        self.adapters = AdapterSlots(runner)
         self.loop = Loop(runner, options.max_queue, name, share)
         self.close = weakref.finalize(self, self.loop.stop)
 
@@ -121,7 +123,7 @@ class Engine:
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             ignore_eos=ignore_eos,
             logprobs=0,
-            adapter=self._adapter_number(adapter),
+            adapter=adapter,
             cache_scope=cache_scope(cache_salt),
         )
         self._check(request)  # Now, and not when the first token is asked for.
@@ -159,15 +161,9 @@ class Engine:
             self._generation(request, self.tokenizer, deliver)
             for request, deliver in zip(requests, delivers, strict=True)
         ]
+        self.adapters.assign(generations)
         self.loop.submit(generations)
         return generations
-
-    def _adapter_number(self, name: str | None) -> int:
-        if name not in (names := (None, *self.limits.adapters)):
-            raise InputError(
-                f"there is no adapter named {name!r}; there is {', '.join(self.limits.adapters) or 'none'}"
-            )
-        return names.index(name)
 
     def _tokens(self, request: Request) -> Iterator[Token]:
         events: queue.SimpleQueue[Token | GenerationError] = queue.SimpleQueue()
@@ -183,6 +179,7 @@ class Engine:
 
     def _check(self, request: Request) -> None:
         length, context, size = len(request.prompt), self.limits.max_context, self.limits.vocabulary
+        self.adapters.find(request.adapter)
         if not length:
             raise InputError(f"the prompt is empty: it has 0 tokens, and must have 1 to {context - 1}")
         if length + request.max_new_tokens > context:

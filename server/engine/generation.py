@@ -38,7 +38,6 @@ class Generation:
         self.constraint = self.chooser.constraint
         self.sequence = Sequence(
             list(request.prompt),
-            adapter=request.adapter,
             cache_scope=request.cache_scope,
             needs_all_logits=request.score_prompt,
             is_chosen_on_device=on_device and self.chooser.works_on_device,

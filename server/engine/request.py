@@ -17,7 +17,7 @@ class Request:
 
     prompt: list[int]
     max_new_tokens: int  # With 0, the only event is NO_TOKEN.
-    adapter: int = 0  # 0 for the base model, or 1 + the index of a LoRA adapter.
+    adapter: str | None = None  # The name of a LoRA adapter, or None for the base model.
     cache_scope: bytes = b""  # Only requests with the same one share pages of the prefix cache.
     min_new_tokens: int = 0  # Nothing ends the output before it is this long.
     sampling: Sampling = field(default_factory=Sampling)
@@ -71,6 +71,10 @@ class ContextLengthError(InputError):
     def __init__(self, lengths: str, context: int) -> None:
         # Several client libraries recognise this error by these words, and then trim their history.
         super().__init__(f"the prompt is too long: {lengths}; this model's maximum context length is {context} tokens")
+
+
+class UnknownAdapterError(InputError):
+    """No adapter of that name is loaded."""
 
 
 class GenerationError(RuntimeError):

@@ -21,7 +21,7 @@ class Sequence:
     computed: int = 0  # How many of them are in the cache.
     reused: int | None = None  # How many of the prompt's were there already, once it has been admitted.
     preemptions: int = 0
-    adapter: int = 0  # As in `Request`. Its keys and values are its own, so no other shares its pages.
+    adapter: int = 0  # As in `Selection.chosen`. Its keys and values are its own, so no other shares its pages.
     cache_scope: bytes = b""  # As in `Request`.
     needs_all_logits: bool = False  # While its prompt is being scored.
     pages: list[int] = field(default_factory=list)

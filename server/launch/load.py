@@ -5,6 +5,7 @@ The verifier is imported only where it is needed: it brings Flax, which a module
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
@@ -15,6 +16,7 @@ from hlo.compile.weight_store import WeightStore
 from hlo.formats.program import Program
 from model.devices import device_name, own_devices, platform_of
 from model.errors import InputError
+from server.api.adapter_folder import AdapterFolder
 from server.api.service import Service
 from server.encoders.plan import EncoderPlan
 from server.encoders.served import ServedEncoder
@@ -172,6 +174,8 @@ class _Loader:
             service.further_engines.append(engine)
         else:
             service.engine, self.peers.on_loss = engine, engine.loop.abandon
+            if folder := self.settings.lora_folder:
+                service.adapter_folder = AdapterFolder(Path(folder).resolve(), checkpoint)
 
     def try_tuned(self, verified: "VerifiedModule") -> str | None:
         from hlo.verify.source import open_source
@@ -207,7 +211,7 @@ def _choices(settings: Settings) -> str:
 def _check_outcome(service: Service, settings: Settings, loader: _Loader) -> None:
     options, reasons = settings.options, " ".join(f"{x.rstrip('.')}." for x in loader.problems.values() if x)
     takes_format = service.encoders or (service.models and settings.tuning and settings.tuning.quant)
-    tunes = needs_family(options) or ((options.quant or options.dtype) and not takes_format)
+    tunes = needs_family(options) or settings.lora_folder or ((options.quant or options.dtype) and not takes_format)
     if tunes and (loader.is_executing or not service.engine):
         raise InputError(f"{FAMILY_OPTIONS}. {reasons}".strip())
     if not service.engine and settings.execute_module:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hlo.compile.options import Tuning
 from model.errors import InputError
@@ -18,6 +19,7 @@ class Settings:
     options: Options = field(default_factory=Options)
     weights: str | None = None
     tokenizer: str | None = None
+    lora_folder: str | None = None  # From which clients may load adapters.
     execute_module: bool = False
     tuning: Tuning | None = field(default_factory=Tuning)  # Of modules. None runs them as they are written.
     batch_axes: tuple[str, ...] = ()  # Each is AXIS, or NAME=AXIS.
@@ -34,6 +36,8 @@ class Settings:
     log_format: logs.Format = "text"
 
     def __post_init__(self) -> None:
+        if self.lora_folder is not None and not (self.lora_folder and Path(self.lora_folder).is_dir()):
+            raise InputError(f"--lora-folder must be a folder, and {self.lora_folder!r} is not one")
         if not 0 < self.infer_timeout <= _LONGEST_TIMEOUT:
             raise InputError(
                 f"--infer-timeout must be above 0 and at most {_LONGEST_TIMEOUT}, not {self.infer_timeout}"

@@ -74,7 +74,7 @@ class Scripted:
         self.reference.chat_template = chat_template
         tokenizer = dataclasses.replace(self.engine.tokenizer, chat_template=chat_template)
         self._monkeypatch.setattr(self.engine, "tokenizer", tokenizer)
-        vars(self.service).pop("text_models", None)
+        vars(self.service).pop("chats", None)
 
     def will_write(self, *replies, ends=True):
         """One for each coming request. After a reply that does not end, the model writes at random."""

@@ -1,5 +1,7 @@
 """The threads, memory and NUMA nodes that this process may really use, container limits included."""
 
+import ctypes
+import gc
 import math
 import os
 import re
@@ -12,6 +14,13 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPU_ROOT = Path("/sys/devices/system/cpu")
+
+_MEMORY_LIMITS = ("", "memory.max"), ("memory", "memory.limit_in_bytes")  # Of control groups, in versions 2 and 1.
+_HELD_IN_GROUP = {
+    "": re.compile(r"^(?:anon|shmem) (\d+)", re.M),
+    "memory": re.compile(r"^total_(?:rss|shmem) (\d+)", re.M),
+}
+_CODE_BYTES = 256 << 20  # Of mapped files, so much is taken for the libraries, whose pages are needed again at once.
 
 # How the system, C++, XLA and PyO3 word an allocation that failed.
 _FAILED_ALLOCATION = re.compile("cannot allocate memory|bad_alloc|out of memory|PyObject pointer is null", re.I)
@@ -37,9 +46,30 @@ def usable_threads() -> int:
 
 
 def usable_memory() -> int:
-    limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
-    groups = [int(limit) for limit in limits if limit.isdigit()]
+    groups = [int(limit) for each in _MEMORY_LIMITS for limit in _cgroup_values(*each) if limit.isdigit()]
     return min([psutil.virtual_memory().total, *groups, *_mapping_limits().values()])
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take. Pages of files count as free, since the system can drop them."""
+    own = psutil.Process().memory_info()
+    resident = own.rss - max(0, getattr(own, "shared", 0) - _CODE_BYTES)
+    mapped = {"-v": own.vms, "-d": getattr(own, "data", 0)}
+    rooms = [usable_memory() - resident, psutil.virtual_memory().available + psutil.swap_memory().free]
+    rooms += [limit - mapped[flag] for flag, limit in _mapping_limits().items()]
+    for controller, name in _MEMORY_LIMITS:  # Other processes in the container, such as replicas, count here.
+        groups = zip(_cgroup_values(controller, name), _cgroup_values(controller, "memory.stat"), strict=False)
+        for limit, statistics in groups:
+            if limit.isdigit():
+                rooms.append(int(limit) - sum(map(int, _HELD_IN_GROUP[controller].findall(statistics))))
+    return min(rooms)
+
+
+def return_freed_memory() -> None:
+    """Gives the system back what is held only by Python's cycles, or by the C library for later use."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)
 
 
 def out_of_memory(error: BaseException) -> str | None:

@@ -79,6 +79,15 @@ class WeightStore:
             return np.asarray(self.arrays[weight])
         return self._kept[weight] if weight in self._kept else weight.read()
 
+    def host_bytes_to_load(self, weights: Iterable[Weight | Node]) -> int:
+        """The host memory that these weights and constants would add, if they were placed on the device."""
+        sizes: dict[Hashable, int] = {}
+        for each in weights:
+            key, type = (each.attributes["value"], each.result.type) if isinstance(each, Node) else (each, each.type)
+            if key not in self.arrays:
+                sizes[key] = type.nbytes
+        return sum(sizes.values()) if self.device.platform == "cpu" else 0
+
     def place(self, arrays: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
         """Copies of these arrays on the device, which the store does not keep."""
         return {name: self._copy(array) for name, array in arrays.items()}
@@ -112,7 +121,8 @@ class WeightStore:
         for key in keys:
             self._users[key] -= 1
             if not self._users[key]:
-                del self._users[key], (self.held if isinstance(key, str) else self.arrays)[key]  # type: ignore[arg-type]
+                holder: dict = self.held if key in self.held else self.arrays
+                del self._users[key], holder[key]
 
     def _copy(self, array: np.ndarray) -> jax.Array:
         is_worth_huge_pages = self.device.platform == "cpu" and array.nbytes >= _LARGE

@@ -1,7 +1,6 @@
 """The Open Inference Protocol over HTTP, with Triton's extensions for binary tensors and for sequences."""
 
-import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, ClassVar
@@ -9,26 +8,25 @@ from typing import Annotated, Any, ClassVar
 import fastapi
 import numpy as np
 import pydantic
-from fastapi.responses import StreamingResponse
 from pydantic import Field, NonNegativeInt
 from starlette.routing import Route
 
-from hlo.formats.inputs import Arrays, listing
+from hlo.formats.inputs import listing
 from hlo.formats.program import Slot, by_key
-from hlo.ir.tensors import TensorType
-from model.errors import InputError, about
-from server.api import tensor_json, tensors
+from hlo.run import budget
+from model.errors import InputError, OutOfMemoryError, about
+from server.api import tensor_json, tensor_reply, tensors
 from server.api.body import Body
 from server.api.errors import invalid_body
 from server.api.preparing import TENSORS
 from server.api.service import ready_service
 from server.api.uploads import JSON_LENGTH, MAX_TENSOR_JSON_BYTES
+from server.engine.request import QueueFullError
 from server.modules.served import SequenceStep, ServedModel
 
 router = fastapi.APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
-_LONG_JSON = 20_000  # Bytes or values. Longer ones are converted off the event loop.
-_LONG_BINARY = 4 << 20  # Bytes. More are sent in parts, since one copy of them all would hold the GIL.
+_LONG_JSON = 20_000  # Bytes. Longer ones are converted off the event loop.
 _MAY_BE_BINARY: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
 
@@ -127,6 +125,15 @@ async def model_metadata(name: str, http: fastapi.Request) -> dict[str, Any]:
 
 
 async def infer(http: fastapi.Request) -> fastapi.Response:
+    try:
+        return await _infer(http)
+    except OutOfMemoryError as error:
+        if error.could_fit and http.app.state.service.requests_in_flight > 1:
+            raise QueueFullError(f"{error} beside the other requests; try again shortly") from error
+        raise
+
+
+async def _infer(http: fastapi.Request) -> fastapi.Response:
     service, model, data = ready_service(http), _model(http), http.state.body
     declared = http.headers.get(JSON_LENGTH, str(len(data)))
     if not declared.isdecimal() or len(declared) > 18 or (length := int(declared)) > len(data):
@@ -135,8 +142,9 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
         raise fastapi.HTTPException(
             413, f"the JSON is past the limit of {MAX_TENSOR_JSON_BYTES >> 20} MiB; send binary tensors"
         )
+    is_long = length > _LONG_JSON or len(data) >= budget.SMALL_BYTES  # Decoding so much may have to wait for memory.
     read = partial(_read_request, model, data, length)
-    body, arrays = await TENSORS.run(read) if length > _LONG_JSON else read()
+    body, arrays = await TENSORS.run(read) if is_long else read()
     parameters = body.parameters or Parameters()
     wanted = body.outputs or [Output(name=slot.name) for slot in model.outputs if not slot.is_state]
     slots = {each.name: _find(model.outputs, each.name, "output") for each in wanted}
@@ -149,9 +157,7 @@ async def infer(http: fastapi.Request) -> fastapi.Response:
     outputs = {name: results[slot.name] for name, slot in slots.items()}
     binary = {each.name for each in wanted if each.is_binary(default=bool(parameters.binary_data_output))}
     head = {"model_name": model.name, "model_version": "1"} | ({} if body.id is None else {"id": body.id})
-    values = sum(array.size for name, array in outputs.items() if name not in binary)
-    reply = partial(_reply, head, outputs, binary)
-    return await TENSORS.run(reply) if values > _LONG_JSON else reply()
+    return await tensor_reply.reply(head, outputs, binary)
 
 
 # Plain routes, for the application to put first. That spares each call FastAPI's routing and its parameters.
@@ -188,37 +194,9 @@ def _read_request(model: ServedModel, data: bytearray, length: int) -> tuple[Inf
         values = long_arrays.get(each.data, each.data) if isinstance(each.data, str) else each.data
         content, rest = (values, rest) if size is None else (rest[:size], rest[size:])
         if each.name not in model.model.unused:
-            slot = _find(model.inputs, each.name, "input")
-            with about(each.name):
-                arrays[each.name] = tensors.decode(slot, each.datatype, tuple(each.shape), content)
+            slot, shape = _find(model.inputs, each.name, "input"), tuple(each.shape)
+            with budget.HOST.claim(tensors.decoding_bytes(slot, shape, content), "reading it"), about(each.name):
+                arrays[each.name] = tensors.decode(slot, each.datatype, shape, content)
     if rest:
         raise InputError(f"{len(rest)} bytes follow the last tensor")
     return body, arrays
-
-
-def _reply(head: dict[str, Any], outputs: Arrays, binary: set[str]) -> fastapi.Response:
-    # The JSON is put together from parts, so that no single call has to write a long array.
-    text, tails = [json.dumps(head).encode().removesuffix(b"}"), b', "outputs": ['], []
-    for index, (name, array) in enumerate(outputs.items()):
-        entry, flat = tensors.describe(name, TensorType(array.shape, array.dtype)), tensors.encode(array)
-        if index:
-            text.append(b", ")
-        if name in binary:
-            text.append(json.dumps(entry | {"parameters": {"binary_data_size": flat.nbytes}}).encode())
-            tails.append(flat.view(np.uint8).data)
-        else:
-            text += [json.dumps(entry).encode().removesuffix(b"}"), b', "data": ', *tensor_json.write_array(flat), b"}"]
-    document = b"".join([*text, b"]}"])
-    if not binary:
-        return fastapi.Response(document, media_type="application/json")
-    headers = {JSON_LENGTH: str(len(document))}
-    if sum(map(len, tails)) < _LONG_BINARY:
-        return fastapi.Response(b"".join([document, *tails]), headers=headers, media_type="application/octet-stream")
-    headers["Content-Length"] = str(len(document) + sum(map(len, tails)))
-    return StreamingResponse(_in_parts([memoryview(document), *tails]), 200, headers, "application/octet-stream")
-
-
-async def _in_parts(buffers: list[memoryview]) -> AsyncIterator[memoryview]:
-    for buffer in buffers:
-        for start in range(0, len(buffer), _LONG_BINARY):
-            yield buffer[start : start + _LONG_BINARY]

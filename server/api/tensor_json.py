@@ -8,7 +8,7 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +17,9 @@ import pydantic_core
 from model.errors import InputError
 
 MAX_REST_BYTES = 2_000_000  # Of a document, apart from its long arrays.
+SLICE_VALUES = 1 << 13  # They are written in under a millisecond.
 _LONG_ARRAY = 256
 _SLICE_BYTES = 1 << 16
-_SLICE_VALUES = 1 << 13
 _MAX_DEPTH = 64
 _DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
@@ -33,6 +33,14 @@ class LongArray:
     document: bytearray
     start: int
     end: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
+    @property
+    def most_values(self) -> int:
+        return self.nbytes // 2  # A digit and a comma.
 
     def slices(self) -> Iterator[list[object]]:
         """Yields its values in order, a slice at a time. Raises ValueError for bad JSON, or a ragged array."""
@@ -70,13 +78,13 @@ def cut_out_arrays(document: bytearray, length: int) -> tuple[bytes, dict[str, L
     return bytes(rest + document[position:length]), arrays
 
 
-def write_array(flat: np.ndarray) -> Iterator[bytes]:
+def write_array(slices: Iterable[np.ndarray]) -> Iterator[bytes]:
     yield b"["
-    for start in range(0, len(flat), _SLICE_VALUES):
-        if start:
+    for index, values in enumerate(slices):
+        if index:
             yield b","
             let_others_run()
-        yield pydantic_core.to_json(flat[start : start + _SLICE_VALUES].tolist())[1:-1]
+        yield pydantic_core.to_json(values.tolist())[1:-1]
     yield b"]"
 
 

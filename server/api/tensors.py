@@ -1,6 +1,7 @@
 """Tensors as the Open Inference Protocol writes them, in JSON or as bytes."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,10 +34,19 @@ def describe(name: str, type: TensorType) -> dict[str, Any]:
     return {"name": name, "datatype": _DATATYPES[dtype], "shape": list(shape)}
 
 
-def encode(array: Array) -> np.ndarray:
-    """A tensor's values as a flat array, in the type that `describe` gives."""
+def encode(array: Array, count: int) -> Iterator[np.ndarray]:
+    """A tensor's values in flat arrays of `count` each, in the type that `describe` gives."""
     flat, dtype = np.ravel(np.asarray(array)), on_the_wire(TensorType(array.shape, array.dtype)).dtype
-    return flat.view(dtype) if flat.dtype.kind == "c" else flat.astype(dtype, copy=False)
+    for start in range(0, len(flat), count):
+        values = flat[start : start + count]
+        yield values.view(dtype) if flat.dtype.kind == "c" else values.astype(dtype, copy=False)
+
+
+def decoding_bytes(slot: Slot, shape: tuple[int, ...], data: object) -> int:
+    """The memory that `decode` takes. Text also needs room for its brackets and commas, to check its shape."""
+    if not isinstance(data, LongArray):
+        return len(data) if isinstance(data, memoryview) and slot.type.dtype == bool else 0
+    return min(math.prod(shape), data.most_values) * on_the_wire(slot.type).dtype.itemsize + 2 * data.nbytes
 
 
 def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> np.ndarray:
@@ -49,9 +59,9 @@ def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> n
         )
     count = math.prod(shape)
     if not isinstance(data, memoryview):
-        flat = _numbers(data, wire)
-        if len(flat) != count:
-            raise InputError(f"its shape calls for {count} values, and it has {len(flat)}")
+        flat, found = _numbers(data, wire, count)
+        if found != count:
+            raise InputError(f"its shape calls for {count} values, and it has {found}")
     elif len(data) == count * wire.dtype.itemsize:
         flat = np.frombuffer(data, np.uint8) != 0 if wire.dtype == bool else np.frombuffer(data, wire.dtype)
     else:
@@ -62,10 +72,16 @@ def decode(slot: Slot, datatype: str, shape: tuple[int, ...], data: object) -> n
         raise InputError("its shape is too large") from error
 
 
-def _numbers(data: object, type: TensorType) -> np.ndarray:
+def _numbers(data: object, type: TensorType, count: int) -> tuple[np.ndarray, int]:
+    """The values, if there are `count` of them, and how many there are."""
     try:
-        slices = data.slices() if isinstance(data, LongArray) else [np.array(data, object).ravel().tolist()]
-        return np.concatenate([_converted(items, type) for items in slices])
+        if not isinstance(data, LongArray):
+            return (flat := _converted(np.array(data, object).ravel().tolist(), type)), len(flat)
+        flat, found = np.empty(min(count, data.most_values), type.dtype), 0
+        for values in (_converted(items, type) for items in data.slices()):
+            if (found := found + len(values)) <= count:
+                flat[found - len(values) : found] = values
+        return flat, found
     except (OverflowError, ValueError) as error:
         raise InputError(f"its data is not an array of {_DATATYPES[type.dtype]} values") from error
 

@@ -11,6 +11,9 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
+from hlo.run import budget
+from model.errors import OutOfMemoryError
+
 MAX_BODY_BYTES = 2_000_000
 MAX_TENSOR_BYTES = 1 << 29
 MAX_TENSOR_JSON_BYTES = 64 << 20
@@ -42,8 +45,10 @@ class Uploads:
             limit = MAX_TENSOR_BYTES if JSON_LENGTH in headers else MAX_TENSOR_JSON_BYTES
         else:
             kind, total, limit = "text", MAX_HELD_TEXT_BYTES, MAX_BODY_BYTES
-        if int(headers.get("content-length", 0)) > limit:
+        if (declared := int(headers.get("content-length", 0))) > limit:
             raise _too_large(limit)
+        if declared >= budget.SMALL_BYTES:
+            await _wait_for_room(2 * declared)  # For the body, and for the copy that the device gets.
         try:
             async for part in _expanded(_parts(receive, limit), headers.get("content-encoding")):
                 if len(body) + len(part) > limit:
@@ -53,11 +58,23 @@ class Uploads:
                     raise HTTPException(429, message, {"Retry-After": "1"})
                 body += part
                 self._held[kind] += len(part)
+                # Memory is measured whenever the bodies together have grown by a step, so many small ones count too.
+                if self._held[kind] % budget.SMALL_BYTES < len(part):
+                    await _wait_for_room(len(body) + budget.SMALL_BYTES)
             if kind == "text":
                 _check_structure(body)
             yield body
         finally:
             self._held[kind] -= len(body)
+
+
+async def _wait_for_room(nbytes: int) -> None:
+    try:
+        await budget.HOST.wait_for_room(nbytes, "this body")
+    except OutOfMemoryError as error:
+        if error.could_fit:
+            raise HTTPException(429, f"{error}; try again shortly", {"Retry-After": "1"}) from error
+        raise HTTPException(413, str(error)) from error
 
 
 def _too_large(limit: int) -> HTTPException:

@@ -72,12 +72,20 @@ class BatchAxis:
     def join(self, requests: Sequence[Arrays]) -> Arrays:
         """The inputs for one run. A dynamic batch is padded to a power of two, with copies of the last row."""
         rows = sum(map(self.rows, requests))
-        size = self._size if self._size != ANY else max(rows, min(self.capacity, 1 << (rows - 1).bit_length()))
+        size = self._padded(rows)
         joined = dict(requests[0])
         for name in self._names:
             whole = np.concatenate([each[name] for each in requests], self._axis)
             joined[name] = whole if rows == size else whole.take(range(size), self._axis, mode="clip")
         return joined
+
+    def bytes_to_join(self, requests: Sequence[Arrays]) -> int:
+        rows = sum(map(self.rows, requests))
+        given = sum(each[name].nbytes for each in requests for name in self._names)
+        return given + (given // rows * size if (size := self._padded(rows)) > rows else 0)
+
+    def _padded(self, rows: int) -> int:
+        return self._size if self._size != ANY else max(rows, min(self.capacity, 1 << (rows - 1).bit_length()))
 
     def split(self, outputs: Arrays, requests: Sequence[Arrays]) -> list[Arrays]:
         ends = np.cumsum(list(map(self.rows, requests)))

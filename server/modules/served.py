@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,15 +11,16 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from hlo.formats.inputs import Arrays, match_inputs
+from hlo.run import budget
 from hlo.run.executable import Executable
 from hlo.run.indices import ValidIndices, check_indices
 from hlo.run.model import Model
-from model.errors import InputError
+from model.errors import InputError, OutOfMemoryError
 from server.engine.metrics import SECONDS, SIZES
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.request import GenerationError, UnavailableError
 from server.modules.batch_axis import BatchAxis
-from server.modules.worker import Task, Worker
+from server.modules.worker import Reply, Task, Worker
 
 
 class SequenceStep(NamedTuple):
@@ -105,9 +106,9 @@ class ServedModel:
             return None
         return f"a run of {self.name} has not ended within the --infer-timeout of {timeout:g} s"
 
-    def _run(self, executable: Executable, step: SequenceStep | None, requests: list[Arrays]) -> list[Arrays]:
+    def _run(self, executable: Executable, step: SequenceStep | None, requests: list[Arrays]) -> Sequence[Reply]:
         if self._batch:
-            return self._batch.split(executable(self._batch.join(requests)).outputs, requests)
+            return _run_together(self._batch, executable, requests)
         states = [slot.name for slot in self.inputs if slot.is_state]
         outputs = executable({**self._state(step if states else None), **requests[0]}).outputs
         if step and states:
@@ -128,3 +129,16 @@ class ServedModel:
                 "newer ones; send it again with sequence_start"
             )
         return sequences[step.sequence]
+
+
+def _run_together(batch: BatchAxis, executable: Executable, requests: list[Arrays]) -> Sequence[Reply]:
+    """Runs requests as one batch, or in halves if they do not fit in memory together."""
+    try:
+        with budget.HOST.claim(batch.bytes_to_join(requests), "a batch"):
+            joined = batch.join(requests)
+        return batch.split(executable(joined).outputs, requests)
+    except OutOfMemoryError as error:
+        if len(requests) == 1:
+            return [error.with_traceback(None)]  # Its frames hold the tensors.
+    joined, half = {}, len(requests) // 2
+    return [*_run_together(batch, executable, requests[:half]), *_run_together(batch, executable, requests[half:])]

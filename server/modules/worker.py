@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -12,12 +12,14 @@ from server.engine.request import QueueFullError
 _PATIENCE = 0.5  # Of the last run's time. Clients that were in it are then about to send again.
 _LONGEST_WAIT = 0.02
 
+Reply = Arrays | Exception  # For one request of a run.
+
 
 @dataclass(eq=False)
 class Task:
     """One request in the queue. Tasks with equal keys can share a run, and any one's `run` serves them all."""
 
-    run: Callable[[list[Arrays]], list[Arrays]]
+    run: Callable[[list[Arrays]], Sequence[Reply]]
     arrays: Arrays
     key: Hashable = field(default_factory=object)
     rows: int = 1
@@ -71,7 +73,7 @@ class Worker:
         if live:
             self._on_run(live)
         try:
-            results: list = live[0].run([task.arrays for task in live]) if live else []
+            results: Sequence = live[0].run([task.arrays for task in live]) if live else []
         except Exception as error:
             results = [error] * len(live)
         self._run_began, now = None, time.monotonic()

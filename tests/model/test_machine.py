@@ -41,3 +41,21 @@ def test_numa_nodes_have_the_processors_in_the_affinity_mask(tmp_path, monkeypat
     monkeypatch.setattr(machine, "CPU_ROOT", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {3, 2, 1, 0}, raising=False)
     assert machine.numa_nodes() == [(0, [1, 3]), (2, [0, 2])]
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/a", {"a/memory.max": "4000000000", "a/memory.stat": "anon 3999000000\nfile 70\nshmem 5\nanon_thp 9"}),
+        (
+            "2:memory:/",
+            {
+                "memory/memory.limit_in_bytes": "4000000000",
+                "memory/memory.stat": "rss 9\ntotal_cache 70\ntotal_rss 3999000000\ntotal_shmem 5",
+            },
+        ),
+    ],
+)
+def test_free_memory_counts_the_other_processes_of_a_container_but_not_its_files(cgroups, own, files):
+    cgroups(own, files)
+    assert machine.free_memory() == 1_000_000 - 5

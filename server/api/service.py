@@ -90,7 +90,7 @@ class Service:
             for chat in self.chats
             for adapter in (None, *chat.engine.adapters.names)
         }
-        other_tasks = {name: each.pipeline.task for name, each in self.encoders.items()}
+        other_tasks: Tasks = {name: each.pipeline.task for name, each in self.encoders.items()}
         return TextModels(models, other_tasks, may_change=bool(self.adapter_folder))
 
     def tasks(self) -> Tasks:

@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from importlib import resources
+from typing import Any
 
 from lark import Lark, LarkError, Token, Tree
 
@@ -39,17 +40,18 @@ def _common() -> Definitions:
 
 
 def _definitions(grammar: str, prefix: str = "") -> Definitions:
-    tree, definitions = _parser().parse(grammar), {}
-    for name in tree.find_data("name"):
-        name.children = [f"{prefix}{name.children[0]}"]
+    tree: Tree[Any] = _parser().parse(grammar)
+    definitions: Definitions = {}
+    for use in tree.find_data("name"):
+        use.children = [f"{prefix}{use.children[0]}"]
     for item in tree.children:
         match item:
-            case Tree("rule" | "token", [name, *_, body]):
+            case Tree("rule" | "token", [str(name), *_, Tree() as body]):
                 definitions[prefix + name.lstrip("!?")] = body
-            case Tree("import", [Tree(_, [Tree(_, ["common"]), _, Tree(_, [name])]), *alias]):
-                definitions[alias[0].children[0] if alias else name] = Tree("name", [_COMMON + name])
+            case Tree("import", [Tree(_, [Tree(_, ["common"]), _, Tree(_, [str(name)])]), *alias]):
+                definitions[str(alias[0].children[0]) if alias else name] = Tree("name", [_COMMON + name])
             case Tree("multi_import", [Tree(_, [Tree(_, ["common"])]), Tree(_, names)]):
-                definitions |= {each.children[0]: Tree("name", [_COMMON + each.children[0]]) for each in names}
+                definitions |= {name: Tree("name", [_COMMON + name]) for name in (str(x.children[0]) for x in names)}
             case _:
                 raise _NotRegularError
     return definitions
@@ -71,7 +73,7 @@ class _Expander:
 
     def _regex(self, node: Tree) -> str:
         match node:
-            case Tree("name", [name]):
+            case Tree("name", [str(name)]):
                 return self.named(name)
             case Tree("alias", [body, *_]):
                 return self._regex(body)
@@ -84,8 +86,8 @@ class _Expander:
             case Tree("expr", [body, Token("OP") as operator]):
                 return f"(?:{self._regex(body)}){operator}"
             case Tree("expr", [body, *counts]):
-                return f"(?:{self._regex(body)}){{{','.join(counts)}}}"
-            case Tree("literal_range", [first, last]):
+                return f"(?:{self._regex(body)}){{{','.join(map(str, counts))}}}"
+            case Tree("literal_range", [str(first), str(last)]):
                 return f"[{_escaped(first)}-{_escaped(last)}]"
             case Tree("literal", [Token("STRING") as text]):
                 return f"(?i:{_escaped(text[:-1])})" if text.endswith("i") else _escaped(text)

@@ -128,7 +128,8 @@ class _Rules:
         cut = control.start() if control else len(end)
         text = f"/{_ANY_TEXT}{llguidance.regex_to_lark(_escaped(end[:cut]), '')}/"
         if pattern:  # The reader ends the text at the first `end`, so the pattern must not run past one.
-            matching = regex_rule(f"(?:{pattern}){_escaped(end[:cut])}")
+            # As in a JSON schema, \d and \w are ASCII.
+            matching = f"/{llguidance.regex_to_lark(f'(?:{pattern}){_escaped(end[:cut])}', 'dw')}/"
             text = matching if control else f"{matching} & ~({text} /(?s:.+)/)"
         return f"{text} {self._literal(end[cut:])}" if control else self.add(text, "[lazy]")
 

@@ -60,8 +60,8 @@ def _fixed(builder: Builder, node: Node, operands: list[Value], refine: Refine) 
         return [_resized(builder, node, *operands)]
     regions = [apply_bounds(each, list(map(_full, each.arguments)), refine) for each in node.regions]
     if all(new.shape == _full(old) for old, new in zip(node.operands, operands, strict=True)):
-        types = [each if each.type.is_static else each.type._replace(shape=_full(each)) for each in node.results]
-        return builder.copy(node, operands, types, regions)
+        whole = [each if each.type.is_static else each.type._replace(shape=_full(each)) for each in node.results]
+        return builder.copy(node, operands, whole, regions)
     if node.name in ("while", "case", "if"):
         raise InputError(f"line {node.line}: {node.name} takes a bounded size only at its bound")
     if node.name == "reshape":

@@ -12,7 +12,7 @@ from server.api.service import ready_service
 router = fastapi.APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
-def describe_models(http: fastapi.Request) -> dict[str, Json]:
+def _described(http: fastapi.Request) -> dict[str, Json]:
     models = ready_service(http).text_models
     tasks = models.tasks()
     http.state.model = next(iter(tasks))  # For the metrics.
@@ -33,11 +33,11 @@ async def list_models(
     after_id: str | None = None,
     before_id: str | None = None,
 ) -> Json:
-    return page(list(describe_models(http).values()), limit, after_id, before_id)
+    return page(list(_described(http).values()), limit, after_id, before_id)
 
 
 @router.get("/models/{name:path}")
 async def get_model(name: str, http: fastapi.Request) -> Json:
-    if name not in (models := describe_models(http)):
+    if name not in (models := _described(http)):
         raise FieldError("model", f"the models here are: {', '.join(models)}", "model_not_found", 404)
     return models[name]

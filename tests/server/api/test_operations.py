@@ -150,7 +150,7 @@ def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
     operations = [result.ok() for result in schema.get_all_operations() if result.ok().method == "post"]
     # This server has only a decoder. `make test-schemathesis` tries the other routes too.
     operations = [each for each in operations if not re.search("embed|rerank|infer", each.path)]
-    assert len(operations) == 9
+    assert len(operations) == 12
     for operation in operations:
         for mode in schemathesis.GenerationMode:
 

@@ -21,7 +21,8 @@ from server.engine.generation import Generation
 logger = logging.getLogger("hloserve")
 
 HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")
-PROBE_PATHS = (*HEALTH_PATHS, "/metrics")  # They are asked every few seconds, so they are logged only for debugging.
+# These are asked every few seconds, so they are logged only for debugging.
+PROBE_PATHS = (*HEALTH_PATHS, "/metrics", "/playground/server", "/playground/markdown")
 _UNANSWERED = 499
 _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 

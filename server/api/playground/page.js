@@ -1,97 +1,88 @@
-// The page's behaviour. A turn is { role, content, reasoning, isChat, node }.
+// The page's behaviour: the conversation, its settings, and what the server has.
 
-const $ = id => document.getElementById(id);
-const UNREACHABLE = "The server cannot be reached. It may have stopped or be restarting. Your conversation is kept.";
-const CUT_OFF = "The connection to the server was lost before the reply was complete. Your conversation is kept.";
-let turns = [], running = null;
+const FIELDS = ["system", "prompt", "mode", "temperature", "tokens", "key"];
+const POLL_MS = 3000;
+let turns = [], running = null, problem = null, models = [], wantedModel = "";
 
-async function ask(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${$("key").value}` };
-  const reply = await fetch(path, { headers, ...options }).catch(error => {
-    throw error.name === "AbortError" ? error : new Error(UNREACHABLE);
-  });
-  if (reply.ok) return reply;
-  if (reply.status === 401) {
-    $("keyField").hidden = false;
-    throw new Error("The server needs its API key. Enter it below.");
-  }
-  const { error } = await reply.json().catch(() => ({}));  // A proxy may have answered in the server's place.
-  throw new Error(error?.message ?? error ?? `The server answered with status ${reply.status}.`);
-}
-
-async function describeServer() {
-  clearTimeout(describeServer.timer);
+function save() {
+  const fields = Object.fromEntries(FIELDS.map(id => [id, $(id).value]));
   try {
-    const info = await (await ask("info")).json();
-    $("serving").textContent = info.cannot_generate
-      ?? `${info.model_dtype} weights · ${info.kernels} · ${info.max_total_tokens} tokens of context`;
-    $("verdict").textContent = info.module
-      ? `Verdict: ${info.module.verdict} · ${info.module.file} · sha256 ${info.module.sha256.slice(0, 12)}`
-      : "Served from a checkpoint: no dump was verified";
-    if (info.cannot_generate) return;
-    if (!info.has_chat_template) $("mode").value = "completion";
-    const { data } = await (await ask("v1/models")).json();
-    $("model").replaceChildren(...data.filter(({ task }) => task === "generate").map(({ id }) => new Option(id, id)));
-  } catch (error) {
-    $("serving").textContent = error.message;
-    if ($("keyField").hidden || $("key").value) describeServer.timer = setTimeout(describeServer, 2000);
+    sessionStorage.hloserve = JSON.stringify({ turns, fields, wantedModel });
+  } catch {
+    // The browser may forbid storage, or have no room. The page works without it.
   }
 }
 
-async function* events(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = ""; ;) {
-    const { done, value } = await reader.read().catch(error => {
-      throw error.name === "AbortError" ? error : new Error(CUT_OFF);
-    });
-    if (done) throw new Error(CUT_OFF);
-    const parts = (pending + value).split("\n\n");
-    pending = parts.pop();
-    for (const part of parts) {
-      if (part === "data: [DONE]") return;
-      const event = JSON.parse(part.slice("data: ".length));
-      if (event.error) throw new Error(`The reply was cut off: ${event.error.message}.`);
-      yield event;
-    }
+function restore() {
+  try {
+    const saved = JSON.parse(sessionStorage.hloserve);
+    for (const id of FIELDS) $(id).value = saved.fields[id];
+    wantedModel = saved.wantedModel;
+    saved.turns.forEach(addTurn);
+  } catch {
+    // Nothing was saved.
   }
+  $("systemField").open = Boolean($("system").value);
+  $("keyField").hidden = !$("key").value;
+  drawState();
 }
 
-// Follows the end of the log, unless the user has scrolled away from it.
-function keepingEndInView(change) {
-  const log = $("log"), wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
+function showModel() {
+  const model = models.find(({ name }) => name === $("model").value);
+  if (!model) return;
+  $("serving").textContent = `${model.dtype} weights · ${model.kernels} · ${model.context} tokens of context`;
+  $("tokens").max = model.context - 1;
+  $("tokensProblem").textContent = `Enter a whole number from 1 to ${model.context - 1}, or nothing.`;
+  if (!model.has_chat_template) $("mode").value = "completion";
+  checkFields();
 }
 
-function showProblem(text) {
+function showServer(server) {
+  if (String(server.models.map(({ name }) => name)) !== String(models.map(({ name }) => name))) {
+    const options = server.models.map(({ name }) => new Option(name, name, false, name === wantedModel));
+    $("model").replaceChildren(...options.length ? options : [new Option("hloserve", "")]);
+  }
+  models = server.models;
+  $("serving").textContent = server.cannot_generate;
+  $("verdict").textContent = server.module
+    ? `Verdict: ${server.module.verdict} · ${server.module.file} · sha256 ${server.module.sha256.slice(0, 12)}`
+    : "Served from a checkpoint: no dump was verified";
+  showModel();
+}
+
+function showKey(isRefused) {
+  const isWrong = isRefused && Boolean($("key").value);
+  if (isRefused) $("keyField").hidden = false;
+  $("keyProblem").hidden = !isWrong;
+  $("key").ariaInvalid = isWrong;
+}
+
+// The server may be restarted with another model, or load an adapter, at any time.
+async function watchServer() {
+  clearTimeout(watchServer.timer);
+  const key = $("key").value;
+  let server, error;
+  try {
+    server = await (await ask("playground/server")).json();
+  } catch (caught) {
+    error = caught;
+  }
+  clearTimeout(watchServer.timer);
+  if (key !== $("key").value) return watchServer();
+  if (!document.hidden) watchServer.timer = setTimeout(watchServer, POLL_MS);
+  const isRefused = error?.code === "invalid_api_key";
+  showKey(isRefused);
+  if (problem?.code === "invalid_api_key" && (server || isRefused)) showProblem(error);
+  if (error) return void ($("serving").textContent = error.message);
+  showServer(server);
+  for (const turn of turns) turn.format();
+}
+
+function showProblem(error) {
+  problem = error;
   keepingEndInView(() => {
-    $("problemText").textContent = text;
-    $("problem").hidden = !text;
-  });
-}
-
-function addTurn(role, content, isChat) {
-  const turn = { role, content, reasoning: "", isChat };
-  const actions = element("div", { className: "actions" }, copyButton(() => turn.content));
-  if (role === "assistant") {
-    actions.append(element("button", { type: "button", className: "regenerate", onclick: regenerate }, "Regenerate"));
-  }
-  const thinking = element("details", { className: "thinking" }, element("summary", {}, "Thinking"), element("div"));
-  turn.node = element("article", { className: role }, thinking, element("div"), actions);
-  turns.push(turn);
-  $("log").append(turn.node);
-  draw(turn);
-  $("log").scrollTop = $("log").scrollHeight;
-  return turn;
-}
-
-function draw(turn) {
-  const [thinking, body] = turn.node.children, isMarkdown = turn.role === "assistant" && turn.isChat;
-  keepingEndInView(() => {
-    thinking.hidden = !turn.reasoning;
-    thinking.lastChild.textContent = turn.reasoning;
-    body.className = isMarkdown ? "body" : "body plain";
-    body.replaceChildren(...isMarkdown ? markdown(turn.content) : [turn.content]);
+    $("problemText").textContent = error?.message;
+    $("problem").hidden = !error;
   });
 }
 
@@ -104,84 +95,118 @@ function checkFields() {
   return wrong[0];
 }
 
-function requestFor(question) {
-  const settings = {
-    model: $("model").value,
-    temperature: $("temperature").valueAsNumber,
-    max_tokens: $("tokens").valueAsNumber || -1,
-    stream: true,
-  };
-  if (!question.isChat) return ["v1/completions", { ...settings, prompt: question.content }];
-  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  const history = turns.filter(turn => turn.isChat).map(({ role, content }) => ({ role, content }));
-  return ["v1/chat/completions", { ...settings, messages: [...system, ...history] }];
+function addTurn(fields) {
+  const turn = new Turn(fields, answer);
+  turns.push(turn);
+  $("log").append(turn.node);
+  $("log").scrollTop = $("log").scrollHeight;
+  return turn;
 }
 
-async function readAnswer(reply, answer) {
+// A question that got no answer is not sent again with later ones: templates want the roles to alternate.
+const isUnanswered = (turn, index) => turn.role === "user" && turns[index + 1]?.role !== "assistant";
+
+function drawState() {
+  keepingEndInView(() => turns.forEach((turn, index) => {
+    turn.markUnanswered(isUnanswered(turn, index) && !(running && turn === turns.at(-1)));
+  }));
+  $("send").disabled = Boolean(running);
+  $("stop").disabled = !running;
+  save();
+}
+
+function requestFor(question) {
+  const settings = { model: $("model").value, temperature: $("temperature").valueAsNumber, stream: true };
+  if (!question.isChat) return ["v1/completions", { ...settings, prompt: question.content }];
+  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
+  const earlier = turns.slice(0, turns.indexOf(question)).filter((turn, at) => turn.isChat && !isUnanswered(turn, at));
+  const messages = [...system, ...earlier, question].map(({ role, content }) => ({ role, content }));
+  return ["v1/chat/completions", { ...settings, messages }];
+}
+
+// Tokens is a limit, so where the context has less room than that, the answer may take all of the room.
+async function askWithinContext(path, body, signal) {
+  const limit = $("tokens").valueAsNumber || -1;
+  try {
+    return await ask(path, { ...body, max_tokens: limit }, signal);
+  } catch (error) {
+    if (limit < 0 || error.code !== "context_length_exceeded") throw error;
+    return ask(path, { ...body, max_tokens: -1 }, signal);
+  }
+}
+
+async function readAnswer(reply, turn) {
   let count = 0, first, frame;
-  answer.node.ariaBusy = true;
+  turn.node.ariaBusy = true;
   try {
     for await (const { choices: [choice] } of events(reply)) {
-      answer.content += choice.text ?? choice.delta.content ?? "";
-      answer.reasoning += choice.delta?.reasoning_content ?? "";
+      turn.content += choice.text ?? choice.delta.content ?? "";
+      turn.reasoning += choice.delta?.reasoning_content ?? "";
       first ??= performance.now();
       const speed = count++ ? ` · ${(1000 * (count - 1) / (performance.now() - first || 1)).toFixed(0)} tokens/s` : "";
-      $("speed").textContent = `${count} tokens${speed}${choice.finish_reason === "length" ? " · reached the limit" : ""}`;
-      frame ||= requestAnimationFrame(() => { frame = 0; draw(answer); });
+      const ending = choice.finish_reason === "length" ? " · reached the limit" : "";
+      $("speed").textContent = `${count} ${count > 1 ? "tokens" : "token"}${speed}${ending}`;
+      frame ||= requestAnimationFrame(() => { frame = 0; turn.draw(); });
     }
   } finally {
     cancelAnimationFrame(frame);
-    keepingEndInView(() => { answer.node.ariaBusy = null; });
-    draw(answer);
+    keepingEndInView(() => { turn.node.ariaBusy = null; });
+    turn.draw();
+    if (!count && turns.at(-1) === turn) turns.pop().node.remove();
   }
 }
 
 // Answers the last question. An earlier answer to it stays until the server has accepted the request.
-async function regenerate() {
+async function answer() {
   const wrongField = checkFields();
   if (running || wrongField) return wrongField?.focus();
-  const earlier = turns.at(-1).role === "assistant" ? turns.pop() : null, question = turns.at(-1);
-  const [path, body] = requestFor(question);
-  if (earlier) turns.push(earlier);
+  const question = turns.findLast(turn => turn.role === "user");
   running = new AbortController();
-  $("send").textContent = "Stop";
-  showProblem("");
+  showProblem(null);
+  drawState();
   try {
-    const reply = await ask(path, { method: "POST", body: JSON.stringify(body), signal: running.signal });
-    if (earlier) turns.pop().node.remove();
-    await readAnswer(reply, addTurn("assistant", "", question.isChat));
+    const reply = await askWithinContext(...requestFor(question), running.signal);
+    if (turns.at(-1) !== question) turns.pop().node.remove();
+    await readAnswer(reply, addTurn({ role: "assistant", isChat: question.isChat }));
   } catch (error) {
-    if (error.name !== "AbortError") showProblem(error.message);
+    if (error.name !== "AbortError") showProblem(error);
   }
   running = null;
-  $("send").textContent = "Send";
+  drawState();
+  watchServer();
 }
 
 $("form").onsubmit = event => {
   event.preventDefault();
-  if (running) return running.abort();
   const wrongField = checkFields();
-  if (wrongField || !$("prompt").value.trim()) return wrongField?.focus();
-  // A question that got no answer stays on the page, but is not sent again: templates want the roles to alternate.
-  if (turns.at(-1)?.role === "user") turns.pop();
-  addTurn("user", $("prompt").value, $("mode").value === "chat");
+  if (running || wrongField || !$("prompt").value.trim()) return wrongField?.focus();
+  addTurn({ role: "user", content: $("prompt").value, isChat: $("mode").value === "chat" });
   $("prompt").value = "";
-  regenerate();
+  answer();
 };
 $("prompt").onkeydown = event => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) $("form").requestSubmit();
+  $("form").requestSubmit();
 };
+$("stop").onclick = () => running?.abort();
 $("clear").onclick = () => {
   running?.abort();
   turns = [];
   $("log").replaceChildren();
   $("speed").textContent = "";
-  showProblem("");
+  showProblem(null);
+  save();
   $("prompt").focus();
 };
-$("retry").onclick = regenerate;
+$("model").onchange = () => {
+  wantedModel = $("model").value;
+  showModel();
+};
+$("retry").onclick = answer;
 $("temperature").oninput = $("tokens").oninput = checkFields;
-$("key").onchange = describeServer;
-describeServer();
+$("key").onchange = document.onvisibilitychange = watchServer;
+addEventListener("pagehide", save);
+addEventListener("change", save);
+restore();
+watchServer();

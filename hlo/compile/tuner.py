@@ -32,6 +32,7 @@ from model import machine
 from model.devices import platform_of
 from model.errors import InputError
 from model.kernels.cpu import CpuKernels, instruction_sets
+from model.machine import out_of_memory
 
 logger = logging.getLogger("hloserve")
 
@@ -166,7 +167,9 @@ class _Tuner:
             if not (coverage.tuned or coverage.folded or self._tuning.quant):
                 return Outcome(False, "no rewrite applies to it"), None
             build = self._build(rewriter, graph)
-        except Exception:  # A fault in a rewrite must not keep a module from running.
+        except Exception as failure:  # A fault in a rewrite must not keep a module from running.
+            if out_of_memory(failure):  # No rewrite is to blame, and the verdict must not be cached.
+                raise
             logger.debug("Tuning failed", exc_info=True)
             return self._blame(rewriter), None
         error, problem = self._reference.compare(partial(self._execute, build))
@@ -197,6 +200,8 @@ class _Tuner:
                 build = self._build(rewriter, rewriter.rewritten(rewriter.rewrites[:count]))
                 return reference.compare(partial(self._execute, build)).problem
             except Exception as error:
+                if out_of_memory(error):
+                    raise
                 return _failure(error)
 
         count = bisect_left(range(len(rewriter.rewrites)), True, key=lambda count: bool(problem(count)))

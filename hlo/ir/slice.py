@@ -24,13 +24,13 @@ _NUMPY_TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".spli
 
 
 class Slice:
-    """The part of a graph that computes `outputs` from `inputs`, compiled."""
+    """The part of a graph that computes `outputs` from `inputs`, compiled. It is not optimised if `quickly`."""
 
-    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], *, quickly: bool = False) -> None:
         holder = Module(ir.Module.create(ir.Location.unknown(outputs[0].ir_type.context)), [], "")
         module = safe_module(Graph(list(inputs), ancestors(outputs, stop=inputs), list(outputs), holder, 0))
         size = max(sum(each.type.size for each in values) for values in (inputs, outputs))
-        self._executable, needed = _compile(module.operation.get_asm(), size < _SMALL)
+        self._executable, needed = _compile(module.operation.get_asm(), quickly or size < _SMALL)
         check_memory(needed)
 
     def __call__(self, arrays: Sequence[Array]) -> list[np.ndarray]:
@@ -45,6 +45,10 @@ def _compile(text: str, is_small: bool) -> tuple[xla_client.LoadedExecutable, in
     device = jax.devices("cpu")[0]
     executable = compile_module(text, device, quickly=is_small, overrides=safe_options(device))
     return executable, memory_needed(executable)
+
+
+def forget_compiled() -> None:
+    _compile.cache_clear()
 
 
 def evaluate(values: Sequence[Value]) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 
 from hlo.compile.weight_store import WeightStore
-from hlo.ir import slice as slices
+from hlo.ir.slice import forget_compiled
 from hlo.ir.tensors import TensorType
 
 MAX_SIZES = 32  # Each has a megabyte or more of code, which XLA does not report.
@@ -50,7 +50,7 @@ class Sizes(Generic[Compiled]):
             while len(self) > MAX_SIZES or self._table_bytes() > budget:
                 oldest, _ = self._compiled.popitem(last=False)
                 self._store.release(self._arrays.pop(oldest))
-                slices._compile.cache_clear()  # Tuning leaves a megabyte of compiled slices there for each size.
+                forget_compiled()  # Tuning leaves a megabyte of compiled slices there for each size.
 
     def _table_bytes(self) -> int:
         """The bytes of the arrays that depend on the size. The others are weights, which every size needs."""

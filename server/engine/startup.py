@@ -150,6 +150,8 @@ def _compile_and_check(runner: DecoderRunner, device: jax.Device) -> dict[Kernel
         except KernelLimitError as error:
             refusals = {error.kernel: f"cannot take these sizes ({error})"}
         except Exception as error:  # A device that the kernels have not met may refuse them in any way.
+            if machine.out_of_memory(error):
+                raise
             reason = first_line(error) or type(error).__name__
             refusals = dict.fromkeys(get_args(KernelName), f"may be why a step does not compile ({reason})")
     problems = {check.kernel: check.problem for check in checks.result() if not check.passed}

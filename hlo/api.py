@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hlo.command import Platform
+from hlo.compare.witness import Witness
 from hlo.compile.options import Tuning
 from hlo.diff import differ
 from hlo.diff.comparison import Settings
-from hlo.diff.witness import Witness
 from hlo.formats.in_memory import InMemory, is_in_memory, open_in_memory
 from hlo.formats.program import Program
 from hlo.formats.sources import open_program

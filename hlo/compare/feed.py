@@ -25,11 +25,12 @@ class Feed:
         """Gives a seed and a probe to each of the graph's sources that has none yet."""
         for argument, source in joint.sources.items():
             if source not in self._probes and not source.is_own:
-                probe = Probe(joint.graph, argument, is_activation=source.is_activation)
+                probe = Probe(joint.graph, argument, is_activation=source.is_activation, domain=source.domain)
                 self._probes[source] = len(self._probes), probe
                 if source.type.is_integer:  # Two modules may take it in two types, and it is then two arguments.
                     arguments = [each for each, own in joint.sources.items() if own is source]
-                    self.domains |= {source: domain} if (domain := domain_of(joint.graph, arguments)) else {}
+                    domain = source.domain or domain_of(joint.graph, arguments)
+                    self.domains |= {source: domain} if domain else {}
 
     def is_weight(self, source: Source) -> bool:
         return source.is_own or self._probes[source][1].is_weight

@@ -16,6 +16,7 @@ from hlo.compare.constants import is_exact, unit_roundoff
 from hlo.compare.joint import JointGraph, WideSide, all_values
 from hlo.compare.uses import VIEWS
 from hlo.ir.graph import LAYOUT, Node, Value
+from hlo.ir.magnitudes import HUGE
 from hlo.ir.patterns import behind
 from hlo.ir.slice import Array
 
@@ -66,7 +67,8 @@ class Jitter:
         if not is_splat:
             shift = shift + random.uniform(-1, 1, array.shape)
         size = max(unit_roundoff(dtype), unit_roundoff(self._coarsest))
-        return (array * np.where(is_exact(shown, dtype), 1, 1 + size * shift)).astype(array.dtype, copy=False)
+        stays = is_exact(shown, dtype) | (shown <= -HUGE)  # A mask's value stands for an infinity.
+        return (array * np.where(stays, 1, 1 + size * shift)).astype(array.dtype, copy=False)
 
     def _is_rounded(self, value: Value) -> bool:
         """Whether it is a weight or a constant expression of one module only, or is still rounded as it runs."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from hlo.compare.domain import Domain
 from hlo.compare.uses import CARRIERS, VIEWS, Use, index_uses, limits_of, uses_of
 from hlo.ir.analyses.inputs import mask_values
 from hlo.ir.analyses.weights import is_weight
@@ -36,6 +37,7 @@ class Trial(NamedTuple):
     magnitude: float = 1.0  # On all but matrices. Large values reach clamps and caps, and small ones epsilons.
     is_positive: bool = False  # Everything is between 0 and 1, for a module that gives only NaN otherwise.
     chosen: Mapping[Hashable, np.ndarray] = MappingProxyType({})  # By source: values in place of the random ones.
+    gain: float = 1.0  # On matrices. A small one reaches the epsilon of a norm that follows a product.
 
 
 TRIALS = (
@@ -70,7 +72,9 @@ def _hashed(seed: object) -> int:
 class Probe:
     """Draws the values of one argument of a graph."""
 
-    def __init__(self, graph: Graph, argument: Value, *, is_activation: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, argument: Value, *, is_activation: bool = False, domain: Domain | None = None
+    ) -> None:
         self._graph, self._argument = graph, argument
         uses = list(uses_of(graph, argument, CARRIERS))
         # What its uses say of a float:
@@ -90,7 +94,7 @@ class Probe:
                 self._is_gain = any(self._is_broadcast_factor(use) for use in uses)
         else:
             indexing = [use for use in index_uses(graph, argument) if limits_of(use)]
-            self._limit = min((max(limits_of(use)) for use in indexing), default=None)
+            self._limit = domain.limit if domain else min((max(limits_of(use)) for use in indexing), default=None)
             scatters = [use.node for use in indexing if use.node.name == "scatter"]
             self._is_written_at, self._accumulates = bool(scatters), any(node.regions[0].nodes for node in scatters)
             self._is_bits = any(use.node.name in _BITWISE for use in uses)
@@ -140,7 +144,7 @@ class Probe:
         if not type.is_float:
             return np.asarray(self._integers(np.random.default_rng(_hashed(seed)), trial, type))
         if self._fan_in:
-            deviation = self._fan_in**-0.5
+            deviation = trial.gain * self._fan_in**-0.5
             is_positive = trial.is_positive or self._is_positive or self._is_gain
             return uniform(seed, type, deviation / 2, deviation) if is_positive else uniform(seed, type, deviation)
         if trial.is_positive:

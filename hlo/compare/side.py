@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from jaxlib.mlir import ir
 
+from hlo.compare.domain import Domain
 from hlo.formats.names import count_hoisted_constants
 from hlo.formats.program import Function, Slot, Weight
 from hlo.ir.builder import without_effects
@@ -30,6 +31,7 @@ class Source:
     is_activation: bool = False  # Whether they stand in for the result of a product.
     is_input: bool = False  # Whether callers pass them, under this name.
     dtypes: list[np.dtype] = field(default_factory=list)  # Drawn values are exact in each.
+    domain: Domain | None = None  # If it is known beforehand. Otherwise an integer's uses decide.
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,29 +55,38 @@ class Outcome:
         return None
 
 
-def cost(nodes: Sequence[Node]) -> float:
-    """Roughly the seconds that two cores take in float64. It only decides how much to run, so it is not measured."""
+def cost(nodes: Sequence[Node], overhead: float = 1e-4) -> float:
+    """Roughly the seconds that two cores take in float64. It only decides how much to run, so it is not measured.
+
+    `overhead` is what each operation takes whatever its size.
+    """
     flops = sum(2 * node.result.type.size * fan_in(node) for node in nodes if node.name in PRODUCTS)
     leaves = {operand for node in nodes for operand in node.operands if not operand.node}
     elements = sum(each.type.size for each in (*leaves, *(result for node in nodes for result in node.results)))
-    return flops / 4e10 + elements / 3e8 + len(nodes) / 1e4
+    return flops / 4e10 + elements / 3e8 + len(nodes) * overhead
 
 
 class Trials:
     """Runs a joint graph on successive sets of random inputs.
 
-    Differences within `rtol` and `atol` are allowed, beside the noise that `Jitter` measures.
+    Differences within `rtol` and `atol` are allowed, beside the noise that `Jitter` measures. So are those within
+    `floor`, which unlike `rtol` holds for small inputs too.
     """
 
-    def __init__(self, joint: JointGraph, feed: Feed, *, rtol: float = 0.0, atol: float = 0.0) -> None:
-        self._floor, self._atol = max(FLOOR, rtol), atol
+    def __init__(
+        self, joint: JointGraph, feed: Feed, *, rtol: float = 0.0, atol: float = 0.0, floor: float = FLOOR
+    ) -> None:
+        self._floor, self._atol, self._has_rtol = max(floor, rtol), atol, rtol > floor
         self.joint, self.jitter, self._feed = joint, Jitter(joint), feed
+        self._interpreter = Interpreter()
         self.count = 0  # Of the trials of the latest comparison.
 
     def loader(self, trial: Trial, *, redraw: bool = False) -> Loader:
         return Loader(self._feed, self.joint.sources, trial, redraw)
 
-    def compare(self, pairs: Sequence[Pair], ceiling: float = np.inf) -> list[Outcome]:
+    def compare(
+        self, pairs: Sequence[Pair], ceiling: float = np.inf, trials: Sequence[Trial] = TRIALS
+    ) -> list[Outcome]:
         """The outcome for each pair, up to the first trial with a difference.
 
         An error above `ceiling` is known not to be noise, so the noise is not measured for it.
@@ -87,16 +97,16 @@ class Trials:
         wanted = int(np.clip(_TRIAL_BUDGET / (cost(ancestors(values)) + 1e-3), 2, len(TRIALS))) if is_drawn else 1
         firsts: dict[Pair, np.ndarray] = {}
         self.count = 0
-        for trial in TRIALS if is_drawn else TRIALS[:3]:
+        for trial in trials if is_drawn else trials[:3]:
             if trial.number >= wanted and not any(each.why_inconclusive for each in outcomes):
                 break
             # With real inputs, further trials only show that the outputs depend on them.
             is_judged = is_drawn or not trial.number
-            arrays = Interpreter().run(values, self.loader(trial, redraw=not is_judged))
+            arrays = self._interpreter.run(values, self.loader(trial, redraw=not is_judged))
             for outcome, left in zip(outcomes, arrays[::2], strict=True):
                 _note_evidence(outcome, left, firsts, is_judged)
             # A user's relative tolerance is meant for values of the usual size.
-            if is_judged and (trial.magnitude >= 1 or self._floor == FLOOR):
+            if is_judged and (trial.magnitude >= 1 or not self._has_rtol):
                 self.count += 1
                 self._judge(outcomes, values, arrays, trial, ceiling)
             if not all(each.agrees for each in outcomes):
@@ -106,7 +116,7 @@ class Trials:
     def compare_once(self, pairs: Sequence[Pair], trial: Trial) -> list[Outcome]:
         """The outcome for each pair on chosen inputs. Those may magnify rounding without limit."""
         values = [value for pair in pairs for value in self.joint.values(pair)]
-        arrays = Interpreter().run(values, self.loader(trial))
+        arrays = self._interpreter.run(values, self.loader(trial))
         errors = self._errors(values, arrays, trial)
         tolerances = self._tolerances(errors, values, arrays, trial, np.inf)
         return [Outcome(*each, trial) for each in zip(pairs, errors.tolist(), tolerances.tolist(), strict=True)]
@@ -124,7 +134,7 @@ class Trials:
             if node.name.startswith("exponential"):
                 found.append(bool((np.isfinite(operands[0]) & (np.abs(operands[0]) > _EXPONENT_RANGE)).any()))
 
-        Interpreter(observe).run(values, self.loader(trial))
+        self._interpreter.observing(observe).run(values, self.loader(trial))
         return any(found)
 
     def _judge(
@@ -159,7 +169,7 @@ class Trials:
             return np.where(errors > self._floor, ceiling, tolerances)  # Only what no noise could explain counts.
         for seed in range(_JITTERED_RUNS):
             jittered = self.jitter.new_run(self.loader(trial), seed)
-            moved = Interpreter(jittered.observe).run(values, jittered.load)
+            moved = self._interpreter.observing(jittered.observe).run(values, jittered.load)
             noise = np.array([relative_error(*each) for each in zip(moved, arrays, strict=True)])
             noise = np.nan_to_num(noise, posinf=0).reshape(-1, 2).sum(axis=1)
             tolerances = np.maximum(tolerances, self._floor + NOISE_MARGIN * noise)
@@ -180,3 +190,19 @@ def _note_evidence(outcome: Outcome, array: np.ndarray, firsts: dict[Pair, np.nd
         summary = np.append(sample(array), finite.sum(dtype=np.complex128))
         first = firsts.setdefault(outcome.pair, summary)
         outcome.varies |= bool((np.abs(summary - first) > FLOOR * np.abs(first)).any())
+
+
+class Refutation(NamedTuple):
+    """A value that differs in some trial."""
+
+    trials: Trials
+    outcome: Outcome
+
+    @classmethod
+    def earliest(cls, trials: Trials, outcomes: Sequence[Outcome]) -> "Refutation | None":
+        failing = [each for each in outcomes if not each.agrees]
+        return cls(trials, min(failing, key=lambda each: each.pair.order)) if failing else None
+
+
+def first_difference(trials: Trials, pairs: Sequence[Pair], trial: Trial) -> Refutation | None:
+    return Refutation.earliest(trials, trials.compare_once(pairs, trial))

@@ -11,15 +11,15 @@ from hlo.compare.locate import locate
 from hlo.compare.pairing import Pairing
 from hlo.compare.place import Divergence, Place
 from hlo.compare.probes import TRIALS, Trial
-from hlo.compare.proof.prover import Open
+from hlo.compare.proof.prover import OVER_THE_REALS, Open
 from hlo.compare.rounding import are_written_alike, measure_loss, narrowness, run_as_written
 from hlo.compare.search.veto import GROSS, find_gross_difference
 from hlo.compare.segments import Segments, find_cuts
-from hlo.compare.trials import Outcome, Trials, cost
+from hlo.compare.trials import Outcome, Refutation, Trials, cost, first_difference
+from hlo.compare.witness import Witness
 from hlo.diff.reduce import Reduction
 from hlo.diff.report import Difference, DiffReport, OutputError, Rounding, Unproved
-from hlo.diff.settling import Refutation, Settling, first_difference
-from hlo.diff.witness import Witness
+from hlo.diff.settling import Settling
 from hlo.ir.error import relative_error
 from hlo.ir.graph import ancestors
 from model.errors import InputError
@@ -27,11 +27,6 @@ from model.errors import InputError
 WHOLE_BUDGET = 15.0  # Seconds, by `cost`, of one run of both modules. Above this, only segments are run.
 _NEAR = 1e-6, 0.05  # The least and the most by which two values may be apart in float64, and be proposed as equal.
 _VISIBLE = 1e-5  # An error in the modules' own types that a searched input must reach.
-_OVER_THE_REALS = (
-    "floats are real numbers: inputs are finite, results are defined, and conversions to 16 bits or more are exact",
-    "each constant stands for a number within three times its rounding",
-    "signed integers of 32 bits or more do not overflow",
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,7 @@ class Comparison:
         if not report.first_difference and self._differing:
             self._settle(outcomes)
         if not report.first_difference:
-            report.assume(*_OVER_THE_REALS, *self._feed.assumptions())
+            report.assume(*OVER_THE_REALS, *self._feed.assumptions())
 
     def _judge_in_float64(self) -> list[Outcome]:
         """Runs both modules in float64: whole if that is cheap, and otherwise only the parts that differ."""

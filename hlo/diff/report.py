@@ -7,8 +7,8 @@ from typing import Any, Literal
 from hlo.command import json_safe
 from hlo.compare.place import Divergence
 from hlo.compare.rounding import PrecisionLoss
+from hlo.compare.witness import Witness
 from hlo.diff.reduce import Reduction
-from hlo.diff.witness import Witness
 from hlo.ir.module import Module
 
 _MOST_LINES = 8  # Of those that are unproved, in the text.

@@ -1,7 +1,6 @@
 """Settles what tests on random inputs agree on: by a proof, or by the rare input that they missed."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from hlo.compare.feed import Feed
 from hlo.compare.joint import JointGraph, Pair
@@ -12,22 +11,10 @@ from hlo.compare.proof.proposals import from_samples
 from hlo.compare.proof.prover import Open, prove
 from hlo.compare.search.searcher import Searcher
 from hlo.compare.segments import find_cuts
-from hlo.compare.trials import Outcome, Trials
+from hlo.compare.trials import Refutation, Trials, first_difference
 from hlo.ir.graph import ancestors
 
 _BUDGETS = 8.0, 3.0, 2.0, 1.0  # Seconds, by `cost`, of the searches. Each is for one kind of piece.
-
-
-class Refutation(NamedTuple):
-    """A value that differs in some trial."""
-
-    trials: Trials
-    outcome: Outcome
-
-    @classmethod
-    def earliest(cls, trials: Trials, outcomes: Sequence[Outcome]) -> "Refutation | None":
-        failing = [each for each in outcomes if not each.agrees]
-        return cls(trials, min(failing, key=lambda each: each.pair.order)) if failing else None
 
 
 class Settling:
@@ -71,7 +58,3 @@ class Settling:
         ends = sorted((*(cut.pair for cut in self._cuts), *self._outputs), key=lambda each: each.order)
         trials, end = Trials(joint, self._feed), next(filter(is_after, ends), suspect)
         return lambda trial: first_difference(trials, [end], trial)
-
-
-def first_difference(trials: Trials, pairs: Sequence[Pair], trial: Trial) -> Refutation | None:
-    return Refutation.earliest(trials, trials.compare_once(pairs, trial))

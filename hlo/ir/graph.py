@@ -220,9 +220,9 @@ def ancestors(values: Iterable[Value], stop: Iterable[Value] = ()) -> list[Node]
     return sorted(nodes, key=lambda node: node.order)
 
 
-def constant_values(graph: Graph) -> set[Value]:
-    """The values that depend on no argument."""
-    constants: set[Value] = set()
+def constant_values(graph: Graph, given: Iterable[Value] = ()) -> set[Value]:
+    """The values that depend on no argument, other than the `given` ones."""
+    constants = set(given)
     for node in graph.nodes:
         if constants.issuperset(node.operands) and not (node.has_effect or node.is_elided or node.name.endswith("_id")):
             constants.update(node.results)

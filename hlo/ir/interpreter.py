@@ -29,6 +29,12 @@ class Interpreter:
         self.loop_steps = 0  # Of the latest run.
         self._slices: dict[Hashable, Slice] = {}
 
+    def observing(self, observe: Observer | None) -> "Interpreter":
+        """One with another observer, which shares what this one compiles."""
+        other = Interpreter(observe, self._max_loop_steps)
+        other._slices = self._slices
+        return other
+
     def run(self, outputs: Sequence[Value], load: Callable[[Value], Array]) -> list[np.ndarray]:
         """Computes `outputs`. An argument is loaded when it is first needed, and dropped after its last use."""
         self.loop_steps = 0

@@ -1,12 +1,14 @@
-"""Sums, products and moves of residues. XLA computes them in float64, on whole numbers too small to round."""
+"""Sums, products and moves of residues. They are computed in float64, on whole numbers too small to round."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from hlo.compare.proof.piece import compact
 from hlo.compare.proof.residue import Residue
 from hlo.ir.builder import Builder
+from hlo.ir.dimensions import dot_axes
 from hlo.ir.graph import Graph, Node
 from hlo.ir.module import Module
 from hlo.ir.slice import Slice
@@ -33,6 +35,11 @@ def viewed(node: Node, x: Residue) -> Residue:
     return Residue(compact(array), x.prime)
 
 
+def joined(node: Node, parts: Sequence[Residue]) -> Residue:
+    arrays = [np.broadcast_to(x.array, each.shape) for x, each in zip(parts, node.operands, strict=True)]
+    return Residue(np.concatenate(arrays, node.number("dimension")), parts[0].prime)
+
+
 def run_linear(
     node: Node, operands: Mapping[int, Residue], indices: Mapping[int, np.ndarray], module: Module
 ) -> Residue:
@@ -43,9 +50,25 @@ def run_linear(
 
 
 def run_product(node: Node, left: Residue, right: Residue, module: Module) -> Residue:
-    """A product or a convolution, from those of its operands' halves."""
-    run = _Floated(node, (), module)
-    halves = [np.divmod(each.array, _HALF) for each in (left, right)]
+    """A product or a convolution."""
+    if node.name == "convolution":
+        return _by_halves(_Floated(node, (), module), left, right)
+    matrices = []
+    for x, operand, axes in zip((left, right), node.operands, dot_axes(node), strict=True):
+        groups = axes.batch, axes.free, axes.contracted
+        ordered = np.broadcast_to(x.array, operand.shape).transpose([axis for group in groups for axis in group])
+        matrices.append(ordered.reshape([math.prod(operand.shape[axis] for axis in group) for group in groups]))
+    product = matrix_product(Residue(matrices[0], left.prime), Residue(matrices[1].swapaxes(1, 2), left.prime))
+    return Residue(product.array.reshape(node.result.shape), left.prime)
+
+
+def matrix_product(left: Residue, right: Residue) -> Residue:
+    return _by_halves(lambda both: np.matmul(*both), left, right)
+
+
+def _by_halves(run: Callable[[Sequence[np.ndarray]], np.ndarray], left: Residue, right: Residue) -> Residue:
+    """A bilinear function, from its results for the high and the low halves of its operands."""
+    halves = [[x.astype(_FLOAT) for x in (each.array // _HALF, each.array & (_HALF - 1))] for each in (left, right)]
     high, first, second, low = (left.new(run([a, b])) for a in halves[0] for b in halves[1])
     return (high * _HALF + first + second) * _HALF + low
 

@@ -14,8 +14,9 @@ import numpy as np
 import xxhash
 
 from hlo.compare.guards import RealRanges, keeps_value, tests_for_nan, wraps_around
-from hlo.compare.proof.linear import MOST_TERMS, run_linear, run_product, viewed
-from hlo.compare.proof.lookups import look_up, scattered
+from hlo.compare.proof.exponentials import Exponentials
+from hlo.compare.proof.linear import MOST_TERMS, joined, run_linear, run_product, viewed
+from hlo.compare.proof.lookups import look_up, overwrite, scattered
 from hlo.compare.proof.piece import Piece, compact, known_arrays
 from hlo.compare.proof.residue import PRIMES, Residue
 from hlo.compare.proof.valuation import Valuation
@@ -25,11 +26,13 @@ from hlo.ir.analyses.moves import is_per_element, summed_axes
 from hlo.ir.analyses.ranges import type_range
 from hlo.ir.dimensions import fan_in, index_limits, scatter_numbers
 from hlo.ir.elementwise import name_of, over_the_reals, reducer
-from hlo.ir.graph import COMMUTATIVE, LOOKUPS, PRODUCTS, Graph, Node, Value, ancestors, constant_values
+from hlo.ir.graph import COMMUTATIVE, LOOKUPS, PRODUCTS, WRITES, Graph, Node, Value, ancestors, constant_values
 from hlo.ir.interpreter import Interpreter
+from hlo.ir.slice import constant_array
 from hlo.ir.views import VIEWING, scalar_of
 
 _ALONG_ROWS = frozenset({"reduce", "sort", "top_k"})
+_INDICES = np.dtype(np.int32), np.dtype(np.int64)
 _JOINING = frozenset({"concatenate", "pad", "reverse"})
 _LOGIC: dict[str, Callable[..., Residue]] = {
     "and": lambda a, b: a * b,
@@ -44,34 +47,41 @@ _NOT_OF_THE_MEANING = frozenset(
 
 def proves(piece: Piece) -> bool:
     nodes = [node for node in piece.graph.nodes if node.result not in piece.constants]
-    has_rules = any(node.name == "exponential" or node.name in LOOKUPS for node in nodes)
+    can_expand = any(node.name == "exponential" or node.name in LOOKUPS for node in nodes)
 
     def holds(prime: int, valuation: Valuation, expands: bool) -> bool:
         field = Residue(np.zeros((), np.int64), prime)
         arguments = [field.random(each.index, each.shape) for each in piece.graph.arguments]
-        left, right = _Evaluation(field, valuation, expands).run(piece.graph, arguments, piece.known, piece.ranges)
+        evaluation = _Evaluation(field, valuation, expands, piece.premises.hidden_below)
+        left, right = evaluation.run(piece.graph, arguments, piece.known, piece.ranges)
         return bool((left.array == right.array).all())
 
-    attempts = [(valuation, expands) for valuation in piece.valuations for expands in (False, True)[: 1 + has_rules]]
+    attempts = [
+        (valuation, expands) for valuation in piece.valuations for expands in ([True, False] if can_expand else [False])
+    ]
     return any(all(holds(prime, *attempt) for prime in PRIMES) for attempt in attempts)
 
 
 class _Evaluation:
     """One graph's values. With `expands`, exp(a + b) is exp(a) * exp(b), and a lookup is a one-hot product.
 
-    That proves more, but it also parts two spellings of one exponent, so it is only the second attempt.
+    That proves more, but it also parts two spellings of one exponent, so there is a second attempt without.
     """
 
-    def __init__(self, field: Residue, valuation: Valuation, expands: bool, depth: int = 0) -> None:
+    def __init__(
+        self, field: Residue, valuation: Valuation, expands: bool, hidden_below: float, depth: int = 0
+    ) -> None:
         self._field, self._valuation, self._expands, self._depth = field, valuation, expands, depth
+        self._hidden_below, self._members = hidden_below, cache(self._find_members)
         self._values: dict[Value, Residue] = {}
-        self._exp, self._members = cache(self._find_exp), cache(self._find_members)
 
     def run(
         self, graph: Graph, arguments: Sequence[Residue], known: Mapping[Value, np.ndarray], ranges: RealRanges
     ) -> list[Residue]:
         self._module, self._known, self._ranges = graph.module, known, ranges
         self._constants, values = constant_values(graph), self._values
+        self._has_one_hots = any(node.name == "compare" and node.direction == "EQ" for node in graph.nodes)
+        self._exponentials = Exponentials(values, known, self._constants, ranges, self._hidden_below, self._compute)
         values |= zip(graph.arguments, arguments, strict=True)
         values |= {value: self._exactly(array) for value, array in known.items()}
         for node in ancestors(graph.results, stop=known):
@@ -98,7 +108,7 @@ class _Evaluation:
             sizes = np.where(np.abs(array) == number, residue.array, sizes)
         return field.new(np.where(np.isnan(array), field.hashed("nan").array, np.where(array < 0, -sizes, sizes)))
 
-    def _compute(self, node: Node, operands: list[Residue]) -> Residue | None:
+    def _compute(self, node: Node, operands: Sequence[Residue]) -> Residue | None:
         """None for an operation that is an unknown function of its whole operands."""
         if node.name in VIEWING or node.name in _JOINING:
             return self._moved(node, operands)
@@ -115,22 +125,34 @@ class _Evaluation:
         indices = {at: each for at, each in enumerate(node.operands) if index_limits(node, at)}
         if not indices or node.captures or (node.name == "torch_index_select" and node.number("batch_dims")):
             return None
-        if self._constants.issuperset(indices.values()):
-            if any(not is_ring or [x.name for x in each.nodes] != ["add"] for each in node.regions if each.nodes):
-                return None
-            known = dict(zip(indices, Interpreter().run(list(indices.values()), np.asarray), strict=True))
-            return run_linear(node, {at: x for at, x in enumerate(operands) if at not in known}, known, self._module)
         is_inside = [
             at in indices and Range.between(0, min(index_limits(node, at)) - 1).holds(self._ranges[each])
             for at, each in enumerate(node.operands)
         ]
-        if node.name in LOOKUPS and node.operands[0].type.size < self._field.prime:
-            return look_up(node, operands, is_inside, self._module, blends=self._expands)
-        return None
+        if self._constants.issuperset(indices.values()) and not (node.name in LOOKUPS and all(is_inside[1:])):
+            if any(not is_ring or [x.name for x in each.nodes] != ["add"] for each in node.regions if each.nodes):
+                return None
+            known = dict(zip(indices, Interpreter().run(list(indices.values()), np.asarray), strict=True))
+            return run_linear(node, {at: x for at, x in enumerate(operands) if at not in known}, known, self._module)
+        if node.name in LOOKUPS:
+            return look_up(node, operands, is_inside, blends=self._expands and self._has_one_hots)
+        return overwrite(node, operands, is_inside) if node.name in WRITES and self._replaces(node) else None
+
+    def _replaces(self, write: Node) -> bool:
+        """Whether it puts all its updates in place of the old elements. A scatter drops those that are out of range."""
+        if write.name != "scatter":
+            return True
+        body, indices, limits = write.regions[0], write.operands[1], index_limits(write, 1)
+        if len(write.operands) != 3 or body.results != body.arguments[1:]:
+            return False
+        spans = _component_ranges(indices, scatter_numbers(write).index_vector_dim, len(limits), self._ranges)
+        return all(Range.between(0, limit - 1).holds(span) for limit, span in zip(limits, spans, strict=True))
 
     def _moved(self, node: Node, operands: Sequence[Residue]) -> Residue:
         if node.name in VIEWING:
             return viewed(node, operands[0])
+        if node.name == "concatenate":
+            return joined(node, operands)
         return run_linear(node, dict(enumerate(operands)), {}, self._module)
 
     def _summed(self, reduction: Node, terms: Residue) -> Residue:
@@ -139,7 +161,7 @@ class _Evaluation:
             return terms.new(whole.sum(tuple(summed_axes(reduction, 0))))
         return run_linear(reduction, {0: terms, 1: terms.constant(0)}, {}, self._module)
 
-    def _per_element(self, node: Node, operands: list[Residue]) -> Residue:
+    def _per_element(self, node: Node, operands: Sequence[Residue]) -> Residue:
         name, type, x = name_of(node), node.result.type, operands[0]
         if name == "convert":
             if keeps_value(node, self._ranges):
@@ -155,7 +177,7 @@ class _Evaluation:
             low, high = operands if node.direction in ("LT", "LE") else operands[::-1]
             return (high - low + (0.5 if node.direction in ("LE", "GE") else -0.5)).odd("sign") + 0.5
         elif name == "exponential" and self._expands and type.is_float:
-            return self._exp(node.operands[0])
+            return self._exponentials.of(node.operands[0])
         elif name in _SYMMETRIES and type.is_float:
             return _SYMMETRIES[name](x, name)
         elif self._means_as_over_the_reals(node):
@@ -176,20 +198,6 @@ class _Evaluation:
             return not wraps_around(node.result, self._ranges)
         return type.is_integer and node.name in ("maximum", "minimum", "clamp")
 
-    def _find_exp(self, value: Value) -> Residue:
-        """The exponential of a value, from those of what it is made of."""
-        if value in self._known:
-            return self._values[value].apply("exp") * self._field.new(compact(self._known[value]) != -np.inf)
-        node = value.node
-        if node and node.name in ("add", "subtract", "negate"):
-            *first, last = map(self._exp, node.operands)
-            return math.prod(first, start=last if node.name == "add" else last**-1)
-        if node and node.name == "select":
-            return self._values[node.operands[0]].select(*map(self._exp, node.operands[1:]))
-        if node and node.name in VIEWING | _JOINING:
-            return self._moved(node, list(map(self._exp, node.operands)))
-        return self._values[node.operands[0]] if node and node.name == "log" else self._values[value].apply("exp")
-
     def _find_members(self, value: Value, operation: str) -> Residue:
         """For each element, a sum over the numbers that `operation` combined into it, in whatever order and stages."""
         node = value.node
@@ -207,7 +215,10 @@ class _Evaluation:
         """Random results, which are the same for the same operation on the same operands."""
         own = len(operands) - node.captures
         regions = [self._summary(each, operands[own:]) for each in node.regions]
-        key = node.order if node.has_effect else name_of(node), regions, [each.type.dtype for each in node.results]
+        # A row's indices are the same in any type that holds them.
+        is_ranking = node.name in _ALONG_ROWS and len(node.results) > 1
+        types = ["index" if is_ranking and x.type.dtype in _INDICES else x.type.dtype for x in node.results]
+        key = node.order if node.has_effect else name_of(node), regions, types
         if node.name in _ALONG_ROWS and not node.captures and node.operands[0].type.size:
             return self._along_rows(node, operands, key)
         if node.name == "scatter" and not node.captures and not scatter_numbers(node).input_batching_dims:
@@ -222,7 +233,7 @@ class _Evaluation:
         """Its results at a random point. Two regions that agree there agree everywhere."""
         free = region.arguments[: len(region.arguments) - len(captured)]
         arguments = [self._field.random((self._depth, each.index), each.shape) for each in free]
-        inner = _Evaluation(self._field, self._valuation, self._expands, self._depth + 1)
+        inner = _Evaluation(self._field, self._valuation, self._expands, self._hidden_below, self._depth + 1)
         results = inner.run(region, arguments + captured, known_arrays(region), RealRanges({}))
         return tuple(
             _digest(np.broadcast_to(x.array, each.shape)) for x, each in zip(results, region.results, strict=True)
@@ -252,6 +263,20 @@ def _dual(operation: str, value: Value) -> tuple[str, Callable[[Residue], Residu
     if value.type.is_float and operation == "minimum":
         return "maximum", neg
     return ("or", lambda x: 1 - x) if value.type.dtype == bool and operation == "and" else (operation, lambda x: x)
+
+
+def _component_ranges(indices: Value, axis: int, count: int, ranges: RealRanges) -> list[Range]:
+    """The range of each component of the index vectors, which lie along this axis."""
+    node = indices.node
+    if node and count > 1:
+        if node.name == "concatenate" and node.number("dimension") == axis:
+            return [ranges[each] for each in node.operands for _ in range(each.shape[axis])]
+        if node.name == "constant":
+            return [Range.between(each.min(), each.max()) for each in np.moveaxis(constant_array(node), axis, 0)]
+        if node.name in ("add", "subtract"):
+            both = zip(*(_component_ranges(each, axis, count, ranges) for each in node.operands), strict=True)
+            return [over_the_reals(node, each) for each in both]
+    return [ranges[indices]] * count
 
 
 def _digest(array: np.ndarray) -> int:

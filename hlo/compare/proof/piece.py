@@ -1,24 +1,34 @@
 """A piece: the operations by which two modules come from values that they have in common to two that should agree."""
 
 import heapq
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from hlo.compare.constants import is_exact, unit_roundoff
 from hlo.compare.guards import RealRanges, is_guard
 from hlo.compare.proof.valuation import Valuation, valuations
+from hlo.compare.shrink import shrink
 from hlo.compare.side import Source
 from hlo.compare.trials import cost
 from hlo.ir.builder import Builder
 from hlo.ir.graph import PRODUCTS, Graph, Node, Value, ancestors, constant_values
 from hlo.ir.interpreter import Interpreter
 from hlo.ir.slice import constant_array
-from hlo.ir.views import VIEWING
+from hlo.ir.views import VIEWING, scalar_of
 
 _FEW = 16  # Distinct numbers in a constant that are matched with others one by one, as those of a mask are.
+
+
+class Premises(NamedTuple):
+    """What a proof may take for granted, beyond what holds over the reals."""
+
+    hidden_below: float = -math.inf  # A score that a constant makes this low has no weight in a softmax.
+    has_ties: bool = True  # Whether two scores that are ranked may be equal.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +39,18 @@ class Piece:
     ranges: RealRanges
     weights: Mapping[Value, Source]  # The arguments that are one module's own weights, and so hold just those.
     dtypes: Mapping[Value, np.dtype]  # The type that each value has in its module.
+    premises: Premises
+
+    def rebuilt(self, graph: Graph, originals: Mapping[Value, Value]) -> "Piece":
+        """The same question about another graph. `originals` has the value that each of its own stands for."""
+        ranges = RealRanges({each: self.ranges[originals[each]] for each in graph.arguments})
+        weights = {new: self.weights[old] for new, old in originals.items() if old in self.weights}
+        dtypes = {new: self.dtypes[old] for new, old in originals.items() if old in self.dtypes}
+        return Piece(graph, ranges, weights, dtypes, self.premises)
+
+    def shrunk(self) -> "Piece":
+        """The same question about one row, or one head, if it treats all alike."""
+        return self.rebuilt(*shrink(self.graph, lambda graph: False, self.weights))
 
     @cached_property
     def signature(self) -> Hashable:
@@ -88,14 +110,16 @@ class Piece:
 def known_arrays(graph: Graph) -> dict[Value, np.ndarray]:
     """The constant expressions that the rest of a graph takes.
 
-    Views of them are left to the reader, since they can be large. So are sums of integers, which relate one to another.
+    Views and masks of them are left to the reader, since they can be large.
+    So are sums of integers, which relate one to another.
     """
     constants = constant_values(graph)
     taken = [operand for node in graph.nodes if constants.isdisjoint(node.results) for operand in node.operands]
     pending, wanted = [each for each in (*graph.results, *taken) if each in constants], dict[Value, None]()
     while pending:
         node = (value := pending.pop()).node
-        if node and (node.name in VIEWING or (node.name in ("add", "subtract") and value.type.is_integer)):
+        is_mask = node and node.name == "select" and None not in map(scalar_of, node.operands[1:])
+        if node and (node.name in VIEWING or is_mask or (node.name in ("add", "subtract") and value.type.is_integer)):
             pending += node.operands
         elif value.type.dtype != object:
             wanted[value] = None
@@ -118,9 +142,10 @@ class Cutter:
     ranges: RealRanges
     weights: Mapping[Value, Source]
     dtypes: Mapping[Value, np.dtype]
-    constants: Collection[Value]
+    kept_whole: Collection[Value]  # Those that a piece holds with all that makes them, as it does constants.
     common: Collection[Value]  # The values that both modules are known to have.
     equal: Callable[[Value], Value]  # Gives the value that stands for all that are known to equal this one.
+    premises: Premises
 
     def cut(self, left: Value, right: Value, depth: int = 0) -> Piece:
         """With a `depth`, it has up to that many of the common operations too: the latest, and no products."""
@@ -142,6 +167,7 @@ class Cutter:
             RealRanges({copy: self.ranges[value] for copy, value in leaves.items()}),
             {copy: self.weights[value] for copy, value in leaves.items() if value in self.weights},
             {copy: self.dtypes[value] for value, copy in copies.items() if value in self.dtypes},
+            self.premises,
         )
 
     def _nodes(self, ends: list[Value], depth: int) -> list[Node]:
@@ -156,7 +182,8 @@ class Cutter:
             reach(each)
         while pending:
             *_, value, node = heapq.heappop(pending)
-            if value in self.common and value not in self.constants:
+            is_view = node.name in VIEWING and self.equal(node.operands[0]) in self.common
+            if value in self.common and value not in self.kept_whole and not is_view:
                 if not depth or node.name in PRODUCTS or node.name == "while":
                     continue
                 depth -= 1

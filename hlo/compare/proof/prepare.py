@@ -6,19 +6,24 @@ from dataclasses import replace
 import numpy as np
 from jaxlib.mlir import ir
 
+from hlo.compare.constants import unit_roundoff
 from hlo.compare.domain import Domain
 from hlo.compare.guards import RealRanges, is_flag
 from hlo.compare.side import Side, Source
+from hlo.compare.uses import VIEWS
 from hlo.ir.algebra.ranges import Range
 from hlo.ir.analyses.ranges import type_range
+from hlo.ir.analyses.weights import is_weight
 from hlo.ir.builder import Builder, rewrite
+from hlo.ir.dimensions import dot_axes
 from hlo.ir.graph import LAYOUT, LOOKUPS, Graph, Node, Value
 from hlo.ir.passes.approximations import recognise_approximations
 from hlo.ir.passes.normalise import normalise
-from hlo.ir.patterns import Op, Rules
+from hlo.ir.passes.roundings import holds_whole_numbers
+from hlo.ir.patterns import Op, Rules, behind
 from hlo.ir.simplify import simplify
 from hlo.ir.tensors import TensorType, leaf_types
-from hlo.ir.views import scalar_of
+from hlo.ir.views import scalar_of, size_of
 
 _rules = Rules()
 
@@ -71,6 +76,32 @@ def _complex_as_reals(builder: Builder, node: Node, z: Value) -> Value | None:
     return None
 
 
+@_rules.on(Op("add", Op("add", "x", "large", bind="inner"), "small"))
+def _absorbed_constant(
+    builder: Builder, node: Node, x: Value, large: Value, inner: Value, small: Value
+) -> Value | None:
+    """A second epsilon that is within the rounding of the first, as Core ML adds to every root."""
+    first, second = (scalar_of(behind(each, VIEWS)) for each in (large, small))
+    is_absorbed = first and second and abs(second) <= 2 * unit_roundoff(np.dtype(np.float32)) * abs(first)
+    return inner if is_absorbed and inner.type.is_float and inner.type.dtype.itemsize <= 4 else None
+
+
+@_rules.on(Op("dot_general"))
+def _rows_times_weight(builder: Builder, node: Node) -> Value | None:
+    """A product with a weight as one of two matrices, so that its operand and its result have one order of elements."""
+    axes, sides = dot_axes(node), [side for side in (1, 0) if is_weight(node.operands[side])]
+    if not sides or axes[0].batch or not node.result.type.size:
+        return None
+    x, weight = node.operands if sides[0] else node.operands[::-1]
+    own, theirs = axes if sides[0] else axes[::-1]
+    summed, inputs = sorted(zip(theirs.contracted, own.contracted, strict=True)), size_of(x, own.contracted)
+    shape = size_of(x, own.free), size_of(weight, theirs.free)
+    rows = builder.reshape(builder.transpose(x, [*own.free, *(axis for _, axis in summed)]), [shape[0], inputs])
+    matrix = builder.reshape(builder.transpose(weight, [*sorted(theirs.contracted), *theirs.free]), [inputs, shape[1]])
+    product = builder.op("dot", [rows, matrix], node.result.type._replace(shape=shape))
+    return builder.reshape(product if sides[0] else builder.transpose(product, [1, 0]), node.result.shape)
+
+
 @_rules.on(Op(("if", "case"), "choice"))
 def _branch_as_selects(builder: Builder, node: Node, choice: Value) -> list[Value] | None:
     """Computes every branch. A loop stays in its branch, since it might not end elsewhere."""
@@ -91,6 +122,8 @@ def _without_dead_guards(graph: Graph, given: Mapping[Value, Range]) -> Graph:
     ranges = RealRanges({})
 
     def rule(builder: Builder, node: Node) -> Value | None:
+        if node.name == "reduce_precision" and holds_whole_numbers(x := node.operands[0]):
+            return x if ranges[x].largest_size <= 2 ** (node.number("mantissa_bits") + 1) else None
         if node.name != "compare":
             return ranges.passed_operand(node)
         if (number := ranges[node.result].number) is not None:

@@ -17,18 +17,25 @@ from hlo.compare.guards import RealRanges
 from hlo.compare.joint import JointGraph, Pair, all_values
 from hlo.compare.place import Place
 from hlo.compare.proof import modular
-from hlo.compare.proof.piece import Cutter, Piece, compact
+from hlo.compare.proof.cases import cases_of, holds_for_every_value, with_settled_rows
+from hlo.compare.proof.piece import Cutter, Piece, Premises, compact
 from hlo.compare.proof.prepare import argument_ranges
 from hlo.compare.proof.smooth import is_smooth_and_agrees
 from hlo.compare.proof.solver import solve
 from hlo.compare.proof.valuation import ROUNDINGS
 from hlo.compare.side import Source
 from hlo.ir.analyses.moves import is_per_element
-from hlo.ir.graph import Node, Value, ancestors
+from hlo.ir.graph import PRODUCTS, Node, Value, ancestors, constant_values
 from hlo.ir.views import VIEWING
 
+OVER_THE_REALS = (
+    "floats are real numbers: inputs are finite, results are defined, and conversions to 16 bits or more are exact",
+    "each constant stands for a number within three times its rounding",
+    "signed integers of 32 bits or more do not overflow",
+)
 _PATIENCE = 12  # Proposals in a row that may fail. A later one can still hold, as when a softmax's shift cancels.
 _DEEP = 200  # Common operations in a piece at the second attempt, for how its arguments depend on each other.
+_SHALLOW = 3  # The same, in a sweep that is not thorough.
 _DESCENT = 200  # Operations of one kind that are followed back from a proposal.
 _LARGE = 1 << 20  # Elements.
 # In seconds by `cost`. Arithmetic modulo a prime takes up to 40 times as long.
@@ -65,16 +72,33 @@ def prove(
     joint: JointGraph, outputs: Sequence[Pair], proposals: Mapping[Value, Value], domains: Mapping[Source, Domain]
 ) -> Proof:
     """`proposals` has, for some of the right's values in the joint graph, one of the left's."""
-    sweep = _Sweep(joint, domains)
+    sweep = _Sweep(joint, domains, Premises(), is_thorough=True)
     for standard in _Standard:
         if sweep.run([joint.values(each) for each in outputs], proposals, standard):
             break
     return sweep.proof
 
 
+def unproved_nodes(
+    joint: JointGraph,
+    outputs: Sequence[Pair],
+    proposals: Mapping[Value, Value],
+    domains: Mapping[Source, Domain],
+    premises: Premises,
+) -> list[Node] | None:
+    """Tries only proofs, and only at the proposals. None if all outputs are proved, or else the right's open nodes."""
+    sweep, values = _Sweep(joint, domains, premises, is_thorough=False), [joint.values(each) for each in outputs]
+    return None if sweep.run(values, proposals, _Standard.PROVED) else sweep.unmerged([right for _, right in values])
+
+
 class _Sweep:
-    def __init__(self, joint: JointGraph, domains: Mapping[Source, Domain]) -> None:
-        self._joint, self.proof = joint, Proof()
+    """Unless `is_thorough`, it trusts the proposals to name the places to cut at, and gives up early."""
+
+    def __init__(
+        self, joint: JointGraph, domains: Mapping[Source, Domain], premises: Premises, *, is_thorough: bool
+    ) -> None:
+        self._joint, self._is_thorough, self.proof = joint, is_thorough, Proof()
+        self._descent = _DESCENT if is_thorough else 0
         self._sides = [{joint.merged[x]: x for x in all_values(side.graph)} for side in (joint.left, joint.right)]
         self._equal: dict[Value, Value] = {}  # From the right's values to the left's.
         self._common = set(joint.shared)
@@ -95,12 +119,15 @@ class _Sweep:
             if x in joint.merged
         }
         ranges = RealRanges(argument_ranges(joint.sources, domains))
-        self._cutter = Cutter(joint.graph, ranges, weights, dtypes, joint.constants, self._common, self._find)
+        # Without a deep second attempt, a piece must see at once how positions and tables are made.
+        given = [x for x, own in joint.sources.items() if own.is_own or own.domain]
+        whole = joint.constants if is_thorough else constant_values(joint.graph, given)
+        self._cutter = Cutter(joint.graph, ranges, weights, dtypes, whole, self._common, self._find, premises)
 
     def run(self, outputs: Sequence[Sequence[Value]], proposals: Mapping[Value, Value], standard: _Standard) -> bool:
         """Whether the outputs are one afterwards."""
         failures: dict[Value, int] = {}  # Since the last merged value, on the worst path to each.
-        for node in ancestors([right for _, right in outputs], stop=self._sides[0].keys() | self._equal.keys()):
+        for node in self.unmerged([right for _, right in outputs]):
             twin = None if node.has_effect else self._by_key.get(self._key(node))
             before = max((failures.get(each, 0) for each in node.operands), default=0)
             for value in (each for each in node.results if each not in self._equal):
@@ -108,13 +135,17 @@ class _Sweep:
                     self._merge(twin.results[value.index], value)
                 elif value not in proposals or before > _PATIENCE:
                     failures[value] = before
-                elif not self._settle(proposals[value], value, standard, _DESCENT):
+                elif not self._settle(proposals[value], value, standard, self._descent):
                     failures[value] = before + (node.name not in VIEWING)
         settled = [
-            self._settle(left, right, standard, _DESCENT if failures.get(right, 0) <= _PATIENCE else 0)
+            self._settle(left, right, standard, self._descent if failures.get(right, 0) <= _PATIENCE else 0)
             for left, right in outputs
         ]
         return all(settled)
+
+    def unmerged(self, values: Sequence[Value]) -> list[Node]:
+        """The right's nodes between these values and those that the left is known to have too."""
+        return ancestors(values, stop=self._sides[0].keys() | self._equal.keys())
 
     def _find(self, value: Value) -> Value:
         while value in self._equal:
@@ -178,10 +209,10 @@ class _Sweep:
         return 2 if left.node and right.node and left.node.form == right.node.form else 3
 
     def _attempt(self, method: Callable[[Piece], bool], left: Value, right: Value) -> bool:
-        for depth in (0, _DEEP):
+        for depth in (0, _DEEP if self._is_thorough else _SHALLOW):
             piece = self._cutter.cut(left, right, depth)
             if depth and piece.cost > _LARGEST_DEEP:  # It seldom holds, and only z3 is as fast at any size.
-                method = _solves
+                method = self._solves
             if (key := (method, piece.signature)) not in self._known:
                 self._known[key] = method(piece)
             if self._known[key]:
@@ -191,13 +222,26 @@ class _Sweep:
     def _proves(self, piece: Piece) -> bool:
         if not piece.graph.results[0].type.size:
             return True
-        if piece.cost > _LARGEST_DEEP and _solves(piece):
+        piece = with_settled_rows(piece.shrunk())
+        if piece.cost > _LARGEST_DEEP and self._solves(piece):
             return True
-        if piece.cost <= _LARGEST_EXACT and self._wasted < _EXACT_BUDGET:
+        may_spend = self._wasted < (_EXACT_BUDGET if self._is_thorough else _LARGEST_DEEP)
+        if piece.cost <= _LARGEST_EXACT and may_spend:
             if _are_equal_constants(piece) or modular.proves(piece):
                 return True
             self._wasted += piece.cost
-        return piece.cost <= _LARGEST_DEEP and _solves(piece)
+        if not self._is_thorough and holds_for_every_value(piece):
+            return True
+        return piece.cost <= _LARGEST_DEEP and (self._solves(piece) or (may_spend and _holds_in_each_case(piece)))
+
+    def _solves(self, piece: Piece) -> bool:
+        """To z3 each product is an unknown of its own, and nonlinear arithmetic can take its whole time limit."""
+        nodes = piece.graph.nodes
+        has_choices = piece.guards or any(node.name == "select" for node in nodes)
+        if not has_choices or any(node.name in PRODUCTS for node in nodes):
+            return False
+        factors = (node.operands for node in nodes if node.name in ("multiply", "divide"))
+        return (self._is_thorough or not any(map(piece.constants.isdisjoint, factors))) and solve(piece).is_proved
 
     def _tests(self, piece: Piece) -> bool:
         return is_smooth_and_agrees(piece, [self._joint.left.precisions, self._joint.right.precisions])
@@ -220,9 +264,9 @@ def _has_a_large_bound(piece: Piece) -> bool:
     return any(each.result.type.size > _LARGE for each in guards)
 
 
-def _solves(piece: Piece) -> bool:
-    has_choices = piece.guards or any(node.name == "select" for node in piece.graph.nodes)
-    return bool(has_choices) and solve(piece).is_proved
+def _holds_in_each_case(piece: Piece) -> bool:
+    cases = cases_of(piece)
+    return (first := next(cases, None)) is not None and modular.proves(first) and all(map(modular.proves, cases))
 
 
 def _are_equal_constants(piece: Piece) -> bool:

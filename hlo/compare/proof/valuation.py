@@ -14,13 +14,13 @@ _LARGEST_SHORT = 1000  # Numerator or denominator of a fraction that somebody ma
 def valuations(errors: Mapping[float, float]) -> list[Valuation]:
     """`errors` has each constant with its relative rounding, which is 0 for one like 2 or 0.75.
 
-    A root of such a number has no exact value. So a second valuation moves that number to the rounded root's square.
+    A root of a constant has no exact value. So a second valuation moves that number to the rounded root's square.
     """
     exact = {number: Fraction(number) for number, error in errors.items() if not error}
     roots: Valuation = {}
     for root in (number for number, error in errors.items() if error and not roots):
         for square in (Fraction(root) ** 2, Fraction(root) ** -2):
-            if near := [each for each in exact if each != 1 and _is_near(square, each, errors[root])]:
+            if near := [each for each in errors if each not in (1, root) and _is_near(square, each, errors[root])]:
                 roots |= {root: Fraction(root), near[0]: square}
     return [_completed(start, errors) for start in ([exact, exact | roots] if roots else [exact])]
 

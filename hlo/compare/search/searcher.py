@@ -45,14 +45,25 @@ Margins = dict[tuple[Node, int], np.ndarray]  # For each guard, by how much one 
 
 
 class Searcher:
-    """One search. `numbers` are worth trying as inputs. Without `changes_floats`, those keep their usual sizes."""
+    """One search. `numbers` are worth trying as inputs. Without `changes_floats`, those keep their usual sizes.
+
+    It is steered by what comes before any `guards` of the right's, and then by what comes before the suspect.
+    """
 
     def __init__(
-        self, joint: JointGraph, feed: Feed, suspect: Pair, numbers: Sequence[float], *, changes_floats: bool
+        self,
+        joint: JointGraph,
+        feed: Feed,
+        suspect: Pair,
+        numbers: Sequence[float],
+        *,
+        changes_floats: bool,
+        guards: Sequence[Value] = (),
     ) -> None:
         self._joint, self._feed, self._values = joint, feed, joint.values(suspect)
         self._random = np.random.default_rng(0)
-        nodes, sources = _nearest_first(joint, self._values)
+        first, then = (_nearest_first(joint, each) for each in ([joint.merged[x] for x in guards], self._values))
+        nodes, sources = list(dict.fromkeys(first[0] + then[0])), list(dict.fromkeys(first[1] + then[1]))
         near = [inner for node in nodes[:_NEAREST] for inner in walk(node)]
         self._guards = {node for node in near if node.name in _TWO_SIDED and node.result not in joint.constants}
         self._interpreter = Interpreter(self._observe, _LOOP_STEPS)

@@ -17,7 +17,7 @@ from hlo.ir.graph import Value
 from model.errors import InputError
 
 GROSS = 0.2  # An average error above this is no rounding, in any type.
-_GROSS_IN_FLOAT32 = 0.02
+GROSS_IN_FLOAT32 = 0.02
 _CHAOS_MARGIN = 8  # Times what the left itself changes by when its inputs move in their last place.
 _LONG_CONTEXT = 70_000  # Past what float16 can hold.
 
@@ -29,7 +29,7 @@ def find_gross_difference(pairing: Pairing, outputs: Sequence[Sequence[Value]], 
     coarsest = min(
         (each for side in sides for each in side.graph.float_types()), key=lambda x: x.itemsize, default=None
     )
-    gross = GROSS if coarsest is not None and coarsest.itemsize < 4 else _GROSS_IN_FLOAT32
+    gross = GROSS if coarsest is not None and coarsest.itemsize < 4 else GROSS_IN_FLOAT32
     for trial in _everyday_trials([each for each in drawn if not feed.is_weight(each)], feed):
         try:
             left, right = (run_as_written(*each, feed, trial) for each in zip(sides, outputs, strict=True))

@@ -93,7 +93,9 @@ def _multiply_out(builder: Builder, factors: _Factors) -> Value:
 
 
 def _view(builder: Builder, node: Node, factors: _Factors) -> _Factors | None:
-    """The factors of a transpose, a slice or a reshape of the matrix. None for any other node."""
+    """The factors of a view of the matrix, or of its conversion to 16 bits or more. None for any other node."""
+    if node.name == "convert" and node.result.type.is_float and node.result.type.dtype.itemsize > 1:
+        return _Factors(*(builder.convert(each, node.result.type.dtype) for each in factors))
     if node.name == "transpose":
         permutation = [*node.numbers("permutation"), len(node.result.shape)]
         return _Factors(*(builder.transpose(each, permutation) for each in factors))
@@ -128,12 +130,15 @@ def _reshaped(builder: Builder, node: Node, factors: _Factors) -> _Factors | Non
 
 def _product(builder: Builder, node: Node, side: int, factors: _Factors, others: list[Value]) -> Value | None:
     """A product with the matrix, x (A B), computed as (x A) B. None for any other node."""
-    if node.name not in ("dot_general", "dot") or node.result.type.dtype != factors.first.type.dtype:
+    if node.name not in ("dot_general", "dot"):
         return None
+    factors = _Factors(*(builder.convert(each, node.result.type.dtype) for each in factors))
     own, theirs = dot_axes(node)[side], dot_axes(node)[1 - side]
     for near, far in (factors, factors[::-1]):
         if not own.batch and set(_own_axes(near)) <= set(own.contracted) and set(_own_axes(far)) <= set(own.free):
-            ordered = builder.transpose(others[0], theirs.free + theirs.contracted)
+            ordered = builder.transpose(
+                builder.convert(others[0], node.result.type.dtype), theirs.free + theirs.contracted
+            )
             x = _as_matrix(builder, ordered, range(len(theirs.free)))
             thin = _dot(builder, x, _as_matrix(builder, near, own.contracted))
             result = _dot(builder, thin, _as_matrix(builder, far, [len(far.shape) - 1]))

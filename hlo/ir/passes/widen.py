@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from hlo.ir.builder import Builder
 from hlo.ir.graph import Graph, Node, Value
+from hlo.ir.passes.roundings import MEANT
 from hlo.ir.slice import constant_array
 from hlo.ir.tensors import TensorType
 
@@ -67,7 +68,7 @@ def _node(builder: Builder, node: Node, operands: list[Value], wide: np.dtype) -
         return [builder.convert(each, wider(each.type, wide).dtype) for each in builder.copy(node, narrow)]
     if node.name == "convert" and operands[0].type == wider(node.result.type, wide):
         return operands
-    if node.name == "reduce_precision" and _is_16_bits_or_more(node):
+    if node.name == "reduce_precision" and _is_16_bits_or_more(node) and MEANT not in node.attributes:
         return operands
     attributes = {key: each for key, each in node.attributes.items() if key not in ("precision_config", "algorithm")}
     regions = [widen(region, wide) for region in node.regions]

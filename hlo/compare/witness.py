@@ -9,7 +9,7 @@ from hlo.compare.feed import Feed
 from hlo.compare.probes import Trial
 from hlo.compare.side import Source
 
-_LARGEST = 1 << 30  # Bytes. Past this the weights are left out, since `diff` draws such ones again.
+LARGEST = 1 << 30  # Bytes. Past this the weights are left out, since `diff` draws such ones again.
 
 
 class Witness:
@@ -22,7 +22,7 @@ class Witness:
     def arrays(self) -> dict[str, np.ndarray]:
         """By the names that `--inputs` takes. The result of a product that was not computed is named by its line."""
         sources, arrays, counts = self._sources, {}, Counter[str]()
-        if sum(each.type.nbytes for each in sources) > _LARGEST:
+        if sum(each.type.nbytes for each in sources) > LARGEST:
             sources = [each for each in sources if each in self._trial.chosen or not self._feed.is_weight(each)]
         for source in sources:
             name = f"{source.name}.{counts[source.name]}" if counts[source.name] else source.name

@@ -29,16 +29,20 @@ def verify(
     emit: Annotated[
         Path | None, typer.Option(help="On a match, write the Flax model with the dump's signature.")
     ] = None,
+    witness: Annotated[
+        Path | None, typer.Option(metavar="OUT.npz", help="On a mismatch in the numbers, save an input that shows it.")
+    ] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report as a page.")] = None,
 ) -> None:
     """Check that a module computes a Llama, or another decoder. Exits with 0 on a match, 1 on a mismatch, else 2."""
     # A large graph is a million objects that all stay in use, and the collector would search them again and again.
     gc.set_threshold(200_000, 50, 100)
+    from hlo.formats.npz import write_arrays
     from hlo.verify.report.html import render_html
     from hlo.verify.report.text import render
     from hlo.verify.verifier import verify_file
 
-    for out in (emit, html):
+    for out in (emit, witness, html):
         refuse_overwriting(out, file, against, config)
     report = verify_file(
         file, family=family, config=config, weights=weights, full=full or bool(weights), against=against
@@ -49,6 +53,11 @@ def verify(
         typer.echo(render(report), err=report.verdict == "error")
     if html:
         write_text(html, render_html(report))
+    if witness and (found := report.witness_arrays()):
+        write_arrays(witness, found[0])
+        typer.echo(f"{witness} holds the inputs of {found[1]}.", err=True)
+    elif witness:
+        typer.echo(f"{witness} was not written, because no input is known that shows a difference.", err=True)
     if emit and report.verdict == "match" and report.binding and not report.same_as:
         write_text(emit, report.binding.plain.lower(report.binding.signature))
     elif emit:

@@ -10,6 +10,7 @@ class Finding:
     message: str
     part: str
     layer: int | None = None
+    norm: str | None = None  # Which of the layer's norms the part is, as in "before attention".
     line: int | None = None
     error: float | None = None  # For a numerical difference.
     tolerance: float | None = None
@@ -19,11 +20,11 @@ class Finding:
 
 
 class MismatchError(Exception):
-    """Raised at a finding, which ends the verification."""
+    """Raised at a finding, which ends the verification. `start` is a position of the first token at which it shows."""
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: Finding, start: int = 0) -> None:
         super().__init__(finding.message)
-        self.finding = finding
+        self.finding, self.start = finding, start
 
 
 class NoFamilyError(MismatchError):

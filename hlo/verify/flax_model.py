@@ -27,7 +27,8 @@ def neutral_weight(config: ModelSpec, name: str) -> np.ndarray:
 class FlaxModel:
     """Runs the model's blocks, in float32, on whichever of a module's arguments it is given."""
 
-    def __init__(self, signature: Signature, arrays: Mapping[Port, jax.Array]) -> None:
+    def __init__(self, signature: Signature, arrays: Mapping[Port, jax.Array], linear: XlaLinear) -> None:
+        self._linear = linear
         self._signature, self._arrays, config = signature, arrays, signature.config
         self._weights: dict[int | None, dict[str, Any]] = {}
         vectors = {name: neutral_weight(config, name) for name, each in config.weights.items() if len(each.shape) == 1}
@@ -47,11 +48,11 @@ class FlaxModel:
                 return unscaled(tokens) * self._scalar("embedding_scale", 1)
             return decoder.Embedding(config, weights)(tokens)
         if kind == "head":
-            return decoder.Head(config, weights)(self._rows_with_logits(x), XlaLinear())
+            return decoder.Head(config, weights)(self._rows_with_logits(x), self._linear)
         spec = config.layers[layer or 0]
         if kind == "attention":
             return self._attention(layer, replace(spec, score_scale=self._scalar("scale", spec.score_scale)), x)
-        return decoder.feed_forward(config, spec, weights)(x, XlaLinear())
+        return decoder.feed_forward(config, spec, weights)(x, self._linear)
 
     def forward(self) -> list[jax.Array]:
         x = self.run("embedding", None, jnp.zeros(()))
@@ -114,7 +115,7 @@ class FlaxModel:
                 mixed, cache = attention(q, k, v, cache._replace(keys=keys))
                 return mixed, cache._replace(keys=self._reordered(rope.pairs_to_halves, spec, cache.keys))
 
-            return block(x, cache, XlaLinear(), attend)
+            return block(x, cache, self._linear, attend)
 
         cache = DenseCache(*(_resized(self._cache(role, layer), signature.slots) for role in CACHE_ROLES))
         padding, positions = self._padding(), self._positions()
@@ -227,7 +228,7 @@ def _resized(array: jax.Array, slots: int) -> jax.Array:
 
 def forward(signature: Signature, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The results that a module with this signature should give for these arguments."""
-    return FlaxModel(signature, dict(zip(signature.arguments, arrays, strict=True))).forward()
+    return FlaxModel(signature, dict(zip(signature.arguments, arrays, strict=True)), XlaLinear()).forward()
 
 
 def lower(signature: Signature) -> str:

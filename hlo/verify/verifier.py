@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from checkpoints.checkpoint import Checkpoint
 from checkpoints.formats.huggingface import CONFIG, read_family
@@ -17,10 +16,9 @@ from hlo.diff.differ import diff
 from hlo.formats.program import Dump, Function, Program
 from hlo.formats.sources import open_program
 from hlo.ir.tensors import TensorType
-from hlo.verify import probes
 from hlo.verify.compare.against import check_same_model
 from hlo.verify.compare.check import check, round_trip
-from hlo.verify.compare.end_to_end import TRIAL, run_end_to_end
+from hlo.verify.compare.end_to_end import run_end_to_end
 from hlo.verify.compare.labels import check_carried, check_labels
 from hlo.verify.compare.miswiring import with_miswiring
 from hlo.verify.compare.reach import check_reach
@@ -29,9 +27,8 @@ from hlo.verify.expectation import AUTO, Expectation
 from hlo.verify.finding import Finding, MismatchError, NoFamilyError
 from hlo.verify.recognise.bind import Binding, bind_module
 from hlo.verify.recognise.measure import measure_model
-from hlo.verify.report.assumptions import Assumption, list_assumptions
+from hlo.verify.report.assumptions import Assumption, list_assumptions, premises_of_proofs
 from hlo.verify.report.record import Report
-from hlo.verify.signature import Port
 from model.errors import InputError
 from model.families import families
 from model.families.nearest import differences
@@ -138,6 +135,7 @@ def _check_against(program: Program, report: Report, other_program: Program, oth
         elif compared.verdict == "same":
             report.first_mismatch = report.error = None
             report.comparisons, report.nearest, report.same_as = [], None, against
+            report.is_proved_the_same = compared.is_proved
             report.assumed = [Assumption("diff", [], each) for each in compared.assumed]
             report.settled = [f"by `hloserve diff`, {compared.method}", f"it is not known to be a Llama: {reason}"]
         else:
@@ -155,6 +153,8 @@ def _verify(
             raise InputError(f"it is of no known family: line {error.finding.line}: {error.finding.message}") from error
         raise
     report.binding, report.has_config = bound.binding, bool(expectation.config)
+    if not function.own_dump:
+        report.input_names = [x if isinstance(x, str) else None for x in function.lower(bound.types).arguments]
     try:
         binding = _check(bound, expectation, report)
     except (MismatchError, InputError):
@@ -166,14 +166,10 @@ def _verify(
         check_weights(binding, checkpoint)
     if expectation.config:
         report.settled.append(f"the sizes and constants are those of {expectation.source}")
-
-    def value_of(port: Port) -> np.ndarray:
-        if checkpoint and port.is_weight and not any(each.part for each in signature.arguments):
-            return checkpoint_value(signature, checkpoint, port)
-        return probes.argument(signature, port, TRIAL)
-
     if full:
-        run_end_to_end(binding, value_of, report)
+        is_quantised = any(each.part for each in signature.arguments)
+        weight_of = partial(checkpoint_value, signature, checkpoint) if checkpoint and not is_quantised else None
+        run_end_to_end(binding, weight_of, report)
 
 
 def _bind(function: Function, report: Report) -> _Bound:
@@ -194,6 +190,8 @@ def _check(bound: _Bound, expectation: Expectation, report: Report) -> Binding:
     report.reach = check_reach(bound.function, bound.types, binding, expectation.context)
     assumed, report.settled = list_assumptions(binding, expectation.source, report.reach)
     report.assumed = [each for each in assumed if not (dump.carried and each.role == "results")]
+    if any(each.proved for each in report.comparisons):
+        report.assumed += premises_of_proofs(binding)
     report.assumed += [Assumption("conversion", [], remark) for remark in dump.remarks]
     check_labels(binding)
     check_carried(dump.carried, binding)
@@ -221,6 +219,7 @@ def _compare_with(other: Report, report: Report) -> None:
     """Requires that `other` is a match too, and for the same model as `report`."""
     if finding := other.first_mismatch:
         report.module = other.module  # The finding's lines are that module's.
+        report.witness, report.input_names = other.witness, other.input_names
         raise MismatchError(replace(finding, message=f"{report.file} matches, but in {other.file} {finding.message}"))
     if other.error:
         raise InputError(f"{other.file} cannot be checked: {other.error}")

@@ -11,7 +11,7 @@ from checkpoints.tokenizer import Tokenizer
 from checkpoints.tokenizers.huggingface import read_tokenizer, restore_tokenizer
 from hlo.formats.bundle import read_manifest
 from hlo.formats.program import Function, Weight
-from hlo.verify import probes
+from hlo.verify.assumed import assumed_value
 from hlo.verify.compare.stored import StoredWeight, WeightParts, own_weights
 from hlo.verify.compare.values import checkpoint_value
 from hlo.verify.flax_model import neutral_weight
@@ -104,7 +104,7 @@ def with_checkpoint(function: Function, report: Report, checkpoint: Checkpoint) 
             if port.is_weight:
                 whole[where] = checkpoint_value(signature, checkpoint, port)
             else:
-                whole[where] = probes.argument(signature, port, probes.Trial(1))
+                whole[where] = assumed_value(signature, port)
         return whole
 
     for name, indices in _inputs(function, binding).items():

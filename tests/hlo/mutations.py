@@ -179,9 +179,9 @@ def rare_edits(site, rng):
         yield replaced_where("LT", "1.0e-9", "%m1")
 
 
+EXTREMES = 100, 1e4, 1e-10  # Factors on norms, biases and caches. With the first, exp overflows float64.
 RARE_IDS = 32  # An edit may single out one below this.
-KINDS = {"gross": gross_edits, "subtle": subtle_edits, "equivalent": equivalent_edits}
-EDITS = KINDS | {"rare": rare_edits}
+EDITS = {"gross": gross_edits, "subtle": subtle_edits, "equivalent": equivalent_edits, "rare": rare_edits}
 
 
 def mutate(text, kind, rng):
@@ -207,7 +207,7 @@ def mutate(text, kind, rng):
 
 
 def draw_argument(type, port, signature, start, loudness, rng):
-    """A valid value for the argument, made without the verifier's own probes."""
+    """A valid value for the argument, made without the verifier's own inputs."""
     shape, role, head_dim = type.shape, port.role or "", signature.config.head_dim
     frequencies = 1e4 ** -(np.arange(0, head_dim, 2) / head_dim)
     if role == "tokens":
@@ -250,25 +250,30 @@ def in_float64(text, is_narrow):
     )
 
 
-def run_in_float64(text, binding):
-    """The outputs at several positions, and whether they stay finite once the scores pass float64's range for exp."""
-    signature = binding.signature
+def compile_in_float64(text, binding):
     program = compile_module(in_float64(text, binding.is_widened), jax.devices("cpu")[0], quickly=True)
-    ports = {part.whole: port for part, port in zip(binding.plain.arguments, signature.arguments, strict=True)}
-    rng = np.random.default_rng(0)
 
-    def run(start, loudness):
-        arrays = []
-        for each in binding.plain.flat.arguments:
-            wide = {"f": np.float64, "V": np.float64, "c": np.complex128}.get(each.type.dtype.kind, each.type.dtype)
-            arrays.append(
-                np.asarray(draw_argument(each.type, ports[each.index], signature, start, loudness, rng), wide)
-            )
+    def run(arrays):
+        types = {"f": np.float64, "V": np.float64, "c": np.complex128}
+        pairs = zip(arrays, binding.plain.flat.arguments, strict=True)
+        wide = [np.asarray(x, types.get(each.type.dtype.kind, each.type.dtype)) for x, each in pairs]
         with jax.enable_x64(True):
-            return np.concatenate([np.ravel(each) for each in program.execute(list(map(jax.device_put, arrays)))])
+            return np.concatenate([np.ravel(each) for each in program.execute(list(map(jax.device_put, wide)))])
+
+    return run
+
+
+def run_in_float64(text, binding):
+    """The outputs at several positions, and those for each of the `EXTREMES`."""
+    signature, run, rng = binding.signature, compile_in_float64(text, binding), np.random.default_rng(0)
+    ports = {part.whole: port for part, port in zip(binding.plain.arguments, signature.arguments, strict=True)}
+
+    def outputs(start, loudness):
+        arguments = binding.plain.flat.arguments
+        return run([draw_argument(x.type, ports[x.index], signature, start, loudness, rng) for x in arguments])
 
     starts = np.linspace(signature.starts[0], signature.starts[-1], 8).astype(int)
-    return np.concatenate([run(start, 1) for start in starts]), np.isfinite(run(starts[-1], 100)).all()
+    return np.concatenate([outputs(start, 1) for start in starts]), [outputs(starts[-1], each) for each in EXTREMES]
 
 
 def verify_text(text, config=None, **options):
@@ -299,58 +304,81 @@ def original(name):
     return report, run_in_float64(dump_text(name), report.binding)
 
 
+def are_apart(new, old, tolerance):
+    """An overflow says nothing about the real numbers."""
+    return bool(np.isfinite([old, new]).all()) and not np.allclose(new, old, 0, tolerance * abs(old).mean())
+
+
+def changes(export, text):
+    """Whether the edit shows on the ordinary draws, and whether it plainly does on an extreme one."""
+    before, (expected, expected_extremes) = original(export)
+    outputs, extremes = run_in_float64(text, before.binding)
+    overflows = np.isfinite(expected_extremes[0]).all() and not np.isfinite(extremes[0]).all()
+    ordinarily = overflows or not np.allclose(outputs, expected, rtol=0, atol=1e-11)
+    return bool(ordinarily), any(are_apart(*each, 1e-3) for each in zip(extremes, expected_extremes, strict=True))
+
+
 class Judgement(NamedTuple):
     export: str
     kind: str
     line: int
     changed: bool
     verdict: str  # "another model" is a match that fails --against.
-    reported_line: int | None
-    is_at_a_use: bool  # Whether the edit is of a constant, and the line that is reported uses that.
+    proved: bool
+    distance: int | None  # Of the reported line from the edit. A constant's use counts as the constant.
 
     @property
     def agrees(self):
         return self.verdict in (("mismatch", "another model") if self.changed else ("match",))
 
 
-def edit_for(seed, exports=EXPORTS):
-    """Successive seeds stay with one export for a while, so that its Flax side is compiled once."""
-    rng, export, kind = random.Random(seed), exports[seed // 18 % len(exports)], list(KINDS)[seed % len(KINDS)]
-    return export, kind, *mutate(dump_text(export), kind, rng)
+def edit_for(seed):
+    """Successive seeds stay with one export for a while, so that its Flax side is lowered once.
+
+    A rare edit counts only with a witness, and only if the ordinary draws miss it. Without arguments to make loud, an
+    export gets a gross one in its place.
+    """
+    rng, export, kind = random.Random(seed), EXPORTS[seed // 16 % len(EXPORTS)], list(EDITS)[seed % len(EDITS)]
+    kind = "gross" if kind == "rare" and "inlined" in export else kind
+    while True:
+        text, line = mutate(dump_text(export), kind, rng)
+        ordinarily, rarely = changes(export, text)
+        if kind != "rare" or (rarely and not ordinarily):
+            return export, kind, text, line, ordinarily or kind == "rare"
 
 
-def judge(seed, exports=EXPORTS):
-    export, kind, text, line = edit_for(seed, exports)
-    before, (expected, was_finite) = original(export)
-    outputs, is_finite = run_in_float64(text, before.binding)
-    changed = not np.allclose(outputs, expected, rtol=0, atol=1e-11) or (was_finite and not is_finite)
-    report = verify_text(text, **options_for(export))
+def judge(seed):
+    export, kind, text, first, changed = edit_for(seed)
+    before, report = original(export)[0], verify_text(text, **options_for(export))
     verdict = report.verdict
     if verdict == "match":
         try:
             check_same_model(report, before)
         except MismatchError:
             verdict = "another model"
-    reported, edited = report.first_mismatch and report.first_mismatch.line, dump_text(export).split("\n")[line - 1]
-    name, quoted = edited.split()[0], text.split("\n")[(reported or 1) - 1]
-    is_at_a_use = "stablehlo.constant" in edited and bool(re.search(rf"{name}\b", quoted))
-    return Judgement(export, kind, line, bool(changed), verdict, reported, is_at_a_use)
+    if not changed and report.witness and (arrays := report.witness.of_module()):
+        changed = are_apart(*(compile_in_float64(x, before.binding)(arrays) for x in (text, dump_text(export))), 1e-6)
+    distance, last = None, first + text.count("\n") - dump_text(export).count("\n")
+    if report.first_mismatch:
+        line, edited = report.first_mismatch.line or 0, dump_text(export).split("\n")[first - 1]
+        is_at_a_use = "stablehlo.constant" in edited and re.search(
+            rf"{edited.split()[0]}\b", text.split("\n")[line - 1]
+        )
+        distance = 0 if is_at_a_use else max(first - line, line - last, 0)
+    return Judgement(export, kind, first, changed, verdict, report.is_proved, distance)
 
 
 if __name__ == "__main__":
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
     # Neither depends on the edit or changes a verdict, and together they would take most of the time.
     verifier.round_trip, verifier._as_nearest_family = (lambda _: 0.0), (lambda *_: None)
-    tally, distances, at_uses = Counter(), [], 0
+    tally, distances = Counter(), []
     for seed in range(first, first + count):
         result = judge(seed)
-        tally[result.kind, "changed" if result.changed else "same", result.verdict] += 1
-        if result.verdict == "mismatch":
-            distances.append(abs((result.reported_line or 0) - result.line))
-            at_uses += distances[-1] > 3 and result.is_at_a_use
-        if not result.agrees or (result.verdict == "mismatch" and distances[-1] > 3):
-            print("misplaced:" if result.agrees else "disagrees:", seed, result, flush=True)
+        print(seed, json.dumps(result), "" if result.agrees else "DISAGREES", flush=True)
+        is_proved = result.proved and result.verdict == "match"
+        tally[result.kind, "changed" if result.changed else "same", "proved" if is_proved else result.verdict] += 1
+        distances += [] if result.distance is None else [result.distance]
     for key, number in sorted(tally.items()):
         print(*key, number, sep="\t")
-    print(f"reported within 3 lines of the edit: {sum(each <= 3 for each in distances)} of {len(distances)}")
-    print(f"reported at a use of the constant that was edited: {at_uses} more")
+    print(f"reported within 2 lines of the edit: {sum(each <= 2 for each in distances)} of {len(distances)}")

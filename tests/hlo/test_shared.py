@@ -30,6 +30,7 @@ def sizes(report):
 def test_the_7b_dump(shared):
     report = verify_file(shared / "dumps/llama2_7b_prefill.mlir")
     assert sizes(report) == ("match", (32, 4096, 32, 32, 32000))
+    assert report.is_proved
     assert len({port.name for port in report.binding.signature.arguments if port.role}) == 359
     assert {"mask", "rope_table"} <= {assumption.role for assumption in report.assumed}
 
@@ -41,6 +42,7 @@ def test_every_edit_of_the_7b_dump(shared, tmp_path):
     for name in tool["EDITS"]:
         report = verify_file(tmp_path / f"{name}.mlir")
         assert report.verdict == ("match" if name.startswith("same") else "mismatch"), name
+        assert report.is_proved == name.startswith("same"), name
         if layer := re.search(r"_layer(\d+)$", name):
             assert report.first_mismatch.layer == int(layer[1]), name
 
@@ -54,8 +56,8 @@ def test_exports(shared, name):
     ("name", "family"),
     [
         ("exaone_decode", "llama"),
-        ("granite_prefill", "granite"),
         ("qwen3_moe_decode_ragged", "qwen3_moe"),
+        pytest.param("granite_prefill", "granite", marks=pytest.mark.slow),
         pytest.param("exaone_prefill", "llama", marks=pytest.mark.slow),
         pytest.param("llama32_3b_one_layer", "llama", marks=pytest.mark.slow),
         pytest.param("qwen25_3b_zero_cache", "qwen2", marks=pytest.mark.slow),
@@ -66,7 +68,7 @@ def test_published_decoders(shared, name, family):
     config = shared / f"public_dumps/{family}.config.json"
     options = {"config": config} if config.exists() else {"family": "auto"}
     report = verify_file(shared / f"public_dumps/{name}.mlir", **options)
-    assert (report.verdict, report.family) == ("match", family)
+    assert (report.verdict, report.family, report.is_proved) == ("match", family, True)
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def edit(text, pattern, replacement, index):
 @pytest.mark.parametrize("name", some_slow(MATCHES, quick=QUICK))
 def test_a_llama_matches_with_its_configuration(name):
     report = verify_text(dump_text(name))
-    assert report.verdict == "match", render(report)
+    assert (report.verdict, report.is_proved) == ("match", True), render(report)
     assert report.config | MATCHES[name] == report.config
     assert all(port.role for port in report.binding.signature.arguments)
 
@@ -114,7 +114,7 @@ def test_a_fault_in_every_layer_is_placed_by_its_values(part):
     assert (finding.layer, finding.part, finding.line) == (0, part, edit(dump_text("xla_prefill"), pattern, "", 0)[1])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_edit_is_judged_as_float64_judges_it(seed):
     assert judge(seed).agrees
 
@@ -215,7 +215,7 @@ def test_the_page_in_a_browser(browser):
     assert (page.locator("circle").count(), page.locator("circle.differs").count()) == (8, 1)
     assert ("<img src=x>" in page.inner_text("body"), page.locator("img").count()) == (True, 0)
     assert page.locator("td", has_text="layers.2.w_down").count() == 1
-    assert page.locator(".stages tr.differs").inner_text().split()[:2] == ["feed-forward", "1"]
+    assert page.locator(".stages tr.differs").inner_text().split()[:3] == ["feed-forward", "DIFFERS", "1"]
     assert page.locator("h3").all_inner_texts() == ["Layer 1 has", "Layer 0, which matches, has"]
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360

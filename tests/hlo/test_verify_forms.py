@@ -37,7 +37,7 @@ QUICK = ["fused_int8_scan", "inlined", "scattered_cache", "growing_cache", "shar
 @pytest.mark.parametrize("name", some_slow(NAMES, quick=[*QUICK, "rope_tables_bfloat16"]))
 def test_a_form_matches_and_is_emitted_with_its_own_signature(name):
     report = verify_text(dump_text(name), **options_for(name))
-    assert report.verdict == "match", render(report)
+    assert (report.verdict, report.is_proved) == ("match", True), render(report)
     assert [report.config[key] for key in ("layers", "heads", "kv_heads", "rope_theta")] == [3, 4, 2, 500]
     if name in FORMS:
         _, arguments = jax_forms.function_of(FORMS[name])
@@ -95,7 +95,7 @@ def test_bfloat16_is_checked_as_finely_as_float32(old, new, part):
     text = jax_forms.lower(Form(dtype="bfloat16")).as_text()
     report = verify_text(edit(text, re.escape(old), new, 2 if part == "RoPE" else 1)[0])
     assert (report.first_mismatch.layer, report.first_mismatch.part) == (1, part)
-    assert max(each.tolerance for each in report.comparisons) < 3e-4
+    assert [each.layers for each in report.comparisons if not each.proved] == [[1]]
 
 
 def test_a_softmax_without_its_maximum_overflows(monkeypatch):
@@ -136,7 +136,7 @@ def test_another_family_is_named_and_matches_its_config(name):
     else:
         assert (report.verdict, report.nearest.verdict, report.nearest.family) == ("mismatch", "match", family)
         assert re.match(f"This is no plain Llama, but a correct .* --family {family}", render(report))
-    assert verify_text(dump_text(name), config_of(name)).verdict == "match"
+    assert verify_text(dump_text(name), config_of(name)).is_proved
 
 
 @pytest.mark.parametrize(

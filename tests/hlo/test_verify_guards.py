@@ -1,5 +1,7 @@
 """Guards that no trial reaches: each is a mismatch at its line, unless it has a part or is dead."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +32,7 @@ def softmax_with(guard):
     return softmax
 
 
-# Each has its hooks, and a word of the line that must be reported. The trials look up all of this small vocabulary.
+# Each has its hooks, and the operation that must be reported: the guard, or the one through which it acts.
 UNACCOUNTED = {
     **{
         f"clip_{place}": ({place: clipped}, "maximum")
@@ -43,19 +45,19 @@ UNACCOUNTED = {
     "clip_only_v_near": ({"v": lambda x: x.clip(-500, 500)}, ""),
     "smooth_clip_stream": ({"stream": lambda x: FAR * jnp.tanh(x / FAR)}, "tanh"),
     "smooth_clip_gate": ({"gate": lambda x: FAR * jnp.tanh(x / FAR)}, "tanh"),
-    "select_outliers": ({"stream": lambda x: jnp.where(x > FAR, 0, x)}, "compare"),
-    "abs_outliers": ({"stream": lambda x: x * (jnp.abs(x) < FAR)}, "abs"),
+    "select_outliers": ({"stream": lambda x: jnp.where(x > FAR, 0, x)}, "compare|select"),
+    "abs_outliers": ({"stream": lambda x: x * (jnp.abs(x) < FAR)}, "abs|multiply"),
     "sign_outliers": ({"logits": lambda x: x * jnp.sign(FAR - x)}, ""),
     "floor_outliers": ({"stream": lambda x: x + jnp.floor(x * x / FAR**2)}, "floor"),
-    "integer_outliers": ({"stream": lambda x: x + (x / FAR).astype(int)}, "convert"),
+    "integer_outliers": ({"stream": lambda x: x + FAR * (x / FAR).astype(int)}, "convert"),
     "gate_switch_far_out": ({"gate": lambda x: x - jnp.maximum(x - 900, 0)}, "maximum"),
     "ceiling_on_powers": ({"softmax": softmax_with(lambda total: jnp.minimum(total, 4.999))}, "minimum"),
     "dropped_small_shares": ({"shares": lambda x: jnp.where(x < 1e-12, 0, x)}, "compare"),
     "dropped_small_experts": ({"experts": 4, "mix": lambda x: jnp.where(x < 1e-9, 0, x)}, "compare"),
-    "blanked_token": ({"embedded": lambda x, tokens: x * (tokens != 1234)[..., None]}, "multiply"),
-    "replaced_token": ({"ids": lambda x: jnp.where(x == 1234, 0, x)}, "gather"),
+    "blanked_token": ({"embedded": lambda x, tokens: x * (tokens != 1234)[..., None]}, "compare|multiply"),
+    "replaced_token": ({"ids": lambda x: jnp.where(x == 1234, 0, x)}, "select"),
     "token_pair": ({"logits": lambda x, tokens: x + (tokens + jnp.roll(tokens, 1, 1) == 77)[..., None]}, "compare"),
-    "padding_token": ({"seen": lambda x, tokens: x & (tokens != 1234)[:, None, None]}, "compare"),
+    "padding_token": ({"seen": lambda x, tokens: x & (tokens != 1234)[:, None, None]}, "compare|and"),
     "blanked_row": ({"table": lambda x: x.at[1234].set(0)}, "scatter"),
 }
 ACCOUNTED = {
@@ -83,7 +85,7 @@ def test_a_guard_with_no_part_is_a_mismatch_at_its_line(name, tmp_path):
     twists, word = UNACCOUNTED[name]
     report = verify_file(twisted.export(tmp_path / "model.jax", **twists), family="auto")
     assert report.verdict == "mismatch", render(report)
-    assert word in report.module.quote(report.first_mismatch.line), render(report)
+    assert re.search(rf"stablehlo\.({word})", report.module.quote(report.first_mismatch.line)), render(report)
 
 
 @pytest.mark.parametrize("name", some_slow(ACCOUNTED, quick=["norm_bound", "stable_sigmoid"]))

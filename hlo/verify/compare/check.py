@@ -1,25 +1,33 @@
 """The verification itself: measures the model, compares each distinct stage, and checks the round trip."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hlo.formats.read import parse_module
 from hlo.verify import flax_model
-from hlo.verify.compare.locate import locate
+from hlo.verify.compare.blame import blame
+from hlo.verify.compare.guards import find_unaccounted, rounds_by_adding
 from hlo.verify.compare.overflow import find_overflow
-from hlo.verify.compare.stages import Outcome, StageComparer, StageRun
+from hlo.verify.compare.reference import StagePair
+from hlo.verify.compare.stages import NEAR, StageComparison
 from hlo.verify.compare.structure import Unsupported, find_problems
+from hlo.verify.compare.terms import check_terms
+from hlo.verify.compare.witness import StageWitness
 from hlo.verify.expectation import Expectation, known_differences
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding, bind, with_model
 from hlo.verify.recognise.blocks import Block
 from hlo.verify.recognise.conventions import candidate_conventions
 from hlo.verify.recognise.measure import measure_model
+from hlo.verify.recognise.origins import Origins
 from hlo.verify.recognise.plain import make_plain, straight_graph
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.record import Comparison, Report
 from hlo.verify.report.text import a_family
 from model.errors import InputError
+
+Compared = Mapping[Stage, StageComparison]  # By the first stage of each group.
 
 
 def check(binding: Binding, expectation: Expectation, report: Report, start: int = 0) -> Binding:
@@ -33,20 +41,18 @@ def check(binding: Binding, expectation: Expectation, report: Report, start: int
     binding = with_model(binding, spec)
     problems = find_problems(binding, "a Llama" if expectation.is_plain_llama else a_family(report.family))
     runnable = [stage for stage in binding.stages if problems.keys().isdisjoint(stage.blocks)]
-    groups, comparer = binding.group(runnable, Fingerprints()), StageComparer()
-    binding, outcomes = _choose_conventions(binding, start, groups, comparer)
+    groups = binding.group(runnable, Fingerprints())
+    binding, usual = _choose_conventions(binding, start, groups)
     report.binding = binding
-
-    for group in sorted(groups, key=lambda group: group[0].name):  # So that a kind's probes are made once.
-        if group[0] not in outcomes:
-            outcomes[group[0]] = comparer.compare(StageRun(binding, group[0]))
+    compared = {stage: usual.get(stage) or StageComparison(StagePair(binding, stage)) for stage, *_ in groups}
     for group in groups:
-        layers, outcome = [stage.layer for stage in group if stage.layer is not None], outcomes[group[0]]
-        report.comparisons.append(Comparison(group[0].name, layers, outcome.error, outcome.tolerance))
+        layers, outcome = [stage.layer for stage in group if stage.layer is not None], compared[group[0]].outcome
+        row = Comparison(group[0].name, layers, outcome.error, outcome.tolerance, outcome.is_proved, outcome.open_lines)
+        report.comparisons.append(row)
 
     differences = [] if expectation.is_plain_llama else known_differences(binding, measured)
     for block in binding.blocks.all:
-        finding = problems.get(block) or _numerical_finding(binding, block, groups, outcomes, comparer)
+        finding = problems.get(block) or _numerical_finding(binding, block, groups, compared, report)
         if isinstance(finding, Finding):
             reasons = [expectation.explain(each) for each in differences if each.layer in (None, finding.layer)]
             raise MismatchError(replace(finding, message="; ".join([finding.message, *reasons[:2]])))
@@ -57,12 +63,11 @@ def check(binding: Binding, expectation: Expectation, report: Report, start: int
     for problem in problems.values():
         if isinstance(problem, Unsupported):
             raise InputError(problem.reason)
+    _settle_unproved(binding, compared, report)
     return binding
 
 
-def _choose_conventions(
-    binding: Binding, start: int, groups: list[list[Stage]], comparer: StageComparer
-) -> tuple[Binding, dict[Stage, Outcome]]:
+def _choose_conventions(binding: Binding, start: int, groups: list[list[Stage]]) -> tuple[Binding, Compared]:
     """Finds the calling conventions under which the commonest stage of each kind agrees, or else comes closest."""
     by_kind = defaultdict(list)
     for group in groups:
@@ -76,29 +81,59 @@ def _choose_conventions(
     tried = []
     for signature in candidate_conventions(binding, start):
         candidate = replace(binding, signature=signature)
-        outcomes = {stage: comparer.compare(StageRun(candidate, stage)) for alike in usual for stage in alike}
-        if all(any(outcomes[stage].agrees for stage in alike) for alike in usual):
-            return candidate, outcomes
+        compared = {stage: StageComparison(StagePair(candidate, stage)) for alike in usual for stage in alike}
+        if all(any(compared[x].error <= NEAR and compared[x].outcome.agrees for x in alike) for alike in usual):
+            return candidate, compared
         # Beyond 0.1 an error says only that the results are unrelated, and the likelier conventions are kept.
-        distance = sum(min(0.1, *(outcomes[stage].error for stage in alike)) for alike in usual)
-        tried.append((distance, candidate, outcomes))
-    _, closest, outcomes = min(tried, key=lambda each: each[0])
-    return closest, outcomes
+        distance = sum(min(0.1, *(compared[stage].error for stage in alike)) for alike in usual)
+        tried.append((distance, candidate, compared))
+    _, closest, compared = min(tried, key=lambda each: each[0])
+    return closest, compared
 
 
 def _numerical_finding(
-    binding: Binding, block: Block, groups: list[list[Stage]], outcomes: dict[Stage, Outcome], comparer: StageComparer
+    binding: Binding, block: Block, groups: list[list[Stage]], compared: Compared, report: Report
 ) -> Finding | None:
-    """What is wrong with the stage that ends in this block, if that is one that was run."""
-    if not (stage := next((each for each in outcomes if each.blocks[-1] is block), None)):
+    """What is wrong with the stage that ends in this block, if that is one that was compared."""
+    if not (stage := next((each for each in compared if each.blocks[-1] is block), None)):
         return None
-    if outcomes[stage].agrees:
+    if not (trial := (outcome := compared[stage].outcome).trial):
         return find_overflow(binding, stage)
     specs = binding.signature.config.layers
     alike = [x for x in groups if x[0].name == stage.name and specs[x[0].layer or 0] == specs[stage.layer or 0]]
-    matching = [group for group in alike if outcomes[group[0]].agrees]
-    sibling = max(matching, key=len)[0] if matching else None
-    return locate(comparer, StageRun(binding, stage), outcomes[stage], sibling)
+    matching = [group for group in alike if compared[group[0]].outcome.agrees]
+    report.witness = StageWitness(compared[stage], trial)
+    return blame(compared[stage], outcome, max(matching, key=len)[0] if matching else None)
+
+
+def _settle_unproved(binding: Binding, compared: Compared, report: Report) -> None:
+    """Requires that all that is unproved is smooth: tests reach neither every guard nor every position.
+
+    A proof does not count where a sum may round on purpose, since it is one over the reals.
+    """
+    for index, (stage, comparison) in enumerate(compared.items()):
+        origins = Origins(binding, binding.signature.reach, stage)
+        if comparison.outcome.is_proved and not any(rounds_by_adding(origins, node) for node in origins.nodes):
+            continue
+        if comparison.outcome.inconclusive:
+            raise InputError(comparison.outcome.inconclusive)
+        try:
+            check_terms(origins)
+        except MismatchError as mismatch:
+            finding, found = mismatch.finding, comparison.run_from(mismatch.start)
+        else:
+            if not (suspect := find_unaccounted(origins)):
+                continue
+            if not (found := comparison.search(suspect.node)):
+                raise suspect.unsettled()
+            finding = origins.mismatch(suspect.node, f"{suspect.reason}, and an input that shows it was found").finding
+        if found and found.trial:
+            report.witness = StageWitness(comparison, found.trial)
+            report.comparisons[index] = Comparison(
+                stage.name, report.comparisons[index].layers, found.error, found.tolerance
+            )
+            finding = replace(finding, error=found.error, tolerance=found.tolerance)
+        raise MismatchError(finding)
 
 
 def round_trip(original: Binding) -> float:
@@ -109,24 +144,8 @@ def round_trip(original: Binding) -> float:
     signature = original.signature
     flat = straight_graph(parse_module(flax_model.lower(signature), original.flow.graph.context))
     binding = bind(make_plain(flat, can_split=False), signature)
-    comparer, errors = StageComparer(), [0.0]
-    for stage, *_ in binding.group(binding.stages, Fingerprints()):
-        run = StageRun(binding, stage)
-        if not _is_identical(run):
-            outcome = comparer.compare(run)
-            errors.append(outcome.error)
-            if not outcome.agrees:
-                raise InputError(
-                    "the round trip failed: the Flax model computes something else once printed and parsed"
-                )
-    return max(errors)
-
-
-def _is_identical(run: StageRun) -> bool:
-    """Whether the stage has exactly the operations of its reference, so that running it would show nothing."""
-    graph, fingerprints = run.flax_graph, Fingerprints()
-    # An input stands for its port, or for its index in the stream.
-    flax_inputs = dict(zip(graph.arguments, [0, *run.reference.signature.arguments], strict=True))
-    own_inputs = dict(zip(run.inputs, [*range(len(run.stage.stream)), *run.ports], strict=True))
-    flax, own = fingerprints.of(graph.nodes, flax_inputs), fingerprints.of(run.stage.nodes, own_inputs)
-    return [own[each] for each in run.outputs] == [flax[each] for each in graph.results]
+    groups = binding.group(binding.stages, Fingerprints())
+    outcomes = [StageComparison(StagePair(binding, stage)).outcome for stage, *_ in groups]
+    if not all(each.agrees for each in outcomes):
+        raise InputError("the round trip failed: the Flax model computes something else once printed and parsed")
+    return max(each.error for each in outcomes)

@@ -3,47 +3,76 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from checkpoints.progress import with_progress
+from hlo.compare.probes import TRIALS, Probe
+from hlo.compare.trials import NOISE_MARGIN
+from hlo.ir.error import relative_error
 from hlo.ir.graph import WRITES, Value
-from hlo.ir.slice import Array, on_cpu
-from hlo.verify.compare.stages import MAX_SLACK, StageRun, rounding_slack
+from hlo.ir.passes.widen import wider
+from hlo.ir.slice import on_cpu
+from hlo.verify.assumed import assumed_value
+from hlo.verify.compare.reference import StagePair
+from hlo.verify.compare.stages import StageComparison
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.probes import Trial
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.record import Comparison, Report
 from hlo.verify.runner import Runner
 from hlo.verify.signature import CACHE_OF, CACHE_ROLES, Port
 
-TRIAL = Trial(0)
+_TOLERANCE = 5e-5  # What float32 may lose in one stage, beside what its quick run showed.
 
 
-def run_end_to_end(binding: Binding, value_of: Callable[[Port], np.ndarray], report: Report) -> None:
-    """Runs both models from the tokens to the logits, each on its own residual stream, and compares every stage."""
-    signature, programs = binding.signature, dict[Stage, tuple[StageRun, Runner, Runner]]()
+class _Programs(NamedTuple):
+    """A stage and its reference, compiled."""
+
+    pair: StagePair
+    own: Runner
+    flax: Runner
+    tolerance: float
+
+
+def run_end_to_end(binding: Binding, weight_of: Callable[[Port], np.ndarray] | None, report: Report) -> None:
+    """Runs both models from the tokens to the logits, each on its own residual stream, and compares every stage.
+
+    Without `weight_of`, the weights are random.
+    """
+    signature, programs = binding.signature, dict[Stage, _Programs]()
     for group in binding.group(binding.stages, Fingerprints()):
-        run = StageRun(binding, group[0], _cache_writes(binding, group[0]))
-        own = run.runner(run.graph, run.ports, is_dense=True)
-        flax = run.runner(run.flax_graph, run.reference.signature.arguments, is_dense=True)
-        programs.update(dict.fromkeys(group, (run, own, flax)))
+        pair = StagePair(binding, group[0], _cache_writes(binding, group[0]))
+        own, flax = (Runner(each, np.float32 if binding.is_widened else None) for each in (pair.graph, pair.flax_graph))
+        tolerance = _TOLERANCE + NOISE_MARGIN * StageComparison(pair).error
+        programs.update(dict.fromkeys(group, _Programs(pair, own, flax, tolerance)))
+    arguments = dict(zip(signature.arguments, binding.flow.graph.arguments, strict=True))
+
+    def value_of(port: Port) -> np.ndarray:
+        if port.is_weight and weight_of:
+            return weight_of(port)
+        if not port.is_weight and port.role not in ("tokens", *CACHE_ROLES):
+            return assumed_value(signature, port, signature.starts[-1], signature.length // 3)
+        probe = Probe(binding.flow.graph, arguments[port], is_activation=not port.is_weight)
+        return probe.draw(port.name, TRIALS[0], wider(port.type, np.float32))
 
     own_stream: list[np.ndarray] = []
     flax_stream = np.zeros((signature.batch, signature.length, signature.config.hidden_size), np.float32)
     variance = 0.0
     for stage in with_progress(binding.stages, "Running end to end"):
-        run, own, flax = programs[stage]
-        arrays = {port: on_cpu(value_of(_absolute(port, stage))) for port in run.reference.signature.arguments}
-        inputs: list[Array] = [*own_stream, *(arrays[port] for port in run.ports)]
-        actual = own(inputs)
-        expected = flax([flax_stream, *arrays.values()])
-        own_stream, flax_stream = actual[: len(stage.output)], expected[0]
+        pair, own, flax, tolerance = programs[stage]
+        arrays = {port: on_cpu(value_of(_absolute(port, stage))) for port in pair.reference.signature.arguments}
+        actual = own([*own_stream, *(arrays[port] for port in pair.ports)])
+        flax_stream, *expected = flax([flax_stream, *arrays.values()])
+        own_stream = actual[: len(stage.output)]
+        expected = [*(flax_stream[tile] for tile in pair.tiles(flax_stream.shape, stage.output)), *expected]
 
-        # The stages' roundings are independent.
-        variance += (run.reference.tolerance(TRIAL) + max(rounding_slack(own, inputs, actual, MAX_SLACK))) ** 2
-        error, tolerance = max(run.errors(actual, expected)), math.sqrt(variance)
+        variance += tolerance**2  # The stages' roundings are independent.
+        # Rounding may decide which token is the best, so only floats count.
+        floats = [(x, y) for x, y in zip(actual, expected, strict=True) if y.dtype.kind == "f"]
+        error = max(relative_error(x, y, by_row=True) if np.isfinite(y).all() else np.inf for x, y in floats)
+        tolerance = math.sqrt(variance)
         report.end_to_end.append(Comparison(stage.name, [] if stage.layer is None else [stage.layer], error, tolerance))
         if error > tolerance:
             message = "each stage agrees by itself, but end to end the two models have drifted apart by here"

@@ -1,4 +1,4 @@
-"""Accounts for every guard: a clamp, a comparison, a rounding or any other operation that acts only on some inputs.
+"""Accounts for each guard of a stage without a proof: a clamp, a comparison, or any operation that only sometimes acts.
 
 Samples cannot show that a guard is harmless, so the burden of proof is on the match. An operation that is not plain
 arithmetic must be dead by its operands' ranges, or have a part in the model. A select is judged by its comparison.
@@ -7,6 +7,7 @@ Guards on positions alone are left to `terms`, which evaluates what they lead to
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -18,6 +19,7 @@ from hlo.ir.magnitudes import HUGE, MASKED
 from hlo.ir.patterns import behind
 from hlo.verify.recognise.flow import PRODUCTS, activations
 from hlo.verify.recognise.origins import Origins
+from model.errors import InputError
 from model.spec import LayerSpec
 
 AFFINE = LAYOUT | {"pad", "select", "add", "subtract", "negate", "multiply"}
@@ -33,15 +35,38 @@ _SATURATED = 30  # Past this, a sigmoid is within 1e-13 of its limit.
 _ABSORBING = 1e4  # Adding this much rounds an activation. Taking it off again is a known way to do that on purpose.
 
 
-def check_guards(origins: Origins) -> None:
-    """Raises MismatchError at the first operation that is not accounted for."""
+class Suspect(NamedTuple):
+    """An operation that may make the module another model on rare inputs."""
+
+    node: Node
+    reason: str
+
+    def unsettled(self) -> InputError:
+        return InputError(
+            f"line {self.node.line}: {self.reason}, and neither a proof nor an input that shows a difference was found"
+        )
+
+
+def find_unaccounted(origins: Origins) -> Suspect | None:
+    """The first operation that is not accounted for."""
     accounts, deciding = _Accounts(origins), origins.ranges.deciding_nodes(origins.binding.flow.graph)
     for node in origins.nodes:
         if node in deciding and not accounts.explains(node):
-            subject = "its values" if origins.is_data(node.result) else "the token ids"
-            reason = f"the model has none here, and the range of {subject} does not show that it never acts"
-            raise origins.mismatch(node, f"this {node.name} is not accounted for: {reason}")
-    accounts.check_clips()
+            return Suspect(node, f"this {node.name} has no counterpart in the model")
+    return accounts.missing_clip()
+
+
+def rounds_by_adding(origins: Origins, node: Node) -> bool:
+    """Whether it may add so much to an activation that its digits are lost. A mask may, to hide a score."""
+    if node.name not in ("add", "subtract") or not node.result.type.is_float or not origins.is_data(node.result):
+        return False
+    is_on_scores = origins.place(node).part in ("scores", "softmax")
+    for at, operand in enumerate(node.operands):
+        if not origins.is_data(operand):
+            added = -origins.ranges[operand] if at and node.name == "subtract" else origins.ranges[operand]
+            if any(_ABSORBING <= each < math.inf for each in (added.high, 0 if is_on_scores else -added.low)):
+                return True
+    return False
 
 
 class _Accounts:
@@ -57,7 +82,7 @@ class _Accounts:
         if not self._origins.is_data(node.result):
             return self._explains_on_tokens(node)
         if self._is_arithmetic(node):
-            return not self._rounds_by_adding(node) and not self._patches_embedding(node)
+            return not rounds_by_adding(self._origins, node) and not self._patches_embedding(node)
         if self._ranges.is_dead(node) or _is_logic(node) or self._is_for_non_finite(node):
             return True
         if node.name == "abs" and all(squared(user.result) for user in self._flow.graph.users.get(node.result, ())):
@@ -80,13 +105,14 @@ class _Accounts:
             return self._binding.places[node].part == "head" and self._is_choice(node)
         return role == "head" and self._is_cap(node, self._config.logit_cap)
 
-    def check_clips(self) -> None:
+    def missing_clip(self) -> Suspect | None:
         """A model that clips q, k and v must do so on both sides of each. A bound may be too far out for the trials."""
-        for block in self._binding.blocks.of("attention"):
+        for block in (each for each in self._origins.blocks if each.kind == "attention"):
             clip = self._config.layers[block.layer or 0].qkv_clip
             for role in ("wq", "wk", "wv") if clip else ():
                 if len(self._clips[block.layer, role]) < 2:
-                    raise self._origins.mismatch(block[role].node, f"this result is not clipped at ±{clip:g}")
+                    return Suspect(block[role].node, f"this result is not clipped at ±{clip:g}")
+        return None
 
     def _role(self, node: Node) -> str | None:
         """The role of the one product that the node works on. None if it combines several."""
@@ -115,11 +141,6 @@ class _Accounts:
             return self._ranges[node.operands[1]].number in (2, 3)
         is_plain = node.name in ARITHMETIC or reducer(node) == "add" or (node.name == "divide" and type.is_inexact)
         return is_plain and all(inner.name in AFFINE | {"constant"} for each in node.regions for inner in each.walk())
-
-    def _rounds_by_adding(self, node: Node) -> bool:
-        is_sum = node.name in ("add", "subtract") and node.result.type.is_float
-        is_large = is_sum and any(each.is_point and abs(each.low) >= _ABSORBING for each in self._constants(node))
-        return is_large and self._origins.place(node).part not in ("scores", "softmax")
 
     def _patches_embedding(self, node: Node) -> bool:
         """Whether it treats some rows of the table differently. The trials may not look those up."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from hlo.verify.assumed import ANGLE_ERROR, FREQUENCY_ERROR
 from hlo.verify.recognise.origins import Origins, Term
 from model import rope
 
@@ -12,7 +13,6 @@ Law = Callable[[int, np.ndarray], bool]  # Whether the term's value at a step is
 
 _FITTED_ROWS = 256  # Positions from which the frequency of each of a table's columns is chosen.
 _SINE_ERROR, _NARROW_SINE_ERROR = 1e-4, 2.0**-6  # In float32, and where tables may be rounded to 16 bits.
-_ANGLE_ERROR, _FREQUENCY_ERROR = 2e-6, 3e-5  # For each position: at most, and as a share of the frequency.
 _FIRST_INDEX = {"gather": 1, "torch_index_select": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 
 
@@ -76,7 +76,7 @@ def _rotation(origins: Origins, term: Term, samples: Samples, axis: int | None) 
     best = np.argmin(np.square(candidates).sum(axis=0) - 2 * known.T @ candidates, axis=1)
     frequency, phase, gain = frequency[best], phase[best], gain[best]
     floor = _NARROW_SINE_ERROR if origins.binding.is_widened else _SINE_ERROR
-    drift = np.minimum(_ANGLE_ERROR, _FREQUENCY_ERROR * frequency)
+    drift = np.minimum(ANGLE_ERROR, FREQUENCY_ERROR * frequency)
 
     def holds(start: int, value: np.ndarray) -> bool:
         at = np.arange(start, start + length)[:, None]

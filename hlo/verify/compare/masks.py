@@ -18,6 +18,7 @@ _MOST_LAYOUTS = 24
 class MaskFault(NamedTuple):
     term: Term
     message: str
+    start: int = 0
 
 
 class _Layout(NamedTuple):
@@ -91,10 +92,10 @@ def _faults(
             values = _arranged(sweep(start, first)[0], layout)
             is_changed = values != open
             if (wrong := is_changed & is_seen).any():
-                yield MaskFault(term, _describe(wrong, queries + start - origin, "hides or weighs", "sees"))
+                yield MaskFault(term, _describe(wrong, queries + start - origin, "hides or weighs", "sees"), start)
             is_settled = is_settled | _hides(origins, term, values, is_changed, open).all(axis=0)
         if start in signature.starts and not is_settled.all():
-            yield MaskFault(terms[0], _describe(~is_settled[None], queries, "opens", "does not see"))
+            yield MaskFault(terms[0], _describe(~is_settled[None], queries, "opens", "does not see"), start)
 
 
 def _key_positions(origins: Origins, start: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Finds norms and softmaxes that are right until their values grow, by running them in the module's own types."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,19 +31,23 @@ class _Segment(NamedTuple):
 def find_overflow(binding: Binding, stage: Stage) -> Finding | None:
     """Feeds large values to each softmax and each float16 norm of the stage, and reports the first that overflows."""
     harness = Harness(binding, stage, None)
-    for block, sources, output, size in _segments(harness):
+    for _, sources, output, size in _segments(harness):
         nodes = [node for node in ancestors([output], [*sources, *stage.stream]) if node in binding.places]
         is_softmax = any(binding.places[node].part == "softmax" for node in nodes)
         if not is_softmax and not any(node.result.type.dtype == np.float16 for node in nodes):
             continue
-        injected = {each: uniform("overflow", TensorType(each.shape, np.dtype(np.float32)), size) for each in sources}
-        if _has_overflowed(*harness.run([output], injected)):
+        injected = dict.fromkeys(sources, partial(_drawn, size))
+        if _has_overflowed(*harness.run([output], injected, one_row=True)):
             node = _first_infinite(harness, nodes, injected)
             cure = "subtract each row's maximum first" if is_softmax else "compute the norm in float32"
             reach = _SCORES if is_softmax else size
             message = f"this {node.name} overflows {node.result.type.dtype} on values of about {reach:g}; {cure}"
-            return Finding(message=message, part=binding.places[node].part, layer=block.layer, line=node.line)
+            return binding.places[node].finding(message, node.line)
     return None
+
+
+def _drawn(size: float, shape: tuple[int, ...]) -> np.ndarray:
+    return uniform("overflow", TensorType(shape, np.dtype(np.float32)), size)
 
 
 def _segments(harness: Harness) -> Iterator[_Segment]:

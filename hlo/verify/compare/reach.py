@@ -1,12 +1,12 @@
-"""Extends a match from the trials' inputs to all values, and to all positions up to the context."""
+"""Extends a match from the module's own sizes to all positions up to the context."""
 
 import logging
 from collections.abc import Mapping
 
 from hlo.formats.program import Function
 from hlo.ir.tensors import TensorType
-from hlo.verify.compare.guards import check_guards
-from hlo.verify.compare.terms import check_longer, check_past_range, check_terms, table_rows
+from hlo.verify.compare.guards import find_unaccounted
+from hlo.verify.compare.terms import check_longer, check_past_range, table_rows
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.lengths import OpenLength
 from hlo.verify.recognise.origins import Origins
@@ -24,8 +24,6 @@ def check_reach(function: Function, types: Mapping[str, TensorType], binding: Bi
     `types` are those that it was bound at, and `context` is the one that it is to be served at, if any is given.
     """
     origins = Origins(binding, binding.signature.reach)
-    check_guards(origins)
-    check_terms(origins)
     if not function.own_dump and (open := OpenLength(function, types, binding)).exists:
         wanted = context or (min(open.longest, MOST_BY_DEFAULT) if open.is_bounded else OPEN_CONTEXT)
         long = _origins_at(open, wanted)
@@ -34,8 +32,9 @@ def check_reach(function: Function, types: Mapping[str, TensorType], binding: Bi
         open.check_sizes(long.context)
         if long.context > MOST_BY_DEFAULT:
             logger.info("Checking its mask at all %d positions. A shorter context is quicker.", long.context)
-        check_guards(long)
         check_longer(origins, long)
+        if suspect := find_unaccounted(long):
+            raise suspect.unsettled()
         origins = long
     if context and context > origins.context and binding.signature.find("positions", "start"):
         check_past_range(Origins(origins.binding, context))

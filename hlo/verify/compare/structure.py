@@ -69,7 +69,10 @@ def _misused_arguments(binding: Binding, family: str) -> Iterator[_Problem]:
         is_tied_head = suggested.role == "head" and port.role == "embedding" and suggested.part == port.part
         if port.role and suggested.name != port.name and not is_tied_head:
             other_role = "used again" if suggested.role in (None, EXTRA) else suggested.name
-            message = f"{name} is {port.name}, and here it is also {other_role}"
+            use = _stranger_use(binding, use, port)
+            first_role = port.name if use.port is suggested else suggested.name
+            other_role = other_role if use.port is suggested else port.name
+            message, block = f"{name} is {first_role}, and here it is also {other_role}", use.place.block
         elif port.role and (not port.is_weight or weight_shape(binding.signature, port)):
             continue
         elif suggested.role in (None, "rope_cos"):
@@ -79,7 +82,19 @@ def _misused_arguments(binding: Binding, family: str) -> Iterator[_Problem]:
             kind = "a bias" if use.node.name == "add" else "a weight"
             message = f"{name} is {kind} that {family} does not have here"
         line = _first_reader(binding, use).line
-        yield _Problem(block, Finding(message=message, part=use.place.part, layer=block.layer, line=line))
+        yield _Problem(block, use.place.finding(message, line))
+
+
+def _stranger_use(binding: Binding, use: Use, port: Port) -> Use:
+    """Of an argument's uses in two blocks, the one whose other weights lie further from it among the arguments."""
+    own = next((x for x in binding.uses if x.argument is use.argument and x.port.name == port.name), use)
+
+    def distance(each: Use) -> float:
+        others = (x for x in binding.uses if x.place.block is each.place.block and x.port.is_weight)
+        gaps = [abs(x.argument.index - use.argument.index) for x in others if x.argument is not use.argument]
+        return sum(gaps) / max(1, len(gaps))
+
+    return max((use, own), key=distance) if use.port.is_weight else use
 
 
 def _first_reader(binding: Binding, use: Use) -> Node:
@@ -132,7 +147,9 @@ def _check_role(binding: Binding, block: Block, role: str, ports: list[Port]) ->
         elif role in CACHE_ROLES:
             part = "cache write"
         lines = (node.line for node, place in binding.places.items() if place.block is block and place.part == part)
-        return Finding(message=message, part=part, layer=block.layer, line=next(lines, None) or block.first.line)
+        is_of_a_layer = role.endswith("norm") and block.layer is not None and role not in ("q_norm", "k_norm")
+        norm = f"{'after' if 'post' in role else 'before'} {block.kind}" if is_of_a_layer else None
+        return Finding(message=message, part=part, layer=block.layer, norm=norm, line=next(lines, block.first.line))
 
     weight = binding.signature.config.weights.get(role if block.layer is None else f"layers.{block.layer}.{role}")
     tensors, extras = [port for port in ports if not port.part], {port.part for port in ports}

@@ -1,17 +1,18 @@
 """Evaluates the values that depend on positions alone, by themselves, at each position."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from hlo.ir.builder import Builder
 from hlo.ir.graph import LOOKUPS, Graph, Node, Value, ancestors
+from hlo.ir.passes.roundings import holds_whole_numbers
+from hlo.ir.passes.widen import widen
 from hlo.ir.slice import on_cpu
 from hlo.ir.tensors import TensorType
-from hlo.verify import probes
+from hlo.verify.assumed import assumed_value
+from hlo.verify.compare.constants import as_meant
 from hlo.verify.compare.guards import AFFINE
-from hlo.verify.compare.stages import exact_constants
 from hlo.verify.recognise.flow import PRODUCTS
 from hlo.verify.recognise.origins import Origins
 from hlo.verify.runner import Runner, extract
@@ -34,8 +35,8 @@ class Sweep:
         made_of = {each for value in values for each in binding.flow.side_inputs[value]}
         arguments = sorted(made_of, key=lambda each: each.index)
         graph = extract(binding.flow.graph, arguments, values)
-        dtype = np.float32 if binding.is_widened else None
-        self._runner = Runner(_in_blocks(graph, *rows) if rows else graph, dtype, exact_constants(self._signature))
+        graph = widen(as_meant(graph, self._signature, is_widened=True)) if binding.is_widened else graph
+        self._runner = Runner(_in_blocks(graph, *rows) if rows else graph)
         self._ports = [binding.port(each) for each in arguments]
         self._fixed = {port: on_cpu(self._argument(port, 0, 0)) for port in self._ports if not self._moves(port)}
 
@@ -49,15 +50,7 @@ class Sweep:
         return is_rows or port.role in (*POSITION_ROLES, "logit_position")
 
     def _argument(self, port: Port, start: int, index: int) -> np.ndarray:
-        signature = self._signature
-        if port.role == "logit_position":
-            return np.full(
-                *port.type[:1], index + {"position": start, "count": 1}.get(signature.logits, 0), port.type.dtype
-            )
-        if port.role in POSITION_ROLES:
-            offsets = np.arange(signature.length if port.role == "positions" else 1)
-            return np.full(port.type.shape, start + offsets if port.type.shape else start).astype(port.type.dtype)
-        return probes.argument(replace(signature, starts=range(start, start + 1)), port, probes.Trial(0))
+        return assumed_value(self._signature, port, start, index)
 
 
 def _in_blocks(graph: Graph, axis: int, size: int) -> Graph:
@@ -97,7 +90,9 @@ def _is_smooth(origins: Origins, node: Node) -> bool:
     if node.name in LOOKUPS:  # The tables that are arguments hold what they are assumed to, or are checked whole.
         return origins.depends_on(node.operands[0], "mask", *ROPE_ROLES)
     if node.name == "convert" and node.operands[0].type.is_inexact:
-        return type.is_inexact and type.dtype.itemsize > 1
+        return type.is_inexact and type.dtype.itemsize > (2 if holds_whole_numbers(node.operands[0]) else 1)
+    if node.name == "convert":  # Whole numbers are exact in 16 bits only up to some size.
+        return (type.is_inexact and type.dtype.itemsize > 2) or origins.ranges.is_dead(node)
     if node.name == "select":
         return origins.ranges[node.operands[0]].is_point
     if node.name == "divide":

@@ -115,7 +115,7 @@ def _check_masks(origins: Origins, terms: Sequence[Term], starts: range) -> list
         # Scores in tiles, or with the tokens' axis merged into another, may have the right mask in another layout.
         scores, sizes = block["scores"], binding.sizes
         if len(scores.nodes) == 1 and (sizes.length == 1 or sizes.length in scores.node.result.shape):
-            raise origins.mismatch(fault.term.node, fault.message)
+            raise origins.mismatch(fault.term.node, fault.message, fault.start)
         left += own
     return left
 
@@ -140,7 +140,7 @@ def _check_laws(
         for term, own, value in zip(terms, laws, sampled.get(step) or at(step), strict=True):
             own[:] = [law for law in own if law(step, value)]
             if not own:
-                raise _unlike(origins, term, f"for the tokens from position {step}")
+                raise _unlike(origins, term, f"for the tokens from position {step}", step)
 
 
 def _paired_terms(short: Origins, long: Origins) -> list[tuple[Term, Term]]:
@@ -165,6 +165,6 @@ def _extends(old: np.ndarray, new: np.ndarray, is_index: bool) -> bool:
     return all(np.array_equal(each, np.broadcast_to(first, each.shape), equal_nan=True) for each in (old, new))
 
 
-def _unlike(origins: Origins, term: Term, where: str) -> MismatchError:
+def _unlike(origins: Origins, term: Term, where: str, start: int = 0) -> MismatchError:
     made = f" from line {term.value.node.line}" if term.value.node else ""
-    return origins.mismatch(term.node, f"{where}, what this {term.node.name} takes{made} is not the model's")
+    return origins.mismatch(term.node, f"{where}, what this {term.node.name} takes{made} is not the model's", start)

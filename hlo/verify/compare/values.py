@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from checkpoints.checkpoint import Checkpoint, StoredTensor
 from hlo.formats.program import ZeroWeight
-from hlo.ir.magnitudes import MASKED
-from hlo.verify import probes
+from hlo.verify.assumed import is_as_assumed
 from hlo.verify.compare.stored import StoredWeight, is_same_weight, own_weights
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.layouts import module_weight
@@ -35,31 +33,15 @@ def check_zero_biases(zeros: Sequence[ZeroWeight], binding: Binding, report: Rep
 
 
 def check_tables(binding: Binding) -> None:
-    """The masks, RoPE tables and scalars that came with the module must be those that it was probed with."""
+    """The masks, RoPE tables and scalars that came with the module must be those that it was compared with."""
     signature = binding.signature
     for index, value in binding.weights.items():
         port = signature.arguments[index]
         is_table = port.role in ("mask", "padding_mask", *ROPE_ROLES, *SCALAR_ROLES)
-        if is_table and not _is_as_assumed(signature, port, value.read()):
+        if is_table and not is_as_assumed(signature, port, value.read()):
             message = f"its own {binding.plain.describe(index)} breaks this: {describe_port(signature, port, True)}"
             parts = {"epsilon": "norm"} | dict.fromkeys(ROPE_ROLES, "RoPE")
             raise MismatchError(Finding(message=message, part=parts.get(str(port.role), "scores")))
-
-
-def _is_as_assumed(signature: Signature, port: Port, value: np.ndarray) -> bool:
-    assumed = probes.argument(signature, port, probes.Trial(1))
-    if port.role == "index_wrap":
-        return True
-    if port.role in ("mask", "mask_closed") and port.type.is_float:
-        return bool(np.where(assumed == 0, value == 0, value <= MASKED).all())
-    if not port.type.is_inexact:
-        return bool((value == assumed).all())
-    format = jnp.finfo(value.dtype)
-    rounding = max(1e-5, 4 * float(format.eps))
-    if port.role in SCALAR_ROLES or port.role == "rope_frequencies":
-        return bool(np.allclose(value.astype(float), assumed, rounding, float(format.smallest_subnormal)))
-    positions = np.arange(value.size) // (signature.config.head_dim // 2)  # An angle's error grows with its position.
-    return bool((np.abs(value - assumed).ravel() <= rounding * (1 + positions / 8)).all())
 
 
 def check_weights(binding: Binding, checkpoint: Checkpoint) -> None:

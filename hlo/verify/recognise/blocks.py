@@ -10,7 +10,7 @@ from hlo.verify.recognise.flow import Flow, Product
 from hlo.verify.signature import BlockKind
 from model.errors import InputError
 
-_NONLINEAR = frozenset({"logistic", "exponential", "tanh", "maximum", "erf", "erfc", "custom_call"})
+_CURVES = frozenset({"logistic", "exponential", "tanh", "erf", "erfc", "custom_call"})
 
 
 class Role(NamedTuple):
@@ -119,7 +119,12 @@ def _add_feed_forward(blocks: list[Block], down: Product, router: Product | None
     The gate is the projection that goes through an activation before it meets the other. Experts are numbered in the
     order of the file.
     """
-    ranked = sorted(down.inputs, key=lambda product: sum(node.name in _NONLINEAR for node in product.path))
+
+    def likeness_to_a_gate(product: Product) -> tuple[int, int]:
+        names = [node.name for node in product.path]
+        return sum(name in _CURVES for name in names), names.count("maximum")
+
+    ranked = sorted(down.inputs, key=likeness_to_a_gate)
     products = {"gate": ranked[-1], "up": ranked[0], "down": down}
     if not router:
         blocks.append(Block("feed-forward", {Role(f"w_{name}"): each for name, each in products.items()}))
@@ -154,9 +159,26 @@ def _refuse_other_architectures(blocks: Blocks, irregular: list[Node]) -> None:
 
 def _stray(blocks: Blocks, node: Node) -> Finding:
     """The finding for a product that belongs to no block."""
+    node = _reaching_back(blocks, node) or node
     done = sum(block.first.order < node.order for block in blocks.of("feed-forward"))
     message = f"this {node.name} combines values that a decoder never combines"
     return Finding(message=message, part="wiring", layer=done, line=node.line)
+
+
+def _reaching_back(blocks: Blocks, stray: Node) -> Node | None:
+    """The first operation before a stray product that takes a value from inside a block which has ended."""
+    ends = {
+        x: max(each.node.order for each in block.products.values())
+        for block in blocks.all
+        for x in block.products.values()
+    }
+    products = [node.result for node in blocks.flow.products if node is not stray]
+    for node in ancestors([stray.result], stop=products):
+        for operand in (each for each in node.operands if each.node):
+            inner = [ends[x] for x in blocks.flow.sources.get(operand, ()) if x.kind != "exit" and x in ends]
+            if operand.node and any(operand.node.order < end < node.order for end in inner):
+                return node
+    return None
 
 
 def _gaps(blocks: Blocks) -> Iterator[Finding]:

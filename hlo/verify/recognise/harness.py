@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from hlo.compare.shrink import shrink
 from hlo.ir.graph import Value, ancestors
-from hlo.verify import probes
+from hlo.verify.assumed import assumed_value
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.blocks import Block
 from hlo.verify.recognise.flow import Product
@@ -15,7 +17,7 @@ from hlo.verify.recognise.stages import Stage, arguments_of
 from hlo.verify.runner import Runner, extract
 from hlo.verify.signature import CACHE_ROLES
 
-Injected = Mapping[Value, ArrayLike]
+Injected = Mapping[Value, Any]  # An array or a number, or a function that draws an array of a given shape.
 
 
 class Harness:
@@ -28,21 +30,35 @@ class Harness:
     def __init__(self, binding: Binding, stage: Stage, dtype: DTypeLike | None = np.float64) -> None:
         self.binding, self.stage, self._dtype = binding, stage, dtype
         self.signature = replace(binding.signature, starts=binding.signature.starts[-1:])
-        self.positions = probes.positions(self.signature, probes.Trial(0))[0]
+        self.positions = self.signature.starts[0] + np.arange(self.signature.length)
 
-    def run(self, outputs: Sequence[Value], injected: Injected | None = None) -> list[np.ndarray]:
-        """Computes `outputs`. Each injected value replaces one of the graph's, and is broadcast to its shape."""
+    def run(
+        self, outputs: Sequence[Value], injected: Injected | None = None, *, one_row: bool = False
+    ) -> list[np.ndarray]:
+        """Computes `outputs`. Each injected value replaces one of the graph's, and is broadcast to its shape.
+
+        With `one_row`, a single output may lack rows that would repeat.
+        """
         given = dict.fromkeys(self.stage.stream, 0) | dict(injected or {})
         nodes = ancestors(outputs, given)
         used = {*outputs, *(operand for node in nodes for operand in node.operands)}
         given = {each: self._argument(each) for each in arguments_of(nodes) if each not in given} | given
         inputs = [each for each in given if each in used]
-        runner = Runner(extract(self.binding.flow.graph, inputs, outputs), self._dtype)
-        return runner([np.broadcast_to(given[each], each.shape) for each in inputs])
+        graph = extract(self.binding.flow.graph, inputs, outputs)
+        if one_row:  # Any axis can go that no given array has.
+            fixed = [
+                own
+                for own, each in zip(graph.arguments, inputs, strict=True)
+                if not callable(given[each]) and np.ndim(given[each])
+            ]
+            graph = shrink(replace(graph, results=graph.results * 2), lambda graph: False, fixed).graph
+        pairs = zip(graph.arguments, map(given.__getitem__, inputs), strict=True)
+        arrays = [value(own.shape) if callable(value) else np.broadcast_to(value, own.shape) for own, value in pairs]
+        return Runner(graph, self._dtype)(arrays)[: len(outputs)]
 
     def peak(self, output: Value, injected: Injected) -> float:
         """The largest element of one output."""
-        return float(self.run([output], injected)[0].max())
+        return float(self.run([output], injected, one_row=True)[0].max())
 
     def input_of(self, product: Product, by: Product | None = None) -> Value:
         """The activations that a product takes. Where it takes two, `by` picks those that come from that product."""
@@ -53,9 +69,9 @@ class Harness:
         port, own = self.binding.port(argument), self.binding.weights.get(argument.index)
         if str(port.role).endswith("norm"):
             return 1 - self.signature.config.norm_offset
-        if port.is_weight or port.role in (*CACHE_ROLES, None):
+        if port.is_weight or port.role in (*CACHE_ROLES, "tokens", None):
             return 1 if port.part == "scales" else 0
-        return own.read() if own else probes.argument(self.signature, port, probes.Trial(0))
+        return own.read() if own else assumed_value(self.signature, port, self.signature.starts[0])
 
 
 def results_of(product: Product, value: ArrayLike) -> dict[Value, ArrayLike]:

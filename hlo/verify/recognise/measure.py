@@ -1,7 +1,8 @@
-"""Works out the model that a module computes: its structure from the roles, and its constants by running it.
+"""Works out the model that a module computes. Nothing here is trusted: it only proposes what to compare it with.
 
-A constant is measured by injecting a known value before it, and reading the value after it. That works however the
-module spells the arithmetic. Nothing here is trusted: it only proposes the model that the module is then compared with.
+The structure comes from the roles, and norms and activations from the raised graph. A factor, a cap or a clip may be
+spread over several operations that no raised node holds, so it is measured: by a known value before them, and the value
+after them.
 """
 
 import math
@@ -20,6 +21,7 @@ from hlo.verify.recognise.bind import Binding, with_model
 from hlo.verify.recognise.blocks import Block
 from hlo.verify.recognise.harness import Harness, results_of, shortest_decimal, softmax_input
 from hlo.verify.recognise.positions import measure_rope, unreached_window, visible_window
+from hlo.verify.recognise.raised import read_activation, read_norm
 from hlo.verify.recognise.sizes import weight_size
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from model.spec import LayerSpec, ModelSpec, Rope, Routing, usual_score_scale
@@ -27,7 +29,6 @@ from model.spec import LayerSpec, ModelSpec, Rope, Routing, usual_score_scale
 # For an epsilon that is an argument. A layer that has a usual value written into it must not pass by luck.
 ODD_EPSILON = 3.7e-5
 _SAMPLE = 1 << 18  # Elements that are enough to tell whether a mixture has changed.
-_GELU_OF_ONE = 0.8412  # SiLU gives 0.7311.
 _SMALL, _LARGE = 2.0**-16, 2.0**20  # Values to inject: far below any cap or root of epsilon, and far above.
 
 Fields = dict[str, Any]  # Measured values, by the name of their field in a LayerSpec or a ModelSpec.
@@ -50,12 +51,13 @@ def measure_model(binding: Binding, *, thorough: bool) -> ModelSpec:
         return Harness(with_model(binding, spec), group[0])
 
     # The norms come first, since every other measurement passes through them.
-    if thorough:
-        spec = replace(spec, norm_offset=_norm_offset(harness(groups[-1], spec)))
-    votes = Counter[float]()
-    for group in groups:
-        if epsilon := _epsilon(harness(group, spec)):
-            votes[shortest_decimal(epsilon, 2 * precision)] += len(group)
+    votes, with_scalars = Counter[float](), with_model(binding, spec)
+    for stage, *others in (group for group in groups if group[0].stream):
+        norm = read_norm(with_scalars, stage)
+        if norm.epsilon and norm.epsilon > 0:
+            votes[shortest_decimal(norm.epsilon, 2 * precision)] += 1 + len(others)
+        if thorough and stage.name == "head":
+            spec = replace(spec, norm_offset=norm.offset)
     spec = replace(spec, norm_eps=votes.most_common(1)[0][0] if votes else 1e-5)
 
     layers = list(spec.layers)
@@ -117,7 +119,10 @@ def _tidy(key: str, value: Any, precision: float, spec: ModelSpec) -> Any:
 def _measure_block(harness: Harness, block: Block, layer: LayerSpec, thorough: bool) -> Fields:
     """The fields of its layer's spec that a block determines, or for the embedding and the head those of the model."""
     if block.kind == "attention":
-        rope, window = measure_rope(harness, block), unreached_window(harness, block)
+        # At position 1 an angle is its frequency. Further on, a fault in the positions would pass for a scaled RoPE.
+        early = replace(harness.binding.signature, starts=harness.binding.signature.starts[:2])
+        rope = measure_rope(Harness(replace(harness.binding, signature=early), harness.stage), block)
+        window = unreached_window(harness, block)
         if not thorough:
             return {"rope": rope, "window": window}
         found = _measure_attention(harness, block, layer, rope)
@@ -151,9 +156,7 @@ def _measure_feed_forward(harness: Harness, block: Block, layer: LayerSpec) -> F
     if layer.routing:
         routing = _routing(harness, block, layer.routing) if _ends_stage(harness, block) else layer.routing
         return {"routing": routing, "activation": "silu"}
-    ones = results_of(block["w_gate"], 1) | results_of(block["w_up"], 1)
-    activation_of_one = harness.peak(harness.input_of(block["w_down"]), ones)
-    return {"activation": "gelu_tanh" if math.isclose(activation_of_one, _GELU_OF_ONE, rel_tol=0.01) else "silu"}
+    return {"activation": read_activation(harness.binding, block)}
 
 
 def _measure_attention(harness: Harness, block: Block, layer: LayerSpec, rope: Rope | None) -> Fields:
@@ -186,33 +189,6 @@ def _scale_and_cap(harness: Harness, block: Block, role: str, output: Value) -> 
     scale = small / _SMALL
     is_capped = large / _LARGE < scale / 2
     return _ScaleAndCap(scale, large if is_capped else None)
-
-
-def _normed(harness: Harness) -> Value:
-    """The value that the stage's first projection takes, which is the result of its norm."""
-    return harness.binding.flow.activation_operand(harness.stage.blocks[0].first)
-
-
-def _norm_offset(harness: Harness) -> float:
-    """1 if norms multiply by their weight plus one, or else 0. Only the first kind gives anything for a weight of 0."""
-    weights = [each for each in harness.stage.arguments if harness.binding.port(each).role == "final_norm"]
-    if not weights or len(harness.stage.blocks) > 1:
-        return 0.0
-    return float(harness.peak(_normed(harness), dict.fromkeys(harness.stage.stream, 1) | {weights[0]: 0}) > 0.5)
-
-
-def _epsilon(harness: Harness) -> float | None:
-    """The epsilon of the stage's first norm.
-
-    However that is written, a row of c comes out as c / sqrt(c^2 + epsilon).
-    """
-    if not harness.stage.stream:
-        return None
-    small, large = (
-        harness.peak(_normed(harness), dict.fromkeys(harness.stage.stream, each)) for each in (_SMALL, _LARGE)
-    )
-    # A wrong factor in the norm is a fault of its own, and must not pass for another epsilon.
-    return _SMALL**2 * ((large / small) ** 2 - 1) if 0.1 < large < 10 and 0 < small < large else None
 
 
 def _routing(harness: Harness, block: Block, routing: Routing) -> Routing:

@@ -7,9 +7,10 @@ from hlo.ir.algebra.ranges import Range
 from hlo.ir.analyses.ranges import Ranges
 from hlo.ir.graph import Node, Value
 from hlo.ir.patterns import behind
-from hlo.verify.finding import Finding, MismatchError
+from hlo.verify.finding import MismatchError
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.places import Place
+from hlo.verify.recognise.stages import Stage
 from hlo.verify.signature import CACHE_ROLES
 
 _COPIES = frozenset({"reshape", "transpose", "broadcast_in_dim"})
@@ -30,9 +31,15 @@ class Term(NamedTuple):
 
 
 class Origins:
-    """A module's values, by what they depend on. `context` is the length of the longest text to reason about."""
+    """A module's values, by what they depend on. `context` is the length of the longest text to reason about.
 
-    def __init__(self, binding: Binding, context: int) -> None:
+    With a `stage`, only its operations are looked at.
+    """
+
+    def __init__(self, binding: Binding, context: int, stage: Stage | None = None) -> None:
+        self.blocks, self._nodes = (
+            (stage.blocks, stage.nodes) if stage else (binding.blocks.all, binding.flow.graph.nodes)
+        )
         self.binding, self.context, self._flow = binding, context, binding.flow
         ports = {each: binding.port(each) for each in binding.flow.graph.arguments}
         self._stored = {each for each, port in ports.items() if port.is_weight or port.role in CACHE_ROLES}
@@ -66,7 +73,7 @@ class Origins:
     @cached_property
     def nodes(self) -> list[Node]:
         """The nodes that depend on more than positions."""
-        return [node for node in self._flow.graph.nodes if not self.is_positional(node.result)]
+        return [node for node in self._nodes if not self.is_positional(node.result)]
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -89,6 +96,5 @@ class Origins:
             node = later[0]
         return places.get(node) or Place(self.binding.blocks.all[-1], "head")
 
-    def mismatch(self, node: Node, message: str) -> MismatchError:
-        place = self.place(node)
-        return MismatchError(Finding(message=message, part=place.part, layer=place.block.layer, line=node.line))
+    def mismatch(self, node: Node, message: str, start: int = 0) -> MismatchError:
+        return MismatchError(self.place(node).finding(message, node.line), start)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from hlo.ir.graph import WRITES, Node, Value
+from hlo.verify.finding import Finding
 from hlo.verify.recognise.blocks import Block, Blocks, Role
 from hlo.verify.recognise.flow import Product, activations
 from hlo.verify.recognise.stages import Stage
@@ -43,6 +44,11 @@ class Place(NamedTuple):
     block: Block
     part: BlockPart
     after: Role | None = None  # The product whose result it works on. None in the norm before a block.
+
+    def finding(self, message: str, line: int | None) -> Finding:
+        is_of_a_layer = self.part == "norm" and self.block.layer is not None
+        norm = f"{'after' if self.after else 'before'} {self.block.kind}" if is_of_a_layer else None
+        return Finding(message=message, part=self.part, layer=self.block.layer, norm=norm, line=line)
 
 
 def place_nodes(blocks: Blocks, stages: list[Stage]) -> dict[Node, Place]:

@@ -68,7 +68,7 @@ def measure_rope(harness: Harness, block: Block) -> Rope | None:
     return _fit_rope(
         np.zeros(0) if frequencies is None else frequencies,
         head_dim,
-        shortest_decimal(scale, max(precision, 1e-6)),
+        shortest_decimal(scale, precision),
         rtol=max(1e-5, 2 * precision),
         atol=max(float(each.smallest_subnormal) for each in formats),
     )
@@ -167,7 +167,9 @@ def visible_window(harness: Harness, block: Block) -> int | None:
 
     With all scores equal, a token that sees n slots gives each a weight of 1 / n.
     """
-    (weights,) = harness.run([harness.input_of(block["mix"], block["scores"])], results_of(block["scores"], 0))
+    (weights,) = harness.run(
+        [harness.input_of(block["mix"], block["scores"])], results_of(block["scores"], 0), one_row=True
+    )
     most_seen = round(1 / weights[weights > 1e-9].min(initial=np.inf))
     return most_seen if 1 < most_seen <= harness.positions[-1] else None
 

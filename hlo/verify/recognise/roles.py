@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlo.ir.graph import WHOLE_VIEWS, WRITES, Node, Value, ancestors
+from hlo.ir.views import scalar_of
 from hlo.verify.layouts import is_quantised_type
 from hlo.verify.recognise.flow import Flow, Product
 from hlo.verify.recognise.places import Place
@@ -59,6 +60,15 @@ class RoleFinder:
         found = []
         for node in self._flow.graph.users.get(value, ()):
             found += self.consumers(node.result) if node.name in WHOLE_VIEWS else [(node, node.operands.index(value))]
+        return found
+
+    def _past_constants(self, value: Value, end: Node) -> list[tuple[Node, int]]:
+        """Its consumers, or for one that only changes it by a known number before `end`, that one's."""
+        found = []
+        for node, index in self.consumers(value):
+            are_known = all(scalar_of(each) is not None for at, each in enumerate(node.operands) if at != index)
+            is_passed = node is not end and node.name in ("multiply", "divide", "negate", "reverse") and are_known
+            found += self._past_constants(node.result, end) if is_passed else [(node, index)]
         return found
 
     def _matrix(self, argument: Value, node: Node, place: Place) -> Port | None:
@@ -124,7 +134,7 @@ class RoleFinder:
         )
 
     def _scalar_role(self, argument: Value, node: Node, place: Place) -> str | None:
-        consumers, after = self.consumers(argument), place.after and place.after.name
+        consumers, after = self._past_constants(argument, node), place.after and place.after.name
         names, is_direct = {each.name for each, _ in consumers}, any(each is node for each, _ in consumers)
         if place.part.endswith("norm"):
             return "epsilon" if node.name == "add" and is_direct else None

@@ -3,6 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from hlo.compare.proof.prover import OVER_THE_REALS
+from hlo.ir.magnitudes import MASKED
+from hlo.verify.assumed import ANGLE_ERROR, FLOAT32_ERROR
 from hlo.verify.expectation import describe_value
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, Port, Signature
@@ -79,6 +82,20 @@ def list_assumptions(binding: Binding, config_source: str, reach: int) -> tuple[
             assumed.append(assumption)
     assumed += [Assumption(role, [], sentence) for role, sentence in _in_general(binding, config_source, reach).items()]
     return assumed, settled
+
+
+def premises_of_proofs(binding: Binding) -> list[Assumption]:
+    signature = binding.signature
+    sentences = [*OVER_THE_REALS, f"a mask of {MASKED:,.0f} or less hides its slot, as one of -inf does"]
+    if signature.config.ropes and not signature.find(*ROPE_ROLES):
+        errors = f"{FLOAT32_ERROR:g} or their rounding, and a table within {ANGLE_ERROR:g} more for each position"
+        sentences.append(f"constants for RoPE stand for the model's, if they are within {errors}")
+    if any(layer.routing for layer in signature.config.layers):
+        sentences.append("no two of a token's scores for the experts are equal")
+    if "specialise" in binding.plain.passes:
+        sizes = f"{signature.batch} x {signature.length} tokens and {signature.slots} slots"
+        sentences.append(f"proofs are for {sizes}; a longer text is checked to have the same operations and positions")
+    return [Assumption("proof", [], each) for each in sentences]
 
 
 def _in_general(binding: Binding, config_source: str, reach: int) -> dict[str, str]:

@@ -1,12 +1,15 @@
 """The verifier's report, and its form as JSON."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
+
+import numpy as np
 
 from hlo.command import json_safe
 from hlo.ir.module import Module
 from hlo.verify.finding import Finding
 from hlo.verify.recognise.bind import Binding
+from hlo.verify.recognise.stages import Stage
 from hlo.verify.report.assumptions import Assumption
 from hlo.verify.signature import ROPE_ROLES
 from model.spec import ModelSpec, plain_arguments
@@ -20,6 +23,19 @@ class Comparison:
     layers: list[int]  # Those that have exactly these operations.
     error: float
     tolerance: float
+    proved: bool = False
+    unproved_lines: tuple[int, ...] = ()  # The first and the last, in the first of the layers.
+
+
+class Witness(Protocol):
+    """An input that shows a mismatch. Its arrays are made only when they are asked for."""
+
+    @property
+    def stage(self) -> Stage: ...
+
+    def of_stage(self) -> dict[str, np.ndarray]: ...
+
+    def of_module(self) -> list[np.ndarray] | None: ...
 
 
 @dataclass
@@ -39,9 +55,12 @@ class Report:
     assumed: list[Assumption] = field(default_factory=list)
     settled: list[str] = field(default_factory=list)  # What need not be assumed, since real values confirm it.
     first_mismatch: Finding | None = None
+    witness: Witness | None = field(default=None, repr=False)  # An input that shows it.
     error: str | None = None  # Why the module cannot be checked.
     nearest: "Report | None" = None  # For a module that is no Llama: its check as the family that it is most like.
     same_as: str | None = None  # For a module that is no decoder: the file that it computes the same as.
+    input_names: list[str | None] = field(default_factory=list)  # For each argument, the input that callers pass.
+    is_proved_the_same: bool = False
     seconds: float = 0.0
 
     @property
@@ -49,6 +68,12 @@ class Report:
         if self.first_mismatch:
             return "mismatch"
         return "match" if (self.round_trip is not None or self.same_as) and not self.error else "error"
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether the match holds for all weights and inputs, under the assumptions."""
+        are_stages = all(each.proved for each in self.comparisons)
+        return self.verdict == "match" and (self.is_proved_the_same if self.same_as else are_stages)
 
     @property
     def unknown(self) -> set[str]:
@@ -102,10 +127,21 @@ class Report:
             {"role": joined(names), "type": str(x.type)} for names, x in zip(roles, plain.flat.arguments, strict=True)
         ]
 
+    def witness_arrays(self) -> tuple[dict[str, np.ndarray], str] | None:
+        """An input that shows the mismatch, and what it is an input of."""
+        if not self.witness:
+            return None
+        if self.input_names and (wholes := self.witness.of_module()):
+            return {name: x for name, x in zip(self.input_names, wholes, strict=False) if name}, "the module"
+        stage = self.witness.stage
+        layer = "" if stage.layer is None else f" of layer {stage.layer}"
+        return self.witness.of_stage(), f"the {stage.name}{layer} alone, by their roles"
+
     def to_json(self) -> dict[str, Any]:
         nearest = self.nearest and self.nearest.to_json()
         return {
             "verdict": self.verdict,
+            "proved": self.is_proved,
             "file": self.file,
             "sha256": self.module and self.module.sha256,
             "family": self.family,

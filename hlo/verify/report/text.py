@@ -16,8 +16,9 @@ def layer_ranges(layers: list[int]) -> str:
 
 
 def place(finding: Finding) -> str:
-    """Where a finding is, as in "layer 7, norm, line 791"."""
+    """Where a finding is, as in "layer 7, norm before attention, line 791"."""
     part = "final norm" if finding.part == "norm" and finding.layer is None else finding.part
+    part = f"{part} {finding.norm}" if finding.norm else part
     parts = [None if finding.layer is None else f"layer {finding.layer}", part, finding.line and f"line {finding.line}"]
     return ", ".join(str(part) for part in parts if part)
 
@@ -36,7 +37,9 @@ def headline(report: Report) -> str:
     if report.same_as:
         return f"MATCH: the module computes the same as {report.same_as}. It was not verified as a decoder."
     model = a_family(report.family).partition(" ")[2]
-    return f"MATCH: the module agrees with the Flax {model} within the stated tolerances. This is a test, not a proof."
+    if report.is_proved:
+        return f"MATCH: the module is proved equal to the Flax {model} for all weights and inputs, as assumed above."
+    return f"MATCH: the module agrees with the Flax {model}. The lines marked as tested have no proof."
 
 
 def other_family(report: Report) -> str | None:
@@ -143,10 +146,17 @@ def _lines(report: Report) -> Iterator[str]:
         yield from _evidence(report, finding)
 
 
+def status(comparison: Comparison) -> str:
+    if comparison.error > comparison.tolerance:
+        return "DIFFERS"
+    if comparison.unproved_lines:
+        return "tested: lines {} to {}".format(*comparison.unproved_lines)
+    return "proved" if comparison.proved else "ok"
+
+
 def _row(comparison: Comparison) -> str:
-    mark = "ok" if comparison.error <= comparison.tolerance else "DIFFERS"
     numbers = f"{comparison.error:>9.1e}{comparison.tolerance:>11.1e}"
-    return f"{comparison.stage + ' ':<16}{layer_ranges(comparison.layers) + ' ':<16}{numbers}  {mark}"
+    return f"{comparison.stage + ' ':<16}{layer_ranges(comparison.layers) + ' ':<16}{numbers}  {status(comparison)}"
 
 
 def _evidence(report: Report, finding: Finding) -> Iterator[str]:
@@ -156,7 +166,7 @@ def _evidence(report: Report, finding: Finding) -> Iterator[str]:
         return (f"  {line:>6} | {report.module.excerpt(line) if report.module else ''}" for line in lines)
 
     if finding.error is not None:
-        yield f"The error is {finding.error:.1e} of a row's size, and the tolerance {finding.tolerance:.1e}."
+        yield f"The error is {finding.error:.1e} of the values' size, and the tolerance {finding.tolerance:.1e}."
     if finding.line and finding.line not in finding.differing_lines:
         yield from listing((finding.line,))
     if finding.differing_lines:

@@ -95,4 +95,4 @@ def _written(embeddings: np.ndarray, format: str | None) -> Iterator[bytes]:
         if format == "base64":
             yield b'"%s"' % base64.b64encode(embedding.astype("<f4").tobytes())
         else:
-            yield b"".join(tensor_json.write_array(embedding))
+            yield b"".join(tensor_json.write_array([embedding]))

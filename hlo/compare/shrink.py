@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 
 from hlo.ir.analyses.moves import carried_axes
 from hlo.ir.builder import Builder
-from hlo.ir.dimensions import scatter_numbers
+from hlo.ir.dimensions import scatter_numbers, scatter_update_axes, scattered_axes
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.patterns import behind
 from hlo.ir.slice import splat_value
@@ -118,16 +118,11 @@ def _common_axes(node: Node) -> list[list[Axis]]:
 
 def _scatter_axes(node: Node, operand: int) -> dict[int, int]:
     """Like `carried_axes`: the axes that a scatter writes whole windows along, and those that it is batched over."""
-    numbers, (old, indices, new) = scatter_numbers(node), node.operands[:3]
     if len(node.results) > 1:
         return {}
-    dropped = (*numbers.inserted_window_dims, *numbers.input_batching_dims)
-    windows = zip(numbers.update_window_dims, (x for x in range(len(old.shape)) if x not in dropped), strict=True)
-    of_updates = {axis: own for axis, own in windows if own not in numbers.scattered_dims_to_operand_dims}
+    numbers = scatter_numbers(node)
+    of_updates = {axis: own for own, axis in scatter_update_axes(node).items() if own not in scattered_axes(node)}
     of_indices = dict(zip(numbers.scatter_indices_batching_dims, numbers.input_batching_dims, strict=True))
-    in_indices = [axis for axis in range(len(indices.shape)) if axis != numbers.index_vector_dim]
-    in_updates = [axis for axis in range(len(new.shape)) if axis not in numbers.update_window_dims]
-    of_updates |= {in_updates[in_indices.index(axis)]: own for axis, own in of_indices.items()}
     return [{own: own for own in of_updates.values()}, of_indices, of_updates][operand]
 
 

@@ -106,6 +106,22 @@ def scatter_window(node: Node) -> list[int]:
     return [1 if axis in dropped else updates.shape[next(sizes)] for axis in range(len(node.result.shape))]
 
 
+def scatter_index_axes(node: Node) -> dict[int, int]:
+    """For each axis of a scatter's indices but that of the vectors, the axis of its updates."""
+    numbers, (indices, updates) = scatter_numbers(node), node.operands[len(node.results) :][:2]
+    own = [axis for axis in range(len(indices.shape)) if axis != numbers.index_vector_dim]
+    return dict(zip(own, (x for x in range(len(updates.shape)) if x not in numbers.update_window_dims), strict=True))
+
+
+def scatter_update_axes(node: Node) -> dict[int, int]:
+    """For each axis of a scatter's result that a window or a batch runs along, the axis of its updates."""
+    numbers, of_indices = scatter_numbers(node), scatter_index_axes(node)
+    dropped = (*numbers.inserted_window_dims, *numbers.input_batching_dims)
+    kept = [axis for axis in range(len(node.result.shape)) if axis not in dropped]
+    batching = zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    return dict(zip(kept, numbers.update_window_dims, strict=True)) | {axis: of_indices[at] for axis, at in batching}
+
+
 def scatter_component(node: Node, axis: int) -> tuple[int, int] | None:
     """If a scatter writes single indices of this axis: the axis of its index vectors, and the place in them."""
     numbers, axes = scatter_numbers(node), scattered_axes(node)

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from hlo.compare.trials import cost
 from hlo.ir.builder import Builder
+from hlo.ir.error import relative_error
 from hlo.ir.graph import Graph, Value, ancestors
 from hlo.ir.passes.widen import widen
 from hlo.ir.slice import Array, Slice
@@ -25,6 +26,12 @@ def extract(graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> 
 def is_narrow(type: TensorType) -> bool:
     """Whether it is a 16-bit float."""
     return type.is_float and type.dtype.itemsize == 2
+
+
+def largest_float_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Of the worst row of any result. Rounding may decide which token is the best, so only floats count."""
+    floats = [(x, y) for x, y in zip(actual, expected, strict=True) if y.dtype.kind == "f"]
+    return max(relative_error(x, y, by_row=True) if np.isfinite(y).all() else np.inf for x, y in floats)
 
 
 class Runner:

@@ -14,7 +14,14 @@ from hlo.compare.proof.linear import matrix_product
 from hlo.compare.proof.piece import compact
 from hlo.compare.proof.residue import Residue
 from hlo.ir.analyses.moves import carried_axes
-from hlo.ir.dimensions import gather_numbers, index_limits, scatter_numbers, scatter_window
+from hlo.ir.dimensions import (
+    gather_numbers,
+    index_limits,
+    scatter_index_axes,
+    scatter_numbers,
+    scatter_update_axes,
+    scatter_window,
+)
 from hlo.ir.graph import Node
 
 _MOST_BLENDED = 1 << 24  # Elements of a lookup's result, times the places that each may come from.
@@ -121,21 +128,7 @@ def _followed_axes(node: Node) -> dict[int, int]:
     if node.name == "torch_index_select":
         dim, gained = node.number("dim"), len(node.result.shape) - rank
         return {axis: axis + gained * (axis > dim) for axis in range(rank) if axis != dim}
-    if node.name != "scatter":
-        return carried_axes(node, 0, 0)
-    numbers = scatter_numbers(node)
-    kept = [axis for axis in range(rank) if axis not in (*numbers.inserted_window_dims, *numbers.input_batching_dims)]
-    batching = zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
-    return dict(zip(kept, numbers.update_window_dims, strict=True)) | {x: _index_axes(node)[at] for x, at in batching}
-
-
-def _index_axes(node: Node) -> dict[int, int]:
-    """For each axis of the indices, that of the result or of the update."""
-    if node.name != "scatter":
-        return carried_axes(node, 1, 0)
-    numbers, (indices, update) = scatter_numbers(node), node.operands[1:3]
-    own = [axis for axis in range(len(indices.shape)) if axis != numbers.index_vector_dim]
-    return dict(zip(own, (x for x in range(len(update.shape)) if x not in numbers.update_window_dims), strict=True))
+    return scatter_update_axes(node) if node.name == "scatter" else carried_axes(node, 0, 0)
 
 
 def _starts(node: Node, at: int, component: int, array: np.ndarray, rank: int) -> tuple[int, np.ndarray]:
@@ -149,4 +142,5 @@ def _starts(node: Node, at: int, component: int, array: np.ndarray, rank: int) -
         numbers = gather_numbers(node) if node.name == "gather" else scatter_numbers(node)
         axis = (numbers.start_index_map if node.name == "gather" else numbers.scattered_dims_to_operand_dims)[component]
         array = array.take(component, numbers.index_vector_dim) if numbers.index_vector_dim < array.ndim else array
-    return axis, compact(np.expand_dims(array, [x for x in range(rank) if x not in _index_axes(node).values()]))
+    moved = scatter_index_axes(node) if node.name == "scatter" else carried_axes(node, 1, 0)
+    return axis, compact(np.expand_dims(array, [x for x in range(rank) if x not in moved.values()]))

@@ -10,7 +10,6 @@ import numpy as np
 from checkpoints.progress import with_progress
 from hlo.compare.probes import TRIALS, Probe
 from hlo.compare.trials import NOISE_MARGIN
-from hlo.ir.error import relative_error
 from hlo.ir.graph import WRITES, Value
 from hlo.ir.passes.widen import wider
 from hlo.ir.slice import on_cpu
@@ -18,10 +17,10 @@ from hlo.verify.assumed import assumed_value
 from hlo.verify.compare.reference import StagePair
 from hlo.verify.compare.stages import StageComparison
 from hlo.verify.finding import Finding, MismatchError
-from hlo.verify.recognise.bind import Binding
+from hlo.verify.recognise.bind import Binding, absolute
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.record import Comparison, Report
-from hlo.verify.runner import Runner
+from hlo.verify.runner import Runner, largest_float_error
 from hlo.verify.signature import CACHE_OF, CACHE_ROLES, Port
 
 _TOLERANCE = 5e-5  # What float32 may lose in one stage, beside what its quick run showed.
@@ -62,27 +61,19 @@ def run_end_to_end(binding: Binding, weight_of: Callable[[Port], np.ndarray] | N
     variance = 0.0
     for stage in with_progress(binding.stages, "Running end to end"):
         pair, own, flax, tolerance = programs[stage]
-        arrays = {port: on_cpu(value_of(_absolute(port, stage))) for port in pair.reference.signature.arguments}
+        arrays = {port: on_cpu(value_of(absolute(port, stage.layer))) for port in pair.reference.signature.arguments}
         actual = own([*own_stream, *(arrays[port] for port in pair.ports)])
         flax_stream, *expected = flax([flax_stream, *arrays.values()])
         own_stream = actual[: len(stage.output)]
         expected = [*(flax_stream[tile] for tile in pair.tiles(flax_stream.shape, stage.output)), *expected]
 
         variance += tolerance**2  # The stages' roundings are independent.
-        # Rounding may decide which token is the best, so only floats count.
-        floats = [(x, y) for x, y in zip(actual, expected, strict=True) if y.dtype.kind == "f"]
-        error = max(relative_error(x, y, by_row=True) if np.isfinite(y).all() else np.inf for x, y in floats)
-        tolerance = math.sqrt(variance)
+        error, tolerance = largest_float_error(actual, expected), math.sqrt(variance)
         report.end_to_end.append(Comparison(stage.name, [] if stage.layer is None else [stage.layer], error, tolerance))
         if error > tolerance:
             message = "each stage agrees by itself, but end to end the two models have drifted apart by here"
             finding = Finding(message=message, part=stage.name, layer=stage.layer, line=stage.nodes[-1].line)
             raise MismatchError(replace(finding, error=error, tolerance=tolerance))
-
-
-def _absolute(port: Port, stage: Stage) -> Port:
-    """A port of a stage's reference, whose layers count from 0, as the module has it."""
-    return port if port.layer is None else replace(port, layer=port.layer + (stage.layer or 0))
 
 
 def _cache_writes(binding: Binding, stage: Stage) -> dict[Value, Port]:

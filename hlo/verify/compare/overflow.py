@@ -22,7 +22,6 @@ _ACTIVATIONS, _SCORES = 1000.0, 150.0
 class _Segment(NamedTuple):
     """A norm or a softmax: from where large values go in, to where they should have been normalised."""
 
-    block: Block
     inputs: Sequence[Value]
     output: Value
     size: float  # The standard deviation of the values to inject.
@@ -31,7 +30,7 @@ class _Segment(NamedTuple):
 def find_overflow(binding: Binding, stage: Stage) -> Finding | None:
     """Feeds large values to each softmax and each float16 norm of the stage, and reports the first that overflows."""
     harness = Harness(binding, stage, None)
-    for _, sources, output, size in _segments(harness):
+    for sources, output, size in _segments(harness):
         nodes = [node for node in ancestors([output], [*sources, *stage.stream]) if node in binding.places]
         is_softmax = any(binding.places[node].part == "softmax" for node in nodes)
         if not is_softmax and not any(node.result.type.dtype == np.float16 for node in nodes):
@@ -62,15 +61,15 @@ def _segments_of(harness: Harness, block: Block) -> Iterator[_Segment]:
         return [node.result for node in block[role].nodes]
 
     if stage.stream and block is stage.blocks[0] and (layer.norm_before or block.kind == "head"):
-        yield _Segment(block, stage.stream, harness.binding.flow.activation_operand(block.first), _ACTIVATIONS)
+        yield _Segment(stage.stream, harness.binding.flow.activation_operand(block.first), _ACTIVATIONS)
     if block.kind == "attention":
         if layer.qk_norm:
             for role in ("wq", "wk"):
-                yield _Segment(block, results(role), harness.input_of(block["scores"], block[role]), _ACTIVATIONS)
+                yield _Segment(results(role), harness.input_of(block["scores"], block[role]), _ACTIVATIONS)
         weights = harness.input_of(block["mix"], block["scores"])
-        yield _Segment(block, results("scores"), weights, _SCORES / layer.score_scale)
+        yield _Segment(results("scores"), weights, _SCORES / layer.score_scale)
     if layer.norm_after and block.layer is not None and block is stage.blocks[-1]:
-        yield _Segment(block, results("wo" if block.kind == "attention" else "w_down"), stage.output[0], _ACTIVATIONS)
+        yield _Segment(results("wo" if block.kind == "attention" else "w_down"), stage.output[0], _ACTIVATIONS)
 
 
 def _has_overflowed(values: np.ndarray) -> bool:

@@ -78,7 +78,7 @@ class StagePair:
     def flax_graph(self) -> Graph:
         return self.reference.graph(self.graph)
 
-    @property
+    @cached_property
     def is_identical(self) -> bool:
         """Whether the stage has exactly the operations of its reference."""
         fingerprints, streams = Fingerprints(), range(len(self.stage.stream))

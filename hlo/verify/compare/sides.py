@@ -27,6 +27,7 @@ from hlo.verify.assumed import as_rope_table, assumed_value, cosines_and_sines
 from hlo.verify.compare.reference import StagePair
 from hlo.verify.flax_model import lower_function
 from hlo.verify.layouts import is_quantised_type, weight_shape
+from hlo.verify.recognise.bind import absolute
 from hlo.verify.recognise.plain import straight_graph
 from hlo.verify.runner import extract
 from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, Port, Signature
@@ -121,7 +122,7 @@ class _Inputs:
         taken = zip(signature.arguments, flax_graph.arguments[1:], strict=True)
         ports = dict.fromkeys([*pair.ports, *(port for port, each in taken if each in flax_graph.users)])
         self.values = {
-            port: self._free(port, pair.stage.layer or 0) for port in ports if port.is_weight or port.role in _FREE
+            port: self._free(port, pair.stage.layer) for port in ports if port.is_weight or port.role in _FREE
         }
         self.values |= {port: self._number(port) for port in ports if port.role in _NUMBERS}
         if derived := tuple(port for port in ports if port not in self.values):
@@ -133,8 +134,8 @@ class _Inputs:
             self._taken[key] = self.builder.argument(source.type)
         return self._taken[key]
 
-    def _free(self, port: Port, first_layer: int) -> Value:
-        port_in_model = port if port.layer is None else replace(port, layer=port.layer + first_layer)
+    def _free(self, port: Port, first_layer: int | None) -> Value:
+        port_in_model = absolute(port, first_layer)
         source = Source(port_in_model.name, wider(port.type, _FLOAT32), is_activation=not port.is_weight, is_input=True)
         if port.role == "tokens":
             source.domain = Domain("tokens", min(self._signature.config.vocab_size, jnp.iinfo(port.type.dtype).max + 1))

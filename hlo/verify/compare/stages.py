@@ -23,12 +23,11 @@ from hlo.compare.rounding import measure_loss
 from hlo.compare.search.searcher import Searcher
 from hlo.compare.search.veto import GROSS_IN_FLOAT32
 from hlo.compare.trials import Refutation, Trials, first_difference
-from hlo.ir.error import relative_error
 from hlo.ir.graph import Node
 from hlo.ir.magnitudes import MASKED
 from hlo.verify.compare.reference import StagePair
 from hlo.verify.compare.sides import Sides, join
-from hlo.verify.runner import Runner
+from hlo.verify.runner import Runner, largest_float_error
 
 NEAR = 1e-3  # An error in float32 up to which a proof is worth trying.
 _FLOOR = 1e-5  # A converter may approximate a function, or add an epsilon of its own, as finely as float32 computes.
@@ -71,9 +70,8 @@ class StageComparison:
         open_nodes = self._unproved() if self.error <= NEAR else self.pair.graph.nodes
         if open_nodes is None:
             return Outcome(self.error, GROSS_IN_FLOAT32, is_proved=True)
-        trials = Trials(self._joint[0], self.feed, floor=_FLOOR)
-        outcomes = trials.compare(self._joint[1], trials=list(map(self.sides.at, _TRIALS, _SHARES)))
-        if found := Refutation.earliest(trials, outcomes):
+        outcomes = self._trials.compare(self._joint[1], trials=list(map(self.sides.at, _TRIALS, _SHARES)))
+        if found := Refutation.earliest(self._trials, outcomes):
             return _refuted(found)
         if reason := next((each.why_inconclusive for each in outcomes if each.why_inconclusive), None):
             return Outcome(
@@ -90,18 +88,18 @@ class StageComparison:
 
     def search(self, guard: Node) -> Outcome | None:
         """Looks for an input on which this operation of the module makes the stage differ."""
-        (joint, outputs), trials = self._joint, Trials(self._joint[0], self.feed, floor=_FLOOR)
+        joint, outputs = self._joint
         own = [
             node.result for node in joint.right.graph.nodes if (node.origin, node.name) == (guard.origin, guard.name)
         ]
         searcher = Searcher(joint, self.feed, outputs[0], (), changes_floats=True, guards=own)
-        found = searcher.find(lambda trial: first_difference(trials, outputs, trial), _SEARCH_BUDGET)
+        found = searcher.find(lambda trial: first_difference(self._trials, outputs, trial), _SEARCH_BUDGET)
         return found and _refuted(found)
 
     def run_from(self, start: int) -> Outcome | None:
         """The difference that a run with every sequence at this position shows, if it shows one."""
         trial = TRIALS[0]._replace(chosen={x: np.full(x.type.shape, start, x.type.dtype) for x in self.sides.starts})
-        found = first_difference(Trials(self._joint[0], self.feed, floor=_FLOOR), self._joint[1], trial)
+        found = first_difference(self._trials, self._joint[1], trial)
         return found and _refuted(found)
 
     def culprit(self, outcome: Outcome) -> tuple[Place, str]:
@@ -133,14 +131,16 @@ class StageComparison:
         return join(*self.sides.split())
 
     @cached_property
+    def _trials(self) -> Trials:
+        return Trials(self._joint[0], self.feed, floor=_FLOOR)
+
+    @cached_property
     def _quick_runs(self) -> list[tuple[float, Trial]]:
-        runners, errors = [Runner(side.graph) for side in self.sides.in_float32().split()], []
+        flax, own = (Runner(side.graph) for side in self.sides.in_float32().split())
+        errors = []
         for trial in (self.sides.at(TRIALS[0], 1), self.sides.at(_QUIET, 0)):
             arrays = [self.feed.values(each, trial, each.type.dtype) for each in self.sides.sources]
-            # Rounding may decide which token is the best, so only floats count.
-            both = [(x, y) for x, y in zip(*(run(arrays) for run in runners), strict=True) if x.dtype.kind == "f"]
-            error = max(relative_error(y, x, by_row=True) if np.isfinite(x).all() else np.inf for x, y in both)
-            errors.append((error, trial))
+            errors.append((largest_float_error(own(arrays), flax(arrays)), trial))
         return errors
 
     def _unproved(self) -> list[Node] | None:

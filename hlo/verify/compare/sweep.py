@@ -38,19 +38,20 @@ class Sweep:
         graph = widen(as_meant(graph, self._signature, is_widened=True)) if binding.is_widened else graph
         self._runner = Runner(_in_blocks(graph, *rows) if rows else graph)
         self._ports = [binding.port(each) for each in arguments]
-        self._fixed = {port: on_cpu(self._argument(port, 0, 0)) for port in self._ports if not self._moves(port)}
+        self._fixed = {
+            port: on_cpu(assumed_value(self._signature, port)) for port in self._ports if not self._moves(port)
+        }
 
     def __call__(self, start: int, index: int = 0) -> list[np.ndarray]:
         """`index` counts the tokens: it is the one whose logits are asked for, or else the first row of the block."""
-        arrays = [self._fixed[x] if x in self._fixed else self._argument(x, start, index) for x in self._ports]
+        arrays = [
+            self._fixed[x] if x in self._fixed else assumed_value(self._signature, x, start, index) for x in self._ports
+        ]
         return self._runner([*arrays, *([np.array(index, np.int32)] if self._rows else [])])
 
     def _moves(self, port: Port) -> bool:
         is_rows = port.role in ("mask", *ROPE_ROLES) and self._signature.is_gathered(self._signature.rows(port))
         return is_rows or port.role in (*POSITION_ROLES, "logit_position")
-
-    def _argument(self, port: Port, start: int, index: int) -> np.ndarray:
-        return assumed_value(self._signature, port, start, index)
 
 
 def _in_blocks(graph: Graph, axis: int, size: int) -> Graph:

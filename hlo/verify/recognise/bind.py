@@ -82,6 +82,11 @@ def relative(port: Port, layer: int | None) -> Port:
     return port if port.layer is None else replace(port, layer=port.layer - (layer or 0))
 
 
+def absolute(port: Port, layer: int | None) -> Port:
+    """The reverse of `relative`: a stage's port as the module has it."""
+    return relative(port, -(layer or 0))
+
+
 def with_model(binding: Binding, spec: ModelSpec) -> Binding:
     """The binding with `spec` as its model, and with that model's values in its scalars, masks and RoPE tables."""
     users: dict[int, list[LayerSpec]] = defaultdict(list)

@@ -68,7 +68,7 @@ add_library(hloserve_kernels MODULE ${DRIVERS})
 set_target_properties(hloserve_kernels PROPERTIES SUFFIX .so)
 target_include_directories(hloserve_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(hloserve_kernels PRIVATE tiles Threads::Threads)
-install(TARGETS hloserve_kernels DESTINATION model/kernels)
+install(TARGETS hloserve_kernels DESTINATION hloserve/model/kernels)
 
 if(HLOSERVE_TILE_RUNNER)  # For the tests that run under emulation.
   add_executable(run_tiles tests/model/kernels/run_tiles.cc)

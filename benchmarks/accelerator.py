@@ -15,10 +15,10 @@ import torch
 import transformers
 import typer
 
-from checkpoints.sources import open_checkpoint
-from model.spec import ModelSpec
-from model.weights.formats import FORMATS
-from model.weights.placement import placed_bytes
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.spec import ModelSpec
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.placement import placed_bytes
 from server import Engine
 from server.doctor.speed import measure_bandwidth
 from server.engine.options import Quant

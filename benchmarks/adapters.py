@@ -18,11 +18,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.servers import Server, hloserve, random_prompts
-from checkpoints.formats.peft import CONFIG, WEIGHTS
-from checkpoints.matching import name_in_file
-from checkpoints.sources import open_checkpoint
-from model.families.family import Family
-from model.spec import ModelSpec
+from hloserve.checkpoints.formats.peft import CONFIG, WEIGHTS
+from hloserve.checkpoints.matching import name_in_file
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.families.family import Family
+from hloserve.model.spec import ModelSpec
 
 CLIENTS, ADAPTERS = 8, 4
 WORKLOADS = {"prefill, 100 in": (100, 1), "decode, 64 out": (1, 64), "100 in and 64 out": (100, 64)}

@@ -23,7 +23,7 @@ import hlo
 from hlo.export.checked import CheckFailedError
 from hlo.export.pytorch.language_model import trace_language_model  # noqa: F401 (imported once, for all processes)
 from hlo.export.transformers_model import export_language_model
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.hlo.exporters.small_models import MODEL_TYPES, VOCABULARY, greedy, small_config, small_model
 
 PROMPT_LENGTHS = (3, 20, 72)

@@ -16,9 +16,9 @@ import typer
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from benchmarks.offline import abstract_step, plan_for
-from checkpoints.sources import open_checkpoint
-from model.paging import PAGE
-from model.spec import plain_decoder
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.paging import PAGE
+from hloserve.model.spec import plain_decoder
 from server.engine.plan import Plan
 
 LLAMA3_8B = plain_decoder(

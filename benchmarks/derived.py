@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from benchmarks.steps import BATCH, STEPS, StepKind, seconds, step_of
-from checkpoints.sources import open_checkpoint
 from hlo.formats.sources import open_program
+from hloserve.checkpoints.sources import open_checkpoint
 from server.engine.options import Options
 from server.engine.runners.peers import find_peers
 from server.engine.startup.module_source import ModuleSource

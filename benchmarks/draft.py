@@ -21,8 +21,8 @@ import typer
 
 from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, HUB_IDS, gguf_file
-from checkpoints.sources import open_checkpoint
-from model.machine import usable_threads
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.machine import usable_threads
 
 CONTEXT = 512
 QUESTIONS = [  # Chat and code by turns.

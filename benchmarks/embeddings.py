@@ -16,7 +16,7 @@ import numpy as np
 import typer
 
 from benchmarks import servers
-from model import machine
+from hloserve.model import machine
 
 PEER = Path(__file__).with_name("embeddings_peer.py")
 

@@ -13,8 +13,8 @@ import typer
 from scipy.special import log_softmax
 
 from benchmarks.steps import CONTEXT, StepKind, cache_bytes_per_token, seconds, start, step_of
-from model.machine import usable_threads
-from model.paging import pages_for
+from hloserve.model.machine import usable_threads
+from hloserve.model.paging import pages_for
 from server.engine.scheduling.scheduler import Chunk, Sequence
 
 STEP = 64

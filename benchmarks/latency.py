@@ -20,7 +20,7 @@ import typer
 from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, gguf_file
 from benchmarks.servers import Server, random_prompts
-from model.machine import usable_threads
+from hloserve.model.machine import usable_threads
 
 CONTEXT = 4096
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}"

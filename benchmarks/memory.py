@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 
 from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, HUB_IDS
-from checkpoints.matching import name_in_file
-from model.families import read_config
+from hloserve.checkpoints.matching import name_in_file
+from hloserve.model.families import read_config
 
 KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
 SHAPES = {

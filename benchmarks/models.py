@@ -7,13 +7,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from checkpoints.formats.gguf_config import WEIGHT_NAMES
-from checkpoints.matching import name_in_file
-from checkpoints.sources import open_checkpoint, open_tokenizer
-from checkpoints.tokenizer import Tokenizer
 from hlo.export.presets import PRESETS
-from model.spec import ModelSpec
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.formats.gguf_config import WEIGHT_NAMES
+from hloserve.checkpoints.matching import name_in_file
+from hloserve.checkpoints.sources import open_checkpoint, open_tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.spec import ModelSpec
+from hloserve.model.weights.formats import FORMATS
 
 DEFAULT_CACHE = Path.home() / ".cache" / "hloserve-benchmarks"
 HUB_IDS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}

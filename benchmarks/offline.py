@@ -11,13 +11,13 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding
 
-from checkpoints.checkpoint import Checkpoint
-from checkpoints.formats.huggingface import absent_tensors
-from checkpoints.tokenizer import Tokenizer
-from model.paging import StepShape
-from model.spec import ModelSpec
-from model.weights.formats import FORMATS
-from model.weights.tiled import TiledMatrix, is_tiled
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.checkpoints.formats.huggingface import absent_tensors
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.paging import StepShape
+from hloserve.model.spec import ModelSpec
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.tiled import TiledMatrix, is_tiled
 from server.engine.options import Options
 from server.engine.plan import Plan, make_plan
 from server.engine.runners.step import StepProgram

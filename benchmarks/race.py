@@ -25,7 +25,7 @@ from benchmarks.peaks import build_peaks, measure_peaks
 from hlo.formats.sources import open_program
 from hlo.inspect.summary import summarise
 from hlo.ir.error import relative_error
-from model.machine import usable_threads
+from hloserve.model.machine import usable_threads
 
 Runner = Callable[[], np.ndarray]
 

@@ -17,8 +17,8 @@ import numpy as np
 from benchmarks import servers
 from benchmarks.models import HUB_IDS
 from benchmarks.reference import CONTEXT, Reference
-from checkpoints.sources import open_checkpoint
-from model.paging import pages_for
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.paging import pages_for
 from server.engine.options import Options
 from server.engine.runners.peers import find_peers
 from server.engine.scheduling.scheduler import Chunk

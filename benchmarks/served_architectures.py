@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from hlo.formats.sources import open_program
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import Engine
 from server.engine.options import Options
 from server.engine.runners.peers import find_peers

@@ -16,7 +16,7 @@ from benchmarks.peaks import build_peaks, least_work, measure_peaks
 from benchmarks.reference import load_reference
 from benchmarks.runtimes import Hloserve, LlamaCpp, OpenVino, Runtime, Size, ik_llama_cpp
 from benchmarks.workloads import WORKLOADS
-from model.machine import usable_threads
+from hloserve.model.machine import usable_threads
 
 MAIN_MODELS = [f"{size}-{format}" for size in ("1.7B", "135M") for format in ("q4_0", "q4_k_m", "q8_0", "f16")]
 _LEAST_CONTEXT = 256

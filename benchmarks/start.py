@@ -12,7 +12,7 @@ import typer
 
 from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, gguf_file
-from model.machine import usable_threads
+from hloserve.model.machine import usable_threads
 
 CLIENTS, CONTEXT = 8, 256
 

@@ -13,10 +13,10 @@ import numpy as np
 import typer
 
 from benchmarks.peaks import build_peaks, measure_peaks
-from checkpoints.sources import open_checkpoint
-from model.kernels.tracing import trace_loops
-from model.machine import usable_threads
-from model.paging import PAGE, pages_for
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.kernels.tracing import trace_loops
+from hloserve.model.machine import usable_threads
+from hloserve.model.paging import PAGE, pages_for
 from server.engine.options import Options
 from server.engine.runners.decoder_runner import DecoderRunner
 from server.engine.runners.peers import find_peers

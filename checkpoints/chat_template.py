@@ -12,9 +12,9 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from checkpoints.files import reading
-from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.files import reading
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 

@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from checkpoints.progress import with_progress
-from checkpoints.tokenizer import Tokenizer
-from model.decoder_step import DecoderStep
-from model.encoder_spec import EncoderSpec
-from model.spec import ModelSpec, Shape
-from model.step import StepModel
-from model.weights.formats import FORMATS, Format, Tensor
+from hloserve.checkpoints.progress import with_progress
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.decoder_step import DecoderStep
+from hloserve.model.encoder_spec import EncoderSpec
+from hloserve.model.spec import ModelSpec, Shape
+from hloserve.model.step import StepModel
+from hloserve.model.weights.formats import FORMATS, Format, Tensor
 
 
 @dataclass(frozen=True)

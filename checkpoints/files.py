@@ -9,8 +9,8 @@ from typing import TypeVar
 import xxhash
 from pydantic import BaseModel, ValidationError
 
-from model.errors import InputError
-from model.machine import out_of_memory
+from hloserve.model.errors import InputError
+from hloserve.model.machine import out_of_memory
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
-from checkpoints.formats import huggingface, orbax_folder, peft, sentence_transformers
-from checkpoints.formats.gguf_config import families_of
-from checkpoints.formats.gguf_file import part_names
-from checkpoints.formats.gguf_header import first_value
-from checkpoints.formats.huggingface_encoder import is_encoder, read_encoder_config
-from checkpoints.tokenizers.encoders import WORD_PIECES
-from checkpoints.tokenizers.huggingface import BYTE_PAIR_FILES, PIECES, SETTINGS, SETTINGS_FILES, VOCABULARY
-from model.errors import InputError, about
+from hloserve.checkpoints.formats import huggingface, orbax_folder, peft, sentence_transformers
+from hloserve.checkpoints.formats.gguf_config import families_of
+from hloserve.checkpoints.formats.gguf_file import part_names
+from hloserve.checkpoints.formats.gguf_header import first_value
+from hloserve.checkpoints.formats.huggingface_encoder import is_encoder, read_encoder_config
+from hloserve.checkpoints.tokenizers.encoders import WORD_PIECES
+from hloserve.checkpoints.tokenizers.huggingface import BYTE_PAIR_FILES, PIECES, SETTINGS, SETTINGS_FILES, VOCABULARY
+from hloserve.model.errors import InputError, about
 
 # owner/name, then the path of a GGUF file, or a colon and its quantisation. Ollama's users write the host as well.
 _ADDRESS = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+)(?:/(.+\.gguf)|:([\w.-]+))?")

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from checkpoints.checkpoint import StoredTensor
-from model.errors import InputError
-from model.families.family import WeightNames
-from model.rope import halves_to_pairs
-from model.spec import ModelSpec, Shape, WeightSpec, split_name
-from model.weights.formats import Tensor
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.model.errors import InputError
+from hloserve.model.families.family import WeightNames
+from hloserve.model.rope import halves_to_pairs
+from hloserve.model.spec import ModelSpec, Shape, WeightSpec, split_name
+from hloserve.model.weights.formats import Tensor
 
 
 def name_in_file(name: str, names: WeightNames) -> str:

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from checkpoints import hub
-from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
-from checkpoints.files import fingerprint, local_path, reading
-from checkpoints.formats import huggingface, meta, orbax_folder, peft
-from checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
-from checkpoints.formats.huggingface_encoder import is_encoder, open_encoder
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
-from checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
-from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
-from model.errors import InputError, about
-from model.weights.adapters import Adapter
+from hloserve.checkpoints import hub
+from hloserve.checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
+from hloserve.checkpoints.files import fingerprint, local_path, reading
+from hloserve.checkpoints.formats import huggingface, meta, orbax_folder, peft
+from hloserve.checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
+from hloserve.checkpoints.formats.huggingface_encoder import is_encoder, open_encoder
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
+from hloserve.checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
+from hloserve.model.errors import InputError, about
+from hloserve.model.weights.adapters import Adapter
 
 _MODEL_SUFFIXES = (".safetensors", ".gguf", ".pth", ".bin", ".json")
 

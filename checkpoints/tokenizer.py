@@ -7,8 +7,8 @@ from functools import cached_property
 import tokenizers
 from gguf.vocab import bytes_to_unicode
 
-from model.errors import InputError
-from model.sampling import GenerationDefaults
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import GenerationDefaults
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _CHARACTER_OF_SPACE = bytes_to_unicode()[ord(" ")]

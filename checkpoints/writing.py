@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from checkpoints.files import local_path
-from model.errors import InputError
+from hloserve.checkpoints.files import local_path
+from hloserve.model.errors import InputError
 
 _LONGEST_WRITE = 3600  # Seconds. Where no lock shows whether a writer is alive, it is taken to be for so long.
 

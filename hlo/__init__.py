@@ -1,8 +1,6 @@
 """StableHLO modules: read, inspect, compare, verify, run and export. `load` and `save` are the way in from Python."""
 
-import importlib
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,24 +11,6 @@ if TYPE_CHECKING:
 
 __all__ = ["load", "save"]
 
-
-def _import_own_packages() -> None:
-    """Imports our `model` and `checkpoints` before a user's can shadow them.
-
-    `python -m` puts the working folder first on the path, and users often keep a model.py or checkpoints/ there.
-    """
-    root = Path(__file__).resolve().parent.parent
-    sys.path.insert(0, str(root))
-    try:
-        for name in ("model", "checkpoints"):
-            module = importlib.import_module(name)
-            if not Path(module.__file__ or "").resolve().is_relative_to(root / name):
-                raise ImportError(f"hloserve needs its own package {name!r}, but {module} was imported first")
-    finally:
-        sys.path.remove(str(root))
-
-
-_import_own_packages()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Quiets XLA, as `import jax` does only if it comes before jaxlib.
 
 

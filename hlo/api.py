@@ -24,8 +24,8 @@ from hlo.inspect.summary import summarise
 from hlo.run.model import Model, load_model
 from hlo.verify.report.text import render
 from hlo.verify.verifier import verify_file
-from model.devices import find_devices
-from model.errors import about
+from hloserve.model.devices import find_devices
+from hloserve.model.errors import about
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | InMemory

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from checkpoints.files import local_path
-from checkpoints.writing import replacing
-from model.errors import InputError
-from model.machine import out_of_memory
+from hloserve.checkpoints.files import local_path
+from hloserve.checkpoints.writing import replacing
+from hloserve.model.errors import InputError
+from hloserve.model.machine import out_of_memory
 
 EXIT_ERROR = 2
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from model.kernels.interface import Attend, Experts, Linear, Norm, Projection, Residual
-from model.spec import LayerSpec, ModelSpec, split_name
-from model.weights.adapters import SUFFIX, LowRank
-from model.weights.packed import Matrix, take_rows
+from hloserve.model.kernels.interface import Attend, Experts, Linear, Norm, Projection, Residual
+from hloserve.model.spec import LayerSpec, ModelSpec, split_name
+from hloserve.model.weights.adapters import SUFFIX, LowRank
+from hloserve.model.weights.packed import Matrix, take_rows
 
 Cache = TypeVar("Cache")
 Weights = Mapping[str, Matrix]  # By role. A weight that the spec does not call for is absent.

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from model import sharding
-from model.kernels.interface import Attend, Kernels
-from model.paging import AttentionSpec
-from model.rope import rope_table
-from model.spec import LayerSpec, ModelSpec
-from model.step import Batch, Caches, Parameters, StepSpec
-from model.weights.adapters import SUFFIX
-from model.weights.shards import shard_spec
+from hloserve.model import sharding
+from hloserve.model.kernels.interface import Attend, Kernels
+from hloserve.model.paging import AttentionSpec
+from hloserve.model.rope import rope_table
+from hloserve.model.spec import LayerSpec, ModelSpec
+from hloserve.model.step import Batch, Caches, Parameters, StepSpec
+from hloserve.model.weights.adapters import SUFFIX
+from hloserve.model.weights.shards import shard_spec
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class DecoderStep:
         return {**weights, **{name: jax.device_put(np.asarray(x) + offset, x.device) for name, x in norms.items()}}
 
     def run(self, kernels: Kernels, parameters: Parameters, caches: Caches, batch: Batch) -> tuple[jax.Array, Caches]:
-        from model.decoder import Decoder  # It brings Flax, which a start from cached programs does without.
+        from hloserve.model.decoder import Decoder  # It brings Flax, which a start from cached programs does without.
 
         low_ranks: dict[str, Any] = {name + SUFFIX: low_rank for name, low_rank in batch.low_ranks.items()}
         model = Decoder(replace(self.own, norm_offset=0.0), low_ranks | dict(parameters.weights))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from model.kernels.xla import soft_cap
-from model.rope import rotate
-from model.spec import LayerSpec
+from hloserve.model.kernels.xla import soft_cap
+from hloserve.model.rope import rotate
+from hloserve.model.spec import LayerSpec
 
 
 class DenseCache(NamedTuple):

@@ -2,11 +2,11 @@
 
 import jax
 
-from model.kernels.activations import ActivationLike
-from model.kernels.interface import Experts, Norm, Projection, Residual
-from model.kernels.routing import choose_experts
-from model.kernels.xla import XlaLinear, add_residual
-from model.spec import Routing
+from hloserve.model.kernels.activations import ActivationLike
+from hloserve.model.kernels.interface import Experts, Norm, Projection, Residual
+from hloserve.model.kernels.routing import choose_experts
+from hloserve.model.kernels.xla import XlaLinear, add_residual
+from hloserve.model.spec import Routing
 
 
 class DenseExperts(XlaLinear):

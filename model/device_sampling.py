@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.sampling import Sampling
+from hloserve.model.sampling import Sampling
 
 MAX_BIASES = 512  # In a request's `logit_bias`. OpenAI allows 300.
 _FLOATS, _INTEGERS = 6, 5  # A row's settings; see `Layout.write`.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import jax
 
-from model import machine
-from model.errors import InputError
+from hloserve.model import machine
+from hloserve.model.errors import InputError
 
 
 def ask_for_devices(platform: str | None, count: int) -> None:

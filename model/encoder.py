@@ -10,8 +10,8 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from model.encoder_spec import EncoderSpec
-from model.kernels.interface import Kernels, Linear, Norm, Projection, Residual
+from hloserve.model.encoder_spec import EncoderSpec
+from hloserve.model.kernels.interface import Kernels, Linear, Norm, Projection, Residual
 
 Weights = Mapping[str, Any]  # By the names of `EncoderSpec.weights`, with each matrix laid out for the kernels.
 

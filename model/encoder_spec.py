@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from model.errors import InputError
-from model.spec import WeightSpec
+from hloserve.model.errors import InputError
+from hloserve.model.spec import WeightSpec
 
 EncoderActivation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 

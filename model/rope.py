@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.spec import Rope
+from hloserve.model.spec import Rope
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _STRIPES = 512
 _SMALL_WEIGHT = 2.0**-8  # Beside the likeliest token's.

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from model.kernels.activations import ActivationLike
-from model.kernels.interface import Experts, Linear, Norm, Projection, Residual
-from model.kernels.xla import add_residual
-from model.spec import Routing
+from hloserve.model.kernels.activations import ActivationLike
+from hloserve.model.kernels.interface import Experts, Linear, Norm, Projection, Residual
+from hloserve.model.kernels.xla import add_residual
+from hloserve.model.spec import Routing
 
 if TYPE_CHECKING:
-    from model.decoder import Decoder
+    from hloserve.model.decoder import Decoder
 
 AXIS = "shards"
 

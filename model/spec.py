@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Shape = tuple[int, ...]
 GateActivation = Literal["silu", "gelu_tanh"]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from model.kernels.interface import Kernels
-from model.paging import AttentionSpec, Step
-from model.spec import WeightSpec
-from model.weights.adapters import LowRank, Selection
+from hloserve.model.kernels.interface import Kernels
+from hloserve.model.paging import AttentionSpec, Step
+from hloserve.model.spec import WeightSpec
+from hloserve.model.weights.adapters import LowRank, Selection
 
 
 class StateSpec(NamedTuple):

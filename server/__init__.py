@@ -7,7 +7,7 @@ print(engine.generate("The capital of France is", max_new_tokens=20).text)
 
 from typing import TYPE_CHECKING
 
-import hlo  # noqa: F401 (makes sure that `model` and `checkpoints` are ours)
+import hlo  # noqa: F401 (quiets XLA before anything imports it)
 
 if TYPE_CHECKING:
     from server.engine.engine import Engine

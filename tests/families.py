@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 
-from model.families import families
+from hloserve.model.families import families
 from tests import models
 
 FAMILIES = [name for name, family in families().items() if name == family.model_type]

@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["hlo"]):
     from hlo.inspect.summary import summarise
     from hlo.verify.weights import own_tokenizer
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 BUNDLE = Path(__file__).parent / "hlo/stored/version_1"
 TARGETS = {

@@ -10,10 +10,10 @@ import tokenizers
 import torch
 import transformers
 
-from model.decoder import Decoder
-from model.dense_cache import DenseAttention, DenseCache
-from model.kernels.xla import XlaLinear
-from model.rope import rope_table
+from hloserve.model.decoder import Decoder
+from hloserve.model.dense_cache import DenseAttention, DenseCache
+from hloserve.model.kernels.xla import XlaLinear
+from hloserve.model.rope import rope_table
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = [

@@ -23,7 +23,7 @@ SANITIZERS = {
     ),
 }
 _PYTEST = """
-import os, pathlib, sys, pytest, model.kernels.cpu as cpu
+import os, pathlib, sys, pytest, hloserve.model.kernels.cpu as cpu
 cpu.LIBRARY = pathlib.Path(sys.argv.pop(1))
 if "TSAN_OPTIONS" in os.environ:  # Every instruction set divides the work among threads in the same way.
     cpu.instruction_sets = lambda every=cpu.instruction_sets: every()[:1]

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
-from checkpoints.files import reading
 from hlo import command
-from model import machine
-from model.errors import InputError
+from hloserve.checkpoints.files import reading
+from hloserve.model import machine
+from hloserve.model.errors import InputError
 from server.api.gate import Gate
 from server.api.service import Service
 
@@ -99,7 +99,7 @@ def test_safetensors_without_address_space(tmp_path, room):
     os.truncate(file, file.stat().st_size + size)
     script = f"""if True:
         import pathlib, psutil, resource, numpy, safetensors
-        from checkpoints.files import reading
+        from hloserve.checkpoints.files import reading
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + {int(room * size)}, -1))
         with reading(file := pathlib.Path({str(file)!r})), safetensors.safe_open(file, "numpy") as tensors:
             tensors.get_tensor("w")

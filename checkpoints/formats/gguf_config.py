@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints.checkpoint import StoredTensor
-from checkpoints.matching import names_in_file
-from model.errors import InputError
-from model.families import families
-from model.families.family import Family, WeightNames
-from model.spec import MAX_LAYERS, ModelSpec, Rope
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.checkpoints.matching import names_in_file
+from hloserve.model.errors import InputError
+from hloserve.model.families import families
+from hloserve.model.families.family import Family, WeightNames
+from hloserve.model.spec import MAX_LAYERS, ModelSpec, Rope
 
 
 def _in_block(**names: str) -> WeightNames:

@@ -10,14 +10,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.files import reading
-from checkpoints.formats.gguf_config import WEIGHT_NAMES, read_spec
-from checkpoints.formats.gguf_header import Entry, read_header
-from checkpoints.matching import match_tensors, rotate_pairs
-from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
-from model.errors import InputError
-from model.weights.formats import FORMATS, Tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.checkpoints.files import reading
+from hloserve.checkpoints.formats.gguf_config import WEIGHT_NAMES, read_spec
+from hloserve.checkpoints.formats.gguf_header import Entry, read_header
+from hloserve.checkpoints.matching import match_tensors, rotate_pairs
+from hloserve.checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.weights.formats import FORMATS, Tensor
 
 logger = logging.getLogger("hloserve")
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gguf import GGUFValueType as Type
 
-from model.errors import InputError
-from model.spec import Shape
+from hloserve.model.errors import InputError
+from hloserve.model.spec import Shape
 
 MAGIC = b"GGUF"
 _CODES = {

@@ -10,16 +10,16 @@ from typing import Any
 from pydantic import BaseModel, RootModel
 from safetensors import safe_open
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.files import read_json, reading
-from checkpoints.matching import match_tensors, name_in_file, rotate_pairs
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.huggingface import read_tokenizer
-from model.errors import InputError
-from model.families import read_config
-from model.families.family import Family
-from model.spec import ModelSpec, WeightSpec
-from model.weights.formats import FORMATS, Format, Tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.checkpoints.files import read_json, reading
+from hloserve.checkpoints.matching import match_tensors, name_in_file, rotate_pairs
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import read_tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.families import read_config
+from hloserve.model.families.family import Family
+from hloserve.model.spec import ModelSpec, WeightSpec
+from hloserve.model.weights.formats import FORMATS, Format, Tensor
 
 logger = logging.getLogger("hloserve")
 

@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic import RootModel
 
-from checkpoints.checkpoint import EncoderCheckpoint, StoredTensor
-from checkpoints.files import read_json, reading
-from checkpoints.formats.huggingface import CONFIG, absent_tensors, stored_tensors
-from checkpoints.formats.sentence_transformers import read_pipeline, read_transformer_settings
-from checkpoints.matching import join_tensors, take_tensor
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.encoders import has_token_types, read_encoder_tokenizer, read_max_length
-from model.errors import InputError, about
-from model.families.bert import ENCODER_TYPES, Bert
-from model.pooling import Dense
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.checkpoint import EncoderCheckpoint, StoredTensor
+from hloserve.checkpoints.files import read_json, reading
+from hloserve.checkpoints.formats.huggingface import CONFIG, absent_tensors, stored_tensors
+from hloserve.checkpoints.formats.sentence_transformers import read_pipeline, read_transformer_settings
+from hloserve.checkpoints.matching import join_tensors, take_tensor
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.encoders import has_token_types, read_encoder_tokenizer, read_max_length
+from hloserve.model.errors import InputError, about
+from hloserve.model.families.bert import ENCODER_TYPES, Bert
+from hloserve.model.pooling import Dense
+from hloserve.model.weights.formats import FORMATS
 
 
 def is_encoder(folder: Path) -> bool:

@@ -7,17 +7,17 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.files import read_json
-from checkpoints.formats import torch_zip
-from checkpoints.matching import match_tensors
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
-from model.errors import InputError
-from model.families.family import WeightNames
-from model.rope import llama3_stretch
-from model.spec import plain_decoder
-from model.weights.formats import Tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.checkpoints.files import read_json
+from hloserve.checkpoints.formats import torch_zip
+from hloserve.checkpoints.matching import match_tensors
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
+from hloserve.model.errors import InputError
+from hloserve.model.families.family import WeightNames
+from hloserve.model.rope import llama3_stretch
+from hloserve.model.spec import plain_decoder
+from hloserve.model.weights.formats import Tensor
 
 FILES = ["params.json", "consolidated.*.pth", "tokenizer.model"]
 _EMBEDDING = "tok_embeddings.weight"

@@ -11,15 +11,15 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.files import format_version, read_json
-from checkpoints.tokenizers.huggingface import restore_tokenizer, store_tokenizer
-from checkpoints.tokenizers.stored import StoredTokenizer
-from checkpoints.writing import new_folder
-from model.errors import InputError, about
-from model.machine import out_of_memory
-from model.spec import ModelSpec, plain_decoder
-from model.weights.formats import FORMATS, Format, Tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.checkpoints.files import format_version, read_json
+from hloserve.checkpoints.tokenizers.huggingface import restore_tokenizer, store_tokenizer
+from hloserve.checkpoints.tokenizers.stored import StoredTokenizer
+from hloserve.checkpoints.writing import new_folder
+from hloserve.model.errors import InputError, about
+from hloserve.model.machine import out_of_memory
+from hloserve.model.spec import ModelSpec, plain_decoder
+from hloserve.model.weights.formats import FORMATS, Format, Tensor
 
 MANIFEST = "hloserve.json"
 FORMAT_VERSION = 2
@@ -82,7 +82,7 @@ def _read_manifest(path: Path) -> _Manifest:
 
 
 def _read(folder: Path, key: str, entry: _Entry) -> Tensor:
-    from checkpoints.formats.orbax_arrays import load_array
+    from hloserve.checkpoints.formats.orbax_arrays import load_array
 
     try:
         data = load_array(folder / _WEIGHTS, key)
@@ -106,7 +106,7 @@ def write_orbax(checkpoint: Checkpoint, out: Path, format: Format | None) -> Non
 
 
 def _write(checkpoint: Checkpoint, folder: Path, format: Format | None) -> None:
-    from checkpoints.formats.orbax_arrays import save_arrays
+    from hloserve.checkpoints.formats.orbax_arrays import save_arrays
 
     tensors = {
         name: tensor.convert(format).trimmed(checkpoint.tensors[name].shape[-1])

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from checkpoints.checkpoint import Checkpoint
-from checkpoints.files import reading
-from checkpoints.formats.peft_config import CONFIG, LoraConfig, read_config
-from checkpoints.formats.peft_copies import difference
-from checkpoints.matching import names_in_file, pair_order
-from model.errors import InputError, about
-from model.families import families
-from model.spec import ModelSpec, WeightSpec, split_name
-from model.weights.adapters import Adapter, Factors
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.checkpoints.files import reading
+from hloserve.checkpoints.formats.peft_config import CONFIG, LoraConfig, read_config
+from hloserve.checkpoints.formats.peft_copies import difference
+from hloserve.checkpoints.matching import names_in_file, pair_order
+from hloserve.model.errors import InputError, about
+from hloserve.model.families import families
+from hloserve.model.spec import ModelSpec, WeightSpec, split_name
+from hloserve.model.weights.adapters import Adapter, Factors
 
 logger = logging.getLogger("hloserve")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from checkpoints.files import read_json
-from model.errors import InputError, about
+from hloserve.checkpoints.files import read_json
+from hloserve.model.errors import InputError, about
 
 CONFIG = "adapter_config.json"
 

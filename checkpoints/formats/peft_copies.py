@@ -9,9 +9,9 @@ import logging
 import ml_dtypes
 import numpy as np
 
-from checkpoints.checkpoint import StoredTensor
-from model.weights.adapters import Factors
-from model.weights.formats import Format, Tensor
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.model.weights.adapters import Factors
+from hloserve.model.weights.formats import Format, Tensor
 
 logger = logging.getLogger("hloserve")
 

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, RootModel
 from safetensors.numpy import load_file
 
-from checkpoints.checkpoint import Pipeline
-from checkpoints.files import read_json, read_json_if_there, reading
-from model.errors import InputError
-from model.pooling import DENSE_ACTIVATIONS, POOLING_MODES, Dense, normalise
+from hloserve.checkpoints.checkpoint import Pipeline
+from hloserve.checkpoints.files import read_json, read_json_if_there, reading
+from hloserve.model.errors import InputError
+from hloserve.model.pooling import DENSE_ACTIVATIONS, POOLING_MODES, Dense, normalise
 
 MODULES = "modules.json"
 _MODEL_SETTINGS, _CONFIG, _WEIGHTS = "config_sentence_transformers.json", "config.json", "model.safetensors"

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoints.checkpoint import StoredTensor
-from checkpoints.files import reading
-from model.errors import InputError
-from model.weights.formats import FORMATS, Format, Tensor
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.checkpoints.files import reading
+from hloserve.model.errors import InputError
+from hloserve.model.weights.formats import FORMATS, Format, Tensor
 
 _MAX_PICKLE_BYTES = 16 << 20
 _STORAGES = {"torch FloatStorage": "float32", "torch HalfStorage": "float16", "torch BFloat16Storage": "bfloat16"}

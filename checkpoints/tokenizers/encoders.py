@@ -11,11 +11,11 @@ import tokenizers
 from pydantic import BaseModel
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from checkpoints.files import read_json_if_there, reading
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.huggingface import SETTINGS, VOCABULARY, read_tokenizer
-from model.errors import InputError
-from model.families.bert import Bert
+from hloserve.checkpoints.files import read_json_if_there, reading
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import SETTINGS, VOCABULARY, read_tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.families.bert import Bert
 
 WORD_PIECES = "vocab.txt"
 _CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}

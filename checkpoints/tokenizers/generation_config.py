@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from checkpoints.files import read_json_if_there
-from model.sampling import GenerationDefaults
+from hloserve.checkpoints.files import read_json_if_there
+from hloserve.model.sampling import GenerationDefaults
 
 logger = logging.getLogger("hloserve")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from gguf import TokenType
 
-from checkpoints.tokenizer import Tokenizer, one_template
-from checkpoints.tokenizers import vocabulary
-from checkpoints.tokenizers.generation_config import gguf_defaults
-from model.errors import InputError
+from hloserve.checkpoints.tokenizer import Tokenizer, one_template
+from hloserve.checkpoints.tokenizers import vocabulary
+from hloserve.checkpoints.tokenizers.generation_config import gguf_defaults
+from hloserve.model.errors import InputError
 
 # llama.cpp ends a turn at these too, since files often name only one end token.
 _END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")

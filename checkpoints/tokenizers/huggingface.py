@@ -7,11 +7,11 @@ from typing import Any
 import tokenizers
 from pydantic import BaseModel, ConfigDict, RootModel
 
-from checkpoints.files import read_json, read_json_if_there, reading
-from checkpoints.tokenizer import Tokenizer, one_template
-from checkpoints.tokenizers.generation_config import GENERATION_CONFIG, read_generation_config
-from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
-from checkpoints.tokenizers.stored import StoredTokenizer
+from hloserve.checkpoints.files import read_json, read_json_if_there, reading
+from hloserve.checkpoints.tokenizer import Tokenizer, one_template
+from hloserve.checkpoints.tokenizers.generation_config import GENERATION_CONFIG, read_generation_config
+from hloserve.checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
+from hloserve.checkpoints.tokenizers.stored import StoredTokenizer
 
 VOCABULARY, PIECES = "tokenizer.json", "tokenizer.model"
 BYTE_PAIR_FILES = ("vocab.json", "merges.txt")  # An older form of a vocabulary, which only transformers reads.

@@ -5,9 +5,9 @@ from pathlib import Path
 import sentencepiece
 from gguf import TokenType
 
-from checkpoints.files import reading
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers import vocabulary
+from hloserve.checkpoints.files import reading
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers import vocabulary
 
 
 def read_sentencepiece(file: Path, *, adds_first: bool = True, adds_last: bool = False) -> Tokenizer:

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from model.sampling import GenerationDefaults
+from hloserve.model.sampling import GenerationDefaults
 
 
 class StoredTokenizer(BaseModel):

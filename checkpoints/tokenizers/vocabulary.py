@@ -7,7 +7,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"

@@ -17,7 +17,7 @@ from hlo.formats.program import Weight
 from hlo.ir.workarounds import WORKAROUNDS
 from hlo.ir.xla import first_line
 from hlo.run.model import load_model
-from model.devices import find_devices, platform_of
+from hloserve.model.devices import find_devices, platform_of
 
 TUNED, IREE = "tuned", "iree"
 _XLA = "xla:"

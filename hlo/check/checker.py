@@ -15,8 +15,8 @@ from hlo.check.reproducer import write_reproducer
 from hlo.formats.program import Program
 from hlo.ir.to_mlir import to_mlir
 from hlo.run.support import why_unsupported
-from model.devices import find_devices
-from model.errors import InputError
+from hloserve.model.devices import find_devices
+from hloserve.model.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from hlo.command import (
     check_tolerances,
     require_new_folder,
 )
-from model.errors import about
+from hloserve.model.errors import about
 
 
 def check(

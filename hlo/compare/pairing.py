@@ -14,7 +14,7 @@ from hlo.formats.inputs import by_located_names, listing, match_inputs
 from hlo.formats.program import Function, Slot, by_key
 from hlo.ir.support import first_unsupported
 from hlo.ir.tensors import ANY, TensorType
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 
 
 class Output(NamedTuple):

@@ -21,11 +21,11 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from checkpoints.writing import remove_abandoned, replacing
 from hlo.compile.checksum import append_checksum, checked_content
 from hlo.compile.digest import digest
-from model.errors import InputError
-from model.kernels.cpu import LIBRARY
+from hloserve.checkpoints.writing import remove_abandoned, replacing
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import LIBRARY
 
 logger = logging.getLogger("hloserve")
 
@@ -168,8 +168,6 @@ def _is_repetitive(data: np.ndarray) -> bool:
 @cache
 def _code_digest() -> str:
     """A hash of the code that decides what an entry holds. A version number would miss an edited checkout."""
-    root = Path(__file__).parents[2]
-    files = sorted(
-        file for part in ("checkpoints", "hlo", "model", "server/engine") for file in (root / part).rglob("*.py")
-    )
+    root, parts = Path(__file__).parents[2], ("hloserve/checkpoints", "hloserve/model", "hlo", "server/engine")
+    files = sorted(file for part in parts for file in (root / part).rglob("*.py"))
     return digest(*(as_array(each.read_bytes()) for each in (*files, LIBRARY) if each.is_file()))

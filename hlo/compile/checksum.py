@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from model.machine import usable_threads
+from hloserve.model.machine import usable_threads
 
 logger = logging.getLogger("hloserve")
 

@@ -10,16 +10,16 @@ from hlo.ir.builder import Builder
 from hlo.ir.editor import Editor
 from hlo.ir.graph import RAISED, Node, Value
 from hlo.ir.tensors import TensorType
-from model.kernels.activations import Activation
-from model.kernels.calls import Window
-from model.kernels.scores import ScoreChange
+from hloserve.model.kernels.activations import Activation
+from hloserve.model.kernels.calls import Window
+from hloserve.model.kernels.scores import ScoreChange
 
 FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One call of a kernel, with the fields of model.kernels.calls.
+    """One call of a kernel, with the fields of hloserve.model.kernels.calls.
 
     dense      x is [rows, inputs], and the matrix [outputs, inputs]. With a function, it also gives the mapped rows.
     experts    x is [rows, inputs], and the choices [rows, 1]. The matrix has each expert's outputs in whole panels.

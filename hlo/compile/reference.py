@@ -19,7 +19,7 @@ from hlo.ir.passes.widen import widen
 from hlo.ir.slice import Slice
 from hlo.ir.workarounds import compile_graph
 from hlo.ir.xla import to_device
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 TOLERANCE = 1e-4
 _HOSTILE_TOLERANCE = 1e-2  # Outliers magnify rounding, and a lost guard moves a result by far more.

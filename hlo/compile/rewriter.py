@@ -12,7 +12,7 @@ from hlo.formats.program import Function, Weight
 from hlo.ir.editor import Scope
 from hlo.ir.graph import PRODUCTS, Graph
 from hlo.ir.passes.pipeline import canonicalise
-from model.kernels.cpu import instruction_sets
+from hloserve.model.kernels.cpu import instruction_sets
 
 _MEMORY_MARGIN = 3  # Times the weights and inputs: the packed copy, and what packing and the comparison take.
 _WORTH_TUNING = PRODUCTS | {"reduce", "reduce_window", "batch_norm_training"}

@@ -28,11 +28,11 @@ from hlo.ir.graph import Graph, Node
 from hlo.ir.tensors import TensorType
 from hlo.ir.workarounds import compile_graph
 from hlo.ir.xla import first_line, load_executable, memory_needed, to_device
-from model import machine
-from model.devices import platform_of
-from model.errors import InputError
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.machine import out_of_memory
+from hloserve.model import machine
+from hloserve.model.devices import platform_of
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.machine import out_of_memory
 
 logger = logging.getLogger("hloserve")
 

@@ -17,9 +17,9 @@ from hlo.ir.graph import Node
 from hlo.ir.slice import aligned_empty, constant_array
 from hlo.ir.tensors import TensorType
 from hlo.ir.xla import to_device
-from model.devices import device_memory
-from model.errors import InputError
-from model.weights.arena import Arena
+from hloserve.model.devices import device_memory
+from hloserve.model.errors import InputError
+from hloserve.model.weights.arena import Arena
 
 _LARGE = 1 << 16  # Bytes.
 

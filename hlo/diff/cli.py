@@ -43,7 +43,7 @@ def diff(
     from hlo.diff.report import DiffReport, Reduced
     from hlo.formats.npz import read_inputs, write_arrays
     from hlo.pages import render_page
-    from model.errors import InputError
+    from hloserve.model.errors import InputError
 
     refuse_overwriting(html, left, right, inputs)
     refuse_overwriting(witness, left, right, inputs, html)

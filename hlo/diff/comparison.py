@@ -22,7 +22,7 @@ from hlo.diff.report import Difference, DiffReport, OutputError, Rounding, Unpro
 from hlo.diff.settling import Settling
 from hlo.ir.error import relative_error
 from hlo.ir.graph import ancestors
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 WHOLE_BUDGET = 15.0  # Seconds, by `cost`, of one run of both modules. Above this, only segments are run.
 _NEAR = 1e-6, 0.05  # The least and the most by which two values may be apart in float64, and be proposed as equal.

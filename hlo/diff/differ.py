@@ -17,7 +17,7 @@ from hlo.formats.sources import open_program
 from hlo.ir.graph import Origin
 from hlo.ir.operations import line_of
 from hlo.ir.passes.pipeline import flatten
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _EXAMPLE_SHOWS = 7  # A threshold below this is passed at the size of an example.
 _LARGEST_SIZE = 8192  # At which modules of open size are compared.

@@ -7,14 +7,14 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from checkpoints.files import fingerprint, local_path
-from checkpoints.writing import remove_abandoned
 from hlo.compile.cache import MAX_BYTES, Cache, mark_as_used
 from hlo.export.transformers_model import export_language_model, needs_tracing, require_config, require_pytorch
 from hlo.formats.bundle import is_bundle
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
-from model.errors import InputError, about
+from hloserve.checkpoints.files import fingerprint, local_path
+from hloserve.checkpoints.writing import remove_abandoned
+from hloserve.model.errors import InputError, about
 
 logger = logging.getLogger("hloserve")
 

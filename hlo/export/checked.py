@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from checkpoints.progress import with_progress
-from checkpoints.writing import new_folder
 from hlo.compile.prepare import prepare
 from hlo.export.traced import Case, Traced
 from hlo.formats import bundle
@@ -20,7 +18,9 @@ from hlo.ir.interpreter import Interpreter
 from hlo.ir.slice import Slice, constant_array
 from hlo.ir.tensors import TensorType
 from hlo.run.expected import compare_outputs
-from model.errors import InputError
+from hloserve.checkpoints.progress import with_progress
+from hloserve.checkpoints.writing import new_folder
+from hloserve.model.errors import InputError
 
 logger = logging.getLogger("hloserve")
 

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from checkpoints.files import local_path
 from hlo.command import Dtype, TokenizerOption, WeightsOption, write_text
-from model.errors import InputError
+from hloserve.checkpoints.files import local_path
+from hloserve.model.errors import InputError
 
 
 def export(
@@ -38,8 +38,8 @@ def export(
     from hlo.export.transformers_model import export_language_model, needs_tracing
     from hlo.verify.flax_model import lower
     from hlo.verify.source import open_source
-    from model.families.nearest import nearest_family
-    from model.weights.formats import FORMATS
+    from hloserve.model.families.nearest import nearest_family
+    from hloserve.model.weights.formats import FORMATS
 
     if len(paths) != (1 if preset else 2):
         raise InputError("export takes SOURCE OUT, or --preset NAME OUT")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.export.traced import OpenAxes, Traced
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 def inputs_to_check(traced: Traced, examples: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:

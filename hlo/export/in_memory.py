@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from checkpoints.sources import choose_tokenizer
-from checkpoints.tokenizer import Tokenizer
 from hlo.export.checked import Check, write_checked
 from hlo.export.jax_function import trace_function
 from hlo.export.traced import OpenAxes, Traced
-from model.errors import InputError
+from hloserve.checkpoints.sources import choose_tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 
 
 def export_object(model: Any, inputs: Any, out: Path, axes: OpenAxes, tokenizer: str | None) -> list[Check]:

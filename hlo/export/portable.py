@@ -4,18 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.progress import with_progress
-from checkpoints.writing import new_folder
 from hlo.export.presets import cache_ports
 from hlo.formats.bundle_writer import write_function, write_manifest, write_weight
 from hlo.formats.read import parse_module
 from hlo.verify import flax_model
 from hlo.verify.signature import Port, Signature
-from model import rope
-from model.errors import InputError
-from model.spec import ModelSpec, WeightSpec
-from model.weights.formats import FORMATS, Format
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.checkpoints.progress import with_progress
+from hloserve.checkpoints.writing import new_folder
+from hloserve.model import rope
+from hloserve.model.errors import InputError
+from hloserve.model.spec import ModelSpec, WeightSpec
+from hloserve.model.weights.formats import FORMATS, Format
 
 _FORMAT_VERSION = 1  # These bundles need nothing of a later version, so older releases open them too.
 _LENGTH, _SLOTS = 128, 1024

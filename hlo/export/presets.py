@@ -3,7 +3,7 @@
 import numpy as np
 
 from hlo.verify.signature import Port, Signature
-from model.spec import ModelSpec, plain_decoder
+from hloserve.model.spec import ModelSpec, plain_decoder
 
 
 def prefill_signature(config: ModelSpec, batch: int, length: int, slots: int) -> Signature:

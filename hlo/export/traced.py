@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from checkpoints.tokenizer import Tokenizer
 from hlo.formats.read import parse_module
 from hlo.ir.module import Module
 from hlo.ir.tensors import ANY
-from model.errors import InputError
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 
 OpenAxes = Mapping[str, Mapping[int, str]]  # For some inputs, the name of the size of some axes.
 

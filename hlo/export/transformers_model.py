@@ -4,15 +4,15 @@ import logging
 from importlib.util import find_spec
 from pathlib import Path
 
-from checkpoints import hub
-from checkpoints.files import local_path
-from checkpoints.formats.huggingface import CONFIG, WEIGHT_FILES, read_family
-from checkpoints.formats.huggingface_encoder import is_encoder
-from checkpoints.sources import choose_tokenizer, has_meta_form
 from hlo.export.checked import Check, write_checked
 from hlo.export.traced import Traced
 from hlo.formats.sources import is_program
-from model.errors import InputError, about
+from hloserve.checkpoints import hub
+from hloserve.checkpoints.files import local_path
+from hloserve.checkpoints.formats.huggingface import CONFIG, WEIGHT_FILES, read_family
+from hloserve.checkpoints.formats.huggingface_encoder import is_encoder
+from hloserve.checkpoints.sources import choose_tokenizer, has_meta_form
+from hloserve.model.errors import InputError, about
 
 logger = logging.getLogger("hloserve")
 

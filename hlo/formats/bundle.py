@@ -11,16 +11,16 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
-from checkpoints.files import read_json, reading
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.huggingface import read_tokenizer, restore_tokenizer
-from checkpoints.tokenizers.stored import StoredTokenizer
 from hlo.formats.checksums import check_checksums
 from hlo.formats.names import make_slots, output_slots, tensor_types
 from hlo.formats.program import Function, Lowered, Program, Weight, unless_changed
 from hlo.formats.read import read_module
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.checkpoints.files import read_json, reading
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import read_tokenizer, restore_tokenizer
+from hloserve.checkpoints.tokenizers.stored import StoredTokenizer
+from hloserve.model.errors import InputError
 
 MANIFEST = "bundle.json"
 FORMAT_VERSION = 2

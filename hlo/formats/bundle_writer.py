@@ -9,13 +9,13 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.huggingface import store_tokenizer
 from hlo.formats.bundle import MANIFEST, Manifest
 from hlo.formats.checksums import write_checksums
 from hlo.formats.names import Side, tensor_types
 from hlo.ir.module import Module
 from hlo.ir.tensors import ANY
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import store_tokenizer
 
 _STABLEHLO_VERSION = "1.1.0"  # The oldest whose scatter can write each row of a batch at its own position.
 

@@ -4,8 +4,8 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from checkpoints.files import reading
-from model.errors import InputError
+from hloserve.checkpoints.files import reading
+from hloserve.model.errors import InputError
 
 FILE = "SHA256SUMS"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from hlo.formats.program import Function, Slot, by_key
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Array = np.ndarray | jax.Array
 Arrays = Mapping[str, Array]

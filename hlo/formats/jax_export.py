@@ -5,7 +5,7 @@ from typing import NamedTuple
 # `jax.export.deserialize` fails unless the exporter's own container classes are registered here too.
 from jax._src.export.serialization_generated import Exported as Record
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _MAX_LIST = 100_000
 

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from hlo.formats.program import Slot
 from hlo.ir.operations import function_type, line_of
 from hlo.ir.tensors import TensorType, leaf_types
-from model.errors import about
+from hloserve.model.errors import about
 
 Side = Literal["input", "output"]
 

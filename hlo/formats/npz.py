@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from checkpoints.files import reading
-from checkpoints.writing import replacing
 from hlo.formats.inputs import Arrays
 from hlo.formats.program import Slot
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.checkpoints.files import reading
+from hloserve.checkpoints.writing import replacing
+from hloserve.model.errors import InputError
 
 
 def read_inputs(path: Path, outputs: Sequence[Slot] = (), inputs: Sequence[Slot] = ()) -> dict[str, np.ndarray]:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from checkpoints.files import reading
 from hlo.ir.module import Module
 from hlo.ir.operations import line_of
 from hlo.ir.tensors import ANY, TensorType
-from model.errors import InputError
+from hloserve.checkpoints.files import reading
+from hloserve.model.errors import InputError
 
 if TYPE_CHECKING:
-    from checkpoints.checkpoint import StoredTensor
+    from hloserve.checkpoints.checkpoint import StoredTensor
 
 _EXAMPLE_SIZE = 8
 

@@ -16,7 +16,7 @@ from hlo.formats.respell import respell, without_pretty_locations
 from hlo.formats.text import module_text
 from hlo.ir.module import Module, new_context
 from hlo.ir.operations import line_of
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 MAX_BYTES = 1 << 30
 _BYTECODE = b"ML\xefR"

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from checkpoints.files import local_path
 from hlo.formats import bundle
 from hlo.formats.jax_export import Exported
 from hlo.formats.names import given_names, make_slots, output_slots, tensor_types
@@ -12,7 +11,8 @@ from hlo.formats.program import Function, Lowered, Program, Weight
 from hlo.formats.read import ModuleFile, read_module
 from hlo.formats.xla_hlo import is_hlo_proto
 from hlo.ir.module import Module
-from model.errors import InputError, about
+from hloserve.checkpoints.files import local_path
+from hloserve.model.errors import InputError, about
 
 _SUFFIXES = (".mlir", ".bc", ".mlirbc", ".bytecode", ".stablehlo", ".vhlo", ".hlo", ".txt", ".md", ".mil")
 _UNCOMPILED = (".mlpackage", ".mlmodel")

@@ -13,7 +13,7 @@ from hlo.formats.text import STRING
 from hlo.ir.module import Module
 from hlo.ir.sharding import Mesh
 from hlo.ir.xla import first_line
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 HEADER = re.compile(r"^[ \t]*HloModule\s+(?P<name>[^\s,]+)(?P<settings>.*)", re.MULTILINE)
 _COMPUTATION = re.compile(r"\s*(?P<entry>ENTRY\s+)?(?P<name>%?[\w.-]+)\s*(?:\(.*)?\{\s*$")

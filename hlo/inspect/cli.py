@@ -18,8 +18,8 @@ def inspect(
     from hlo.formats.sources import open_program
     from hlo.formats.xla_dump import dumped_modules
     from hlo.inspect.summary import render, summarise
-    from model.devices import device_name, find_devices
-    from model.errors import about
+    from hloserve.model.devices import device_name, find_devices
+    from hloserve.model.errors import about
 
     if dumped := dumped_modules(file):
         files = {name: [str(each.file) for each in snapshots] for name, snapshots in dumped.items()}

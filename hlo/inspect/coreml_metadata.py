@@ -7,14 +7,14 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Json, RootModel
 from pydantic.alias_generators import to_camel, to_snake
 
-from checkpoints.files import read_json, reading
 from hlo.formats.coreml.mil import SUPPORTED
 from hlo.formats.coreml.program import MAX_BYTES
 from hlo.formats.program import Function, Program, Slot
 from hlo.formats.read import read_limited
 from hlo.inspect.summary import FunctionSummary, Summary, bucket_lengths, describe_slots
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.checkpoints.files import read_json, reading
+from hloserve.model.errors import InputError
 
 _ALONE = "this file describes a model and does not hold it; name its .mlmodelc folder"
 

@@ -6,7 +6,7 @@ from hlo.compile.incremental.derive import derive_program
 from hlo.compile.incremental.obstacle import NotIncrementalError, failure_as_obstacle
 from hlo.compile.incremental.roles import read_inputs
 from hlo.formats.program import Program
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 @dataclass

@@ -15,7 +15,7 @@ from hlo.inspect.step import StepSummary, preview_step
 from hlo.inspect.tuning import preview_tuning, tuning_rows
 from hlo.run.buckets import program_layout
 from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
-from model.devices import device_memory, device_name
+from hloserve.model.devices import device_memory, device_name
 
 _LISTED = 12  # With more tensors than this, those of one type share a line.
 

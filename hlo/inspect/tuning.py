@@ -11,8 +11,8 @@ from hlo.compile.rewriter import Rewriter, resident_arguments, why_too_large, wh
 from hlo.formats.program import Function, Weight
 from hlo.ir.slice import constant_array
 from hlo.run.support import boundary_bytes
-from model.devices import device_memory, platform_of
-from model.errors import InputError
+from hloserve.model.devices import device_memory, platform_of
+from hloserve.model.errors import InputError
 
 _LISTED = 6
 

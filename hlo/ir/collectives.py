@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from hlo.ir.builder import Builder
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.sharding import Grid, Mesh, group_mode, meshes
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Shares = list[Value]  # One for each device.
 

@@ -10,7 +10,7 @@ from hlo.ir.graph import Graph, Origin, Value
 from hlo.ir.module import Module
 from hlo.ir.operations import call_target, callee, is_complex_constant, line_of, printed, symbol
 from hlo.ir.tensors import leaf_types
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 MAX_DEPTH = 100  # Of calls within calls.
 # They say where a value lives or what it was called, and do not change it.

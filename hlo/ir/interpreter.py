@@ -10,7 +10,7 @@ from hlo.ir.graph import Graph, Node, Value, ancestors
 from hlo.ir.passes.unroll import chosen_branch
 from hlo.ir.slice import Array, Slice, check_memory, on_cpu
 from hlo.ir.tensors import OPAQUE
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 MAX_LOOP_STEPS = 200_000  # Operations that the loops of one run may take in all.
 

@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from hlo.ir.operations import symbol
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _CLUTTER = re.compile(r' \{result_layout = .*?xla_shape = ".*?"\}|, metadata=\{.*| loc\(#loc\d*\)')
 _EXCERPT = 200  # Characters.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 def walk(op: ir.Operation) -> Iterator[ir.Operation]:

@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from hlo.ir.graph import Graph, Node
 from hlo.ir.module import Module
 from hlo.ir.operations import symbol
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 MAX_DEVICES = 1 << 16
 _SHARDY = re.compile(r"<(@[\w.$-]+|mesh<[^>]*>), \[((?:\{[^}]*\}(?:p\d+)?(?:, )?)*)\]")

@@ -14,8 +14,8 @@ from hlo.ir.module import Module
 from hlo.ir.tensors import TensorType
 from hlo.ir.workarounds import safe_module, safe_options
 from hlo.ir.xla import compile_module, memory_needed, to_device
-from model.errors import InputError
-from model.machine import usable_memory
+from hloserve.model.errors import InputError
+from hloserve.model.machine import usable_memory
 
 Array = np.ndarray | jax.Array
 

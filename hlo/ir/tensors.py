@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 ANY = -1  # The size of a dynamic dimension.
 _DTYPES = {

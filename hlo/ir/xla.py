@@ -12,7 +12,7 @@ from jax.extend.backend import get_compile_options
 from jaxlib import lapack, xla_client
 from jaxlib.mlir import ir
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _QUICK = {
     "xla_backend_optimization_level": 0,

@@ -16,7 +16,7 @@ from hlo.ir.error import largest_error
 from hlo.ir.tensors import ANY
 from hlo.run.examples import random_inputs
 from hlo.run.executable import Executable
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Axes = Mapping[str, tuple[int, ...]]  # Of each tensor, those that have the length.
 

@@ -13,8 +13,8 @@ from threading import Lock
 
 from rich.filesize import decimal
 
-from model import machine
-from model.errors import OutOfMemoryError
+from hloserve.model import machine
+from hloserve.model.errors import OutOfMemoryError
 
 SMALL_BYTES = 16 << 20  # Less is admitted without a look, since measuring would show in the time of so small a run.
 _MARGIN_BYTES = 64 << 20  # For those small claims, and for what claims nothing, such as the compiler.

@@ -18,7 +18,7 @@ from hlo.command import (
     refuse_overwriting,
 )
 from hlo.compile.options import ModuleQuant, Tuning
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 
 if TYPE_CHECKING:
     from hlo.formats.inputs import Arrays
@@ -55,7 +55,7 @@ def run(
     from hlo.run.profile import DEFAULT_RUNS, profile_lines
     from hlo.run.report import RunReport
     from hlo.run.traced import run_traced
-    from model.devices import device_name, find_devices
+    from hloserve.model.devices import device_name, find_devices
 
     refuse_overwriting(output, file, inputs, expect)
     check_tolerances(rtol, atol)

@@ -26,9 +26,9 @@ from hlo.run.indices import ValidIndices, index_ranges
 from hlo.run.sizes import Size, Sizes
 from hlo.run.support import boundary_bytes, memory_shortfall, why_unsupported
 from hlo.run.working_set import run_bytes, tuning_bytes
-from model.devices import platform_of
-from model.errors import InputError, OutOfMemoryError
-from model.machine import return_freed_memory
+from hloserve.model.devices import platform_of
+from hloserve.model.errors import InputError, OutOfMemoryError
+from hloserve.model.machine import return_freed_memory
 
 logger = logging.getLogger("hloserve")
 

@@ -10,7 +10,7 @@ from hlo.formats.inputs import Arrays, listing
 from hlo.formats.program import Slot, by_key
 from hlo.ir.error import relative_error
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _FLOAT32_RTOL = 1e-3  # Frameworks sum in other orders, through many layers.
 _NARROW_ROUNDINGS = 32  # The tolerance of a narrower type, in units of its epsilon.

@@ -20,7 +20,7 @@ from hlo.ir.passes.pipeline import flatten
 from hlo.ir.patterns import Op, behind, match
 from hlo.ir.slice import constant_array
 from hlo.run.index_masks import VIEWS, Masks, Reach
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _WRAP = Op("select", Op("compare", "index"), Op("add", "index"), "index")  # Counts a negative index from the end.
 

@@ -15,8 +15,8 @@ from hlo.formats.program import Function, Program, Slot, Weight, by_key
 from hlo.ir.tensors import TensorType
 from hlo.run.buckets import Buckets, find_layout, flexible, program_layout
 from hlo.run.executable import Executable, Result
-from model.devices import platform_of
-from model.errors import InputError
+from hloserve.model.devices import platform_of
+from hloserve.model.errors import InputError
 
 
 class Job(NamedTuple):

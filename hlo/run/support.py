@@ -9,8 +9,8 @@ from hlo.formats.program import Function, Lowered, Weight
 from hlo.ir.passes.pipeline import flatten
 from hlo.ir.support import first_unsupported
 from hlo.ir.tensors import TensorType
-from model.devices import platform_of
-from model.errors import InputError
+from hloserve.model.devices import platform_of
+from hloserve.model.errors import InputError
 
 
 def why_unsupported(lowered: Lowered, device: jax.Device) -> str | None:

@@ -14,7 +14,7 @@ from hlo.ir.graph import Value
 from hlo.ir.module import Module
 from hlo.ir.slice import constant_array
 from hlo.run.executable import Executable
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 @dataclass(frozen=True)

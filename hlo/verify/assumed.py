@@ -10,7 +10,7 @@ import numpy as np
 from hlo.ir.magnitudes import MASKED
 from hlo.ir.passes.widen import wider
 from hlo.verify.signature import ROPE_ROLES, SCALAR_ROLES, Port, Signature
-from model import rope
+from hloserve.model import rope
 
 FLOAT32_ERROR = 1e-5  # Of a scalar, a frequency or a sine that some framework has computed in float32.
 ANGLE_ERROR, FREQUENCY_ERROR = 2e-6, 3e-5  # Of an angle, for each position: at most, and as a share of the frequency.

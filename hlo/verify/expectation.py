@@ -7,10 +7,10 @@ from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.positions import has_usual_frequencies
 from hlo.verify.signature import ROPE_ROLES
-from model.errors import InputError
-from model.families import families
-from model.families.nearest import Difference, differences, majority, nearest_family, nearest_spec
-from model.spec import ModelSpec, Rope
+from hloserve.model.errors import InputError
+from hloserve.model.families import families
+from hloserve.model.families.nearest import Difference, differences, majority, nearest_family, nearest_spec
+from hloserve.model.spec import ModelSpec, Rope
 
 AUTO = "auto"
 _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size")

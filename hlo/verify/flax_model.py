@@ -11,10 +11,10 @@ import numpy as np
 from hlo.formats.tracing import lower_with_constants
 from hlo.verify.layouts import model_weights
 from hlo.verify.signature import CACHE_ROLES, BlockKind, Port, Signature
-from model import decoder, rope
-from model.dense_cache import DenseAttention, DenseCache
-from model.kernels.xla import XlaLinear, is_visible
-from model.spec import LayerSpec, ModelSpec, Rope, split_name
+from hloserve.model import decoder, rope
+from hloserve.model.dense_cache import DenseAttention, DenseCache
+from hloserve.model.kernels.xla import XlaLinear, is_visible
+from hloserve.model.spec import LayerSpec, ModelSpec, Rope, split_name
 
 _PADDING = -1e30  # Finite, because a padded token may see no other.
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from hlo.ir.tensors import TensorType
 from hlo.verify.signature import Port, Signature
-from model import rope
-from model.rope import AnyArray
+from hloserve.model import rope
+from hloserve.model.rope import AnyArray
 
 OUTPUT_PROJECTIONS = ("wo", "w_down", "expert_down")  # These write to the residual stream. The others read it.
 

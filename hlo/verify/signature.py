@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hlo.ir.tensors import TensorType
-from model.spec import ModelSpec, Rope, split_name
+from hloserve.model.spec import ModelSpec, Rope, split_name
 
 # Roles that every layer may use. The others are the model's weights, and each layer's caches.
 ROPE_ROLES = ("rope_table", "rope_cos", "rope_sin", "rope_cos_sin", "rope_frequencies")

@@ -9,11 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from checkpoints.checkpoint import Checkpoint
-from checkpoints.files import local_path
-from checkpoints.formats.huggingface import CONFIG, read_family
-from checkpoints.sources import choose_tokenizer, open_checkpoint
-from checkpoints.tokenizer import Tokenizer
 from hlo.formats.bundle import own_tokenizer, read_manifest
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
@@ -22,7 +17,12 @@ from hlo.verify.report.record import Report
 from hlo.verify.report.text import a_family, headline
 from hlo.verify.verifier import verify_file
 from hlo.verify.weights import own_checkpoint, with_checkpoint
-from model.errors import InputError
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.checkpoints.files import local_path
+from hloserve.checkpoints.formats.huggingface import CONFIG, read_family
+from hloserve.checkpoints.sources import choose_tokenizer, open_checkpoint
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 
 logger = logging.getLogger("hloserve")
 

@@ -9,9 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from checkpoints.checkpoint import Checkpoint
-from checkpoints.formats.huggingface import CONFIG, read_family
-from checkpoints.sources import open_checkpoint
 from hlo.diff.differ import diff
 from hlo.formats.program import Dump, Function, Program
 from hlo.formats.sources import open_program
@@ -29,9 +26,12 @@ from hlo.verify.recognise.bind import Binding, bind_module
 from hlo.verify.recognise.measure import measure_model
 from hlo.verify.report.assumptions import Assumption, list_assumptions, premises_of_proofs
 from hlo.verify.report.record import Report
-from model.errors import InputError
-from model.families import families
-from model.families.nearest import differences
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.checkpoints.formats.huggingface import CONFIG, read_family
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError
+from hloserve.model.families import families
+from hloserve.model.families.nearest import differences
 
 # Batch and cache sizes to try for a module that leaves them open. Sizes that coincide could hide a fault.
 _EXAMPLES = ((3, 24), (8, 24), (3, 8), (8, 8))

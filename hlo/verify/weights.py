@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
 from hlo.formats.bundle import own_tokenizer, read_manifest
 from hlo.formats.program import Function, Weight
 from hlo.verify.assumed import assumed_value
@@ -17,8 +16,9 @@ from hlo.verify.layouts import in_model_rows, is_outputs_first, is_quantised_typ
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.report.record import Report
 from hlo.verify.signature import CACHE_ROLES, ROPE_ROLES, SCALAR_ROLES, Port, Signature
-from model.errors import InputError
-from model.weights.formats import FORMATS, Tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.model.errors import InputError
+from hloserve.model.weights.formats import FORMATS, Tensor
 
 
 def own_checkpoint(path: Path, report: Report, max_context: int | None) -> Checkpoint:

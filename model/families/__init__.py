@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from model.errors import InputError
-from model.families.bert import ENCODER_TYPES
-from model.families.family import Family
+from hloserve.model.errors import InputError
+from hloserve.model.families.bert import ENCODER_TYPES
+from hloserve.model.families.family import Family
 
 
 @cache

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from model.encoder_spec import EncoderActivation, EncoderSpec
-from model.spec import MAX_LAYERS
+from hloserve.model.encoder_spec import EncoderActivation, EncoderSpec
+from hloserve.model.spec import MAX_LAYERS
 
 ENCODER_TYPES = ("bert", "roberta", "xlm-roberta")
 

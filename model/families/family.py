@@ -4,9 +4,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from model.errors import InputError
-from model.families.rope_config import RopeConfig
-from model.spec import MAX_LAYERS, GateActivation, LayerSpec, ModelSpec, Rope, usual_score_scale
+from hloserve.model.errors import InputError
+from hloserve.model.families.rope_config import RopeConfig
+from hloserve.model.spec import MAX_LAYERS, GateActivation, LayerSpec, ModelSpec, Rope, usual_score_scale
 
 # For each role, what a file may call it; the first name that the file has is taken. Roles that come to the same name
 # are rows of one fused tensor, in the spec's order. A name with {expert} stands for a tensor for each expert.

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import PositiveInt, field_validator
 
-from model.families.family import ACTIVATIONS, ActivationName, Family
-from model.spec import LayerSpec, ModelSpec
+from hloserve.model.families.family import ACTIVATIONS, ActivationName, Family
+from hloserve.model.spec import LayerSpec, ModelSpec
 
 
 class Gemma(Family):

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 
-from model.families.family import ActivationName, Family, in_layer
-from model.families.gemma import Gemma
-from model.spec import LayerSpec, ModelSpec
+from hloserve.model.families.family import ActivationName, Family, in_layer
+from hloserve.model.families.gemma import Gemma
+from hloserve.model.spec import LayerSpec, ModelSpec
 
 
 class Gemma2(Gemma):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from model.families.gemma2 import Gemma2
-from model.families.rope_config import RopeConfig
-from model.spec import MAX_LAYERS, LayerSpec, Rope
+from hloserve.model.families.gemma2 import Gemma2
+from hloserve.model.families.rope_config import RopeConfig
+from hloserve.model.spec import MAX_LAYERS, LayerSpec, Rope
 
 
 class Gemma3(Gemma2):

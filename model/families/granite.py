@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from model.errors import InputError
-from model.families.llama import Llama
-from model.spec import LayerSpec, ModelSpec
+from hloserve.model.errors import InputError
+from hloserve.model.families.llama import Llama
+from hloserve.model.spec import LayerSpec, ModelSpec
 
 
 class Granite(Llama):

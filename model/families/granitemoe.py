@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from model.families.family import Family, in_layer
-from model.families.granite import Granite
-from model.spec import LayerSpec, Routing
+from hloserve.model.families.family import Family, in_layer
+from hloserve.model.families.granite import Granite
+from hloserve.model.spec import LayerSpec, Routing
 
 _GATE_AND_UP = ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj")
 

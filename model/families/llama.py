@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from model.families.family import Family
-from model.spec import LayerSpec
+from hloserve.model.families.family import Family
+from hloserve.model.spec import LayerSpec
 
 
 class Llama(Family):

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from model.families.family import Family
+from hloserve.model.families.family import Family
 
 
 class Mistral(Family):

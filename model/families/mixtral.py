@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
-from model.families.family import Family, in_layer
-from model.families.mistral import Mistral
-from model.spec import LayerSpec, Routing
+from hloserve.model.families.family import Family, in_layer
+from hloserve.model.families.mistral import Mistral
+from hloserve.model.spec import LayerSpec, Routing
 
 
 class Mixtral(Mistral):

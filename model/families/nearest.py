@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from pydantic import ValidationError
 
-from model.errors import InputError
-from model.families import families
-from model.families.family import Family
-from model.families.llama import Llama
-from model.rope import frequencies
-from model.spec import LayerSpec, ModelSpec, Rope
+from hloserve.model.errors import InputError
+from hloserve.model.families import families
+from hloserve.model.families.family import Family
+from hloserve.model.families.llama import Llama
+from hloserve.model.rope import frequencies
+from hloserve.model.spec import LayerSpec, ModelSpec, Rope
 
 Item = TypeVar("Item", bound=Hashable)
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import PositiveFloat
 
-from model.families.family import Family, in_layer
-from model.spec import LayerSpec
+from hloserve.model.families.family import Family, in_layer
+from hloserve.model.spec import LayerSpec
 
 
 class Olmo2(Family):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
-from model.families.family import Family
-from model.spec import LayerSpec, Routing
+from hloserve.model.families.family import Family
+from hloserve.model.spec import LayerSpec, Routing
 
 
 class Olmoe(Family):

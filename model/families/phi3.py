@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from model.families.family import Family, in_layer
-from model.families.rope_config import Fraction, RopeConfig
+from hloserve.model.families.family import Family, in_layer
+from hloserve.model.families.rope_config import Fraction, RopeConfig
 
 
 class Phi3(Family):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from model.families.family import Family
-from model.spec import LayerSpec
+from hloserve.model.families.family import Family
+from hloserve.model.spec import LayerSpec
 
 
 class Qwen2(Family):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import PositiveInt
 
-from model.families.qwen2 import Qwen2
-from model.spec import LayerSpec
+from hloserve.model.families.qwen2 import Qwen2
+from hloserve.model.spec import LayerSpec
 
 
 class Qwen3(Qwen2):

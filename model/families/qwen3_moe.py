@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from model.families.qwen3 import Qwen3
-from model.spec import LayerSpec, Routing
+from hloserve.model.families.qwen3 import Qwen3
+from hloserve.model.spec import LayerSpec, Routing
 
 
 class Qwen3Moe(Qwen3):

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from model.errors import InputError
-from model.rope import llama3_stretch, yarn_stretch
-from model.spec import Rope
+from hloserve.model.errors import InputError
+from hloserve.model.rope import llama3_stretch, yarn_stretch
+from hloserve.model.spec import Rope
 
 # The fields that each type reads, beside those that all do.
 _FIELDS = {

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from pydantic import PositiveFloat, PositiveInt
 
-from model.errors import InputError
-from model.families.llama import Llama
-from model.spec import LayerSpec
+from hloserve.model.errors import InputError
+from hloserve.model.families.llama import Llama
+from hloserve.model.spec import LayerSpec
 
 
 class SmolLM3(Llama):

@@ -8,14 +8,14 @@ from typing import ClassVar, get_args
 
 import jax
 
-from model.kernels.interface import Attend, KernelName, Kernels, Linear
-from model.kernels.scores import PagedChanges
-from model.kernels.tiled_linear import TiledLinear
-from model.kernels.xla import XlaKernels
-from model.paging import AttentionSpec, Limits, Step, StepShape, whole_table_shapes
-from model.rope import Rotations
-from model.weights.adapters import Selection
-from model.weights.tiled import TiledMatrix
+from hloserve.model.kernels.interface import Attend, KernelName, Kernels, Linear
+from hloserve.model.kernels.scores import PagedChanges
+from hloserve.model.kernels.tiled_linear import TiledLinear
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.paging import AttentionSpec, Limits, Step, StepShape, whole_table_shapes
+from hloserve.model.rope import Rotations
+from hloserve.model.weights.adapters import Selection
+from hloserve.model.weights.tiled import TiledMatrix
 
 
 @dataclass(frozen=True)

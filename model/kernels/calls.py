@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from model.kernels.activations import CURVES, Activation
-from model.kernels.interface import Norm, Residual
-from model.kernels.scores import SCORE_CHANGES, ScoreChange
-from model.spec import Routing
-from model.weights.adapters import Selection
-from model.weights.coded import CodedMatrix
-from model.weights.packed import PackedMatrix
+from hloserve.model.kernels.activations import CURVES, Activation
+from hloserve.model.kernels.interface import Norm, Residual
+from hloserve.model.kernels.scores import SCORE_CHANGES, ScoreChange
+from hloserve.model.spec import Routing
+from hloserve.model.weights.adapters import Selection
+from hloserve.model.weights.coded import CodedMatrix
+from hloserve.model.weights.packed import PackedMatrix
 
 # In the order of RowFunction in native/rows.h and Storage in native/formats.h.
 _ROW_FUNCTIONS = (None, "layer_norm", "rms_norm", "softmax", "safe_softmax")

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
-from model.kernels.cpu import HANDLERS, LIBRARY
+from hloserve.model.kernels.cpu import HANDLERS, LIBRARY
 
 _TARGETS = [f"hloserve_{name}" for name in HANDLERS]
 _FIRST_HANDLER, _FIRST_ARRAY = 1, 1 + len(_TARGETS)  # In the address table, which starts with the process's key.

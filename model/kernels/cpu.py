@@ -15,24 +15,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.errors import InputError
-from model.kernels import calls
-from model.kernels.activations import Activation, ActivationLike
-from model.kernels.calls import Call, CpuMatrix, Epilogue, Layer
-from model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear, Norm, Projection, Residual
-from model.kernels.scores import SCORE_CHANGES, PagedChanges, ScoreChange
-from model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
-from model.rope import Mixing, Rotations
-from model.spec import Routing
-from model.weights.adapters import Selection
-from model.weights.formats import BLOCK, Format
+from hloserve.model.errors import InputError
+from hloserve.model.kernels import calls
+from hloserve.model.kernels.activations import Activation, ActivationLike
+from hloserve.model.kernels.calls import Call, CpuMatrix, Epilogue, Layer
+from hloserve.model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear, Norm, Projection, Residual
+from hloserve.model.kernels.scores import SCORE_CHANGES, PagedChanges, ScoreChange
+from hloserve.model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
+from hloserve.model.rope import Mixing, Rotations
+from hloserve.model.spec import Routing
+from hloserve.model.weights.adapters import Selection
+from hloserve.model.weights.formats import BLOCK, Format
 
-LIBRARY = resources.files("model.kernels") / "libhloserve_kernels.so"
+LIBRARY = resources.files("hloserve.model.kernels") / "libhloserve_kernels.so"
 _VECTOR = 16  # A head is cached in whole vectors.
 HANDLERS = (
     *("project", "gated", "experts", "routed", "map_rows", "convolve", "winograd", "slide", "flash", "flash_packed"),
-    *("attend", "reserve"),  # Those of the paged KV cache. The others above are in model.kernels.calls.
-    "replay",  # That of model.kernels.command_buffer.
+    *("attend", "reserve"),  # Those of the paged KV cache. The others above are in hloserve.model.kernels.calls.
+    "replay",  # That of hloserve.model.kernels.command_buffer.
 )
 _NO_ROTATIONS, _NO_FLOATS = np.zeros((0, 0), np.complex64), np.zeros(0, np.float32)
 _SCORE_BLOCK = 128  # The keys for which XLA computes the tensors of the scores' changes at a time.

@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from model.kernels.accelerator import AcceleratorKernels
-from model.kernels.activations import Activation, ActivationLike
-from model.kernels.interface import Norm, Projection, Residual
-from model.kernels.tiled_linear import TiledLinear, format_of, operand_type
-from model.kernels.xla import write_slots
-from model.paging import AttentionSpec, Step
-from model.rope import Rotations, rotate
-from model.weights.tiled import TILE, TiledMatrix
+from hloserve.model.kernels.accelerator import AcceleratorKernels
+from hloserve.model.kernels.activations import Activation, ActivationLike
+from hloserve.model.kernels.interface import Norm, Projection, Residual
+from hloserve.model.kernels.tiled_linear import TiledLinear, format_of, operand_type
+from hloserve.model.kernels.xla import write_slots
+from hloserve.model.paging import AttentionSpec, Step
+from hloserve.model.rope import Rotations, rotate
+from hloserve.model.weights.tiled import TILE, TiledMatrix
 
 _PLAIN_TOKENS = 64  # Up to this many, the kernel is faster than XLA for plain matrices of 16 bits too.
 _SILU = Activation.of("silu")
@@ -87,7 +87,7 @@ class GpuKernels(AcceleratorKernels):
     def ragged_product(
         self, x: jax.Array, stacks: Sequence[TiledMatrix], experts: jax.Array | None, *, block: int, **fused: Any
     ) -> list[jax.Array]:
-        from model.kernels.triton.product import ragged_product
+        from hloserve.model.kernels.triton.product import ragged_product
 
         return ragged_product(x, stacks, experts, block=block, capability=self.capability, **fused)
 
@@ -102,7 +102,7 @@ class GpuKernels(AcceleratorKernels):
         cache: jax.Array,
         sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        from model.kernels.triton.attention import paged_attention
+        from hloserve.model.kernels.triton.attention import paged_attention
 
         cache = write_slots(step, cache, jnp.stack([rotate(k, rotations), v], axis=1))
         return paged_attention(step, rotate(q, rotations), cache, sinks, spec=spec, capability=self.capability), cache

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.kernels.activations import ActivationLike
-from model.kernels.scores import PagedChanges
-from model.paging import AttentionSpec, Limits, Step, StepShape
-from model.rope import Rotations
-from model.spec import Routing
-from model.weights.adapters import LowRank, Selection
-from model.weights.formats import Format
-from model.weights.packed import Matrix
+from hloserve.model.kernels.activations import ActivationLike
+from hloserve.model.kernels.scores import PagedChanges
+from hloserve.model.paging import AttentionSpec, Limits, Step, StepShape
+from hloserve.model.rope import Rotations
+from hloserve.model.spec import Routing
+from hloserve.model.weights.adapters import LowRank, Selection
+from hloserve.model.weights.formats import Format
+from hloserve.model.weights.packed import Matrix
 
 Cache = TypeVar("Cache")
 KernelName = Literal["attention", "products"]  # The parts of a set that are checked, and may fail, one by one.

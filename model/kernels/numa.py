@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from model import machine
-from model.kernels.cpu import library
-from model.weights.packed import Matrix, PackedMatrix
+from hloserve.model import machine
+from hloserve.model.kernels.cpu import library
+from hloserve.model.weights.packed import Matrix, PackedMatrix
 
 logger = logging.getLogger("hloserve")
 

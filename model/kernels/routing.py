@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from model.spec import Routing
+from hloserve.model.spec import Routing
 
 _LEAST_BLOCK = 16  # With fewer rows than this, a product waits for its weights and not for arithmetic.
 

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.kernels.interface import Experts, KernelName, Kernels, Norm, Projection, Residual
-from model.kernels.scores import ScoreChange
-from model.kernels.xla import XlaKernels
-from model.paging import Q8_0_CACHE, AttentionSpec, Step, pages_for
-from model.rope import rope_table
-from model.spec import Rope, Routing, Shape, WeightSpec
-from model.weights.formats import Format, Tensor
-from model.weights.packed import Matrix, PackedMatrix, pack_matrix, pack_tiles
-from model.weights.synthetic import random_tensor
-from model.weights.tiled import is_tiled, tile_matrix
+from hloserve.model.kernels.interface import Experts, KernelName, Kernels, Norm, Projection, Residual
+from hloserve.model.kernels.scores import ScoreChange
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.paging import Q8_0_CACHE, AttentionSpec, Step, pages_for
+from hloserve.model.rope import rope_table
+from hloserve.model.spec import Rope, Routing, Shape, WeightSpec
+from hloserve.model.weights.formats import Format, Tensor
+from hloserve.model.weights.packed import Matrix, PackedMatrix, pack_matrix, pack_tiles
+from hloserve.model.weights.synthetic import random_tensor
+from hloserve.model.weights.tiled import is_tiled, tile_matrix
 
 TOLERANCE = 0.05  # Of a result's norm. Rounding activations to 8 bits accounts for about 0.01.
 

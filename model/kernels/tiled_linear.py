@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.kernels.activations import ActivationLike, activate
-from model.kernels.interface import Experts, Norm, Projection, Residual
-from model.kernels.routing import choose_experts, group_by_expert
-from model.kernels.xla import XlaLinear, add_residual, apply_norm
-from model.spec import Routing
-from model.weights.formats import FORMATS, Format
-from model.weights.packed import Matrix
-from model.weights.tiled import TILE, TiledMatrix
+from hloserve.model.kernels.activations import ActivationLike, activate
+from hloserve.model.kernels.interface import Experts, Norm, Projection, Residual
+from hloserve.model.kernels.routing import choose_experts, group_by_expert
+from hloserve.model.kernels.xla import XlaLinear, add_residual, apply_norm
+from hloserve.model.spec import Routing
+from hloserve.model.weights.formats import FORMATS, Format
+from hloserve.model.weights.packed import Matrix
+from hloserve.model.weights.tiled import TILE, TiledMatrix
 
 
 class RaggedProduct(Protocol):

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from model.kernels.accelerator import AcceleratorKernels
-from model.kernels.interface import KernelLimitError
-from model.kernels.tiled_linear import operand_type
-from model.kernels.xla import write_slots
-from model.paging import PAGE, AttentionSpec, Step
-from model.rope import Rotations, rotate
-from model.weights.tiled import TiledMatrix
+from hloserve.model.kernels.accelerator import AcceleratorKernels
+from hloserve.model.kernels.interface import KernelLimitError
+from hloserve.model.kernels.tiled_linear import operand_type
+from hloserve.model.kernels.xla import write_slots
+from hloserve.model.paging import PAGE, AttentionSpec, Step
+from hloserve.model.rope import Rotations, rotate
+from hloserve.model.weights.tiled import TiledMatrix
 
 _LANES = 128
 _HEADS_AT_A_TIME = 8  # KV heads, in JAX's kernel.
@@ -40,7 +40,7 @@ class TpuKernels(AcceleratorKernels):
     def ragged_product(
         self, x: jax.Array, stacks: Sequence[TiledMatrix], experts: jax.Array | None, *, block: int
     ) -> list[jax.Array]:
-        from model.kernels.pallas.tpu_product import ragged_product
+        from hloserve.model.kernels.pallas.tpu_product import ragged_product
 
         return [ragged_product(x.astype(operand_type(stack)), stack, experts, block=block) for stack in stacks]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from model.kernels.cpu import library
+from hloserve.model.kernels.cpu import library
 
 _ROOM = 1 << 21  # For numbers: one for each loop and one for each task.
 

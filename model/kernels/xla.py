@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from model.kernels.activations import ActivationLike, activate
-from model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
-from model.kernels.routing import mix_experts, run_chosen_experts
-from model.kernels.scores import PagedChanges, change_scores
-from model.paging import PAGE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
-from model.rope import Rotations, rotate
-from model.spec import Routing
-from model.weights.adapters import Selection
-from model.weights.packed import Matrix, PackedMatrix
-from model.weights.tiled import TiledMatrix
+from hloserve.model.kernels.activations import ActivationLike, activate
+from hloserve.model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
+from hloserve.model.kernels.routing import mix_experts, run_chosen_experts
+from hloserve.model.kernels.scores import PagedChanges, change_scores
+from hloserve.model.paging import PAGE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
+from hloserve.model.rope import Rotations, rotate
+from hloserve.model.spec import Routing
+from hloserve.model.weights.adapters import Selection
+from hloserve.model.weights.packed import Matrix, PackedMatrix
+from hloserve.model.weights.tiled import TiledMatrix
 
 _CHUNK_PAGES = 8
 _QUERIES_AT_ONCE = 512  # Of an encoder, since their scores are stored.

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.spec import WeightSpec
-from model.weights.packed import PANEL
+from hloserve.model.spec import WeightSpec
+from hloserve.model.weights.packed import PANEL
 
 SUFFIX = "_lora"  # After a matrix's name, among the weights that a `Decoder` takes.
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from model.weights.formats import BLOCK
-from model.weights.packed import PANEL
+from hloserve.model.weights.formats import BLOCK
+from hloserve.model.weights.packed import PANEL
 
 TABLE_ROWS = 16
 _LEAST_TABLE = 16  # A smaller one repeats itself, so that the kernels need not mask a code's neighbours off.

@@ -22,8 +22,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.weights.formats import BLOCK, Format, Tensor, round_to_q8_0, split_fields
-from model.weights.tiled import TiledMatrix
+from hloserve.model.weights.formats import BLOCK, Format, Tensor, round_to_q8_0, split_fields
+from hloserve.model.weights.tiled import TiledMatrix
 
 PANEL = 32
 _QUADS = BLOCK // 4

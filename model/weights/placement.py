@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from model.devices import own_devices
-from model.spec import Shape, WeightSpec
-from model.weights.arena import Arena
-from model.weights.formats import Format, Tensor
-from model.weights.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
-from model.weights.shards import shard_tensor
-from model.weights.tiled import TiledMatrix, is_tiled, tile_matrix
+from hloserve.model.devices import own_devices
+from hloserve.model.spec import Shape, WeightSpec
+from hloserve.model.weights.arena import Arena
+from hloserve.model.weights.formats import Format, Tensor
+from hloserve.model.weights.packed import PANEL, Matrix, PackedMatrix, pack_tiles, packed_shape
+from hloserve.model.weights.shards import shard_tensor
+from hloserve.model.weights.tiled import TiledMatrix, is_tiled, tile_matrix
 
 _CHUNK_ELEMENTS = 1 << 19  # Converted at a time, so that the temporaries stay in the processor's cache.
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from model.errors import InputError
-from model.spec import ModelSpec, WeightSpec
-from model.weights.formats import FORMATS, Format, Tensor
+from hloserve.model.errors import InputError
+from hloserve.model.spec import ModelSpec, WeightSpec
+from hloserve.model.weights.formats import FORMATS, Format, Tensor
 
 
 def shard_spec(spec: ModelSpec, shards: int) -> ModelSpec:

@@ -5,8 +5,8 @@ import math
 import gguf
 import numpy as np
 
-from model.spec import Shape
-from model.weights.formats import BLOCK, Format, Tensor
+from hloserve.model.spec import Shape
+from hloserve.model.weights.formats import BLOCK, Format, Tensor
 
 _BLOCKS = 2048  # A tensor is drawn from at most this many, which is much quicker than drawing each weight.
 

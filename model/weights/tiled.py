@@ -23,8 +23,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.spec import Shape
-from model.weights.formats import BLOCK, Factors, Format, Tensor, split_fields
+from hloserve.model.spec import Shape
+from hloserve.model.weights.formats import BLOCK, Factors, Format, Tensor, split_fields
 
 TILE = 256
 LOW_BITS = 4

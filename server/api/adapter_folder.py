@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from checkpoints.checkpoint import Checkpoint
-from checkpoints.formats import peft
-from model.errors import about
-from model.weights.adapters import Adapter
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.checkpoints.formats import peft
+from hloserve.model.errors import about
+from hloserve.model.weights.adapters import Adapter
 from server.api.errors import FieldError
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from model.sampling import LEAST_PENALTY, MOST_PENALTY
+from hloserve.model.sampling import LEAST_PENALTY, MOST_PENALTY
 
 logger = logging.getLogger("hloserve")
 

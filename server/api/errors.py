@@ -12,7 +12,7 @@ from jax.errors import JaxRuntimeError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.engine.request import (
     ContextLengthError,
     GenerationError,

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from model.machine import out_of_memory
+from hloserve.model.machine import out_of_memory
 from server.api import origins
 from server.api.errors import Failure, failure_of
 from server.api.records import HEALTH_PATHS

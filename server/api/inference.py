@@ -14,7 +14,7 @@ from starlette.routing import Route
 from hlo.formats.inputs import listing
 from hlo.formats.program import Slot, by_key
 from hlo.run import budget
-from model.errors import InputError, OutOfMemoryError, about
+from hloserve.model.errors import InputError, OutOfMemoryError, about
 from server.api import tensor_json, tensor_reply, tensors
 from server.api.body import Body
 from server.api.errors import invalid_body

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.api.service import TextModel
 from server.chat.conversation import Conversation, OutputFormat
 from server.chat.reply_grammar import output_grammar

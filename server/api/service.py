@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import fastapi
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.api.adapter_folder import AdapterFolder
 from server.api.choosing import Tasks, choose_model
 from server.chat.turn import Chat

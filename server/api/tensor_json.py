@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import pydantic_core
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 MAX_REST_BYTES = 2_000_000  # Of a document, apart from its long arrays.
 SLICE_VALUES = 1 << 13  # They are written in under a millisecond.

@@ -10,7 +10,7 @@ import numpy as np
 from hlo.formats.inputs import Array
 from hlo.formats.program import Slot
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.api.tensor_json import LongArray
 
 _DTYPES = {

@@ -10,9 +10,9 @@ import fastapi
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
-from model.sampling import GenerationDefaults, Sampling
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import GenerationDefaults, Sampling
 from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Body, Items, Penalty, Probability, RepetitionPenalty
 from server.api.call import MAY_STREAM, Call
 from server.api.errors import FieldError

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
 from hlo.run import budget
-from model.errors import OutOfMemoryError
+from hloserve.model.errors import OutOfMemoryError
 
 MAX_BODY_BYTES = 2_000_000
 MAX_TENSOR_BYTES = 1 << 29

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.chat.text_tools import TextInput
 
 MAX_OFFERED_TOOLS = 128  # Deferred ones do not count.

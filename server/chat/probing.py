@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from checkpoints.chat_template import render_chat
-from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.chat_template import render_chat
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 from server.chat.call_format import BARE, CALL_ID, COMMON, ArgumentTags, CallFormat, after_tag
 from server.engine.sampling.grammar import TAG
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from checkpoints.chat_template import render_chat
-from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.chat_template import render_chat
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 from server.chat.call_format import CALL_ID
 from server.chat.conversation import Conversation, Message, Tool, ToolCall, join_turns
 from server.chat.probing import Conventions

@@ -7,7 +7,7 @@ from typing import Any
 
 import llguidance
 
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallFormat, is_raw_text, whole_pattern
 from server.chat.conversation import Conversation, OutputFormat, Tool
 from server.chat.sections import Layout

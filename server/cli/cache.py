@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 def cache(

@@ -20,9 +20,9 @@ def convert(
     dtype: DtypeOption = None,
 ) -> None:
     """Write a self-contained Orbax checkpoint, which `hloserve serve OUT` loads."""
-    from checkpoints.formats.orbax_folder import write_orbax
     from hlo.verify.source import open_source
-    from model.weights.formats import FORMATS
+    from hloserve.checkpoints.formats.orbax_folder import write_orbax
+    from hloserve.model.weights.formats import FORMATS
 
     # A failed write is reported in one line. Orbax would add a traceback for each tensor.
     logging.getLogger("absl").disabled = True

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hlo.command import DeviceOption, TokenizerOption, WeightsOption
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.cli.options import (
     DraftOption,
     DtypeOption,

@@ -11,7 +11,7 @@ import typer
 
 from hlo.command import DeviceOption, TokenizerOption, TuneOption, WeightsOption, option
 from hlo.compile.options import Tuning
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import logs
 from server.cli.options import (
     DraftOption,
@@ -166,7 +166,7 @@ def serve(
 
 
 def _read_template(file: Path) -> str:
-    from checkpoints.chat_template import read_template
+    from hloserve.checkpoints.chat_template import read_template
 
     return read_template(file)
 

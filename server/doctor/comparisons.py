@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import hlo
-from checkpoints.checkpoint import Checkpoint
 from hlo.ir.error import relative_error
-from model.decoder import Decoder
-from model.dense_cache import DenseAttention, DenseCache
-from model.kernels.xla import XlaLinear, is_visible
-from model.rope import rope_table
-from model.spec import plain_decoder
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.model.decoder import Decoder
+from hloserve.model.dense_cache import DenseAttention, DenseCache
+from hloserve.model.kernels.xla import XlaLinear, is_visible
+from hloserve.model.rope import rope_table
+from hloserve.model.spec import plain_decoder
+from hloserve.model.weights.formats import FORMATS
 from server.doctor import random_models
 from server.doctor.random_models import VOCABULARY, WIDTH
 from server.doctor.report import Comparison, Report

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import jax
 
 from hlo.ir.xla import first_line
-from model.devices import device_memory, device_name
-from model.errors import InputError
-from model.kernels.xla import XlaKernels
-from model.weights.formats import FORMATS
+from hloserve.model.devices import device_memory, device_name
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.weights.formats import FORMATS
 from server.doctor import comparisons
 from server.doctor.isolation import run_isolated
 from server.doctor.kernels import check_every_kernel

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import jax
 
-from model import machine
-from model.kernels import selfcheck
-from model.kernels.interface import Kernels
-from model.kernels.selfcheck import Check
-from model.kernels.xla import XlaKernels
-from model.paging import Q8_0_CACHE, AttentionSpec, cache_name
-from model.weights.formats import FORMATS
+from hloserve.model import machine
+from hloserve.model.kernels import selfcheck
+from hloserve.model.kernels.interface import Kernels
+from hloserve.model.kernels.selfcheck import Check
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.paging import Q8_0_CACHE, AttentionSpec, cache_name
+from hloserve.model.weights.formats import FORMATS
 from server.encoders.plan import encoder_kernels
 
 # Llama 3's heads, in a plain layer and in others with all that a kernel can add.

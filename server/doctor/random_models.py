@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
-from checkpoints.tokenizer import Tokenizer
-from model.spec import ModelSpec
-from model.weights.formats import FORMATS, Format, Tensor
-from model.weights.synthetic import random_tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.spec import ModelSpec
+from hloserve.model.weights.formats import FORMATS, Format, Tensor
+from hloserve.model.weights.synthetic import random_tensor
 
 VOCABULARY, WIDTH = 512, 256  # Of the models below that are written in JAX.
 _HEADS, _LAYERS = 4, 2

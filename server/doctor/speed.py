@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.run.profile import traced_events
-from model.devices import device_memory
-from model.spec import ModelSpec, plain_decoder
-from model.weights.formats import Format
+from hloserve.model.devices import device_memory
+from hloserve.model.spec import ModelSpec, plain_decoder
+from hloserve.model.weights.formats import Format
 from server.doctor.random_models import random_checkpoint
 from server.doctor.report import KernelTime, Report, Speed
 from server.engine.engine import Engine

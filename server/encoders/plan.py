@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from model import machine
-from model.encoder_spec import EncoderSpec
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Kernels
-from model.kernels.xla import XlaKernels
-from model.weights.formats import FORMATS
-from model.weights.packed import packed_shape
+from hloserve.model import machine
+from hloserve.model.encoder_spec import EncoderSpec
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Kernels
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import packed_shape
 
 # A processor is at full speed with this many tokens, so more would only keep a new request waiting.
 _STEP_TOKENS, _ACCELERATED_STEP_TOKENS = 1024, 2048

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoints.checkpoint import EncoderCheckpoint
-from checkpoints.progress import with_progress
-from model.encoder import Batch, Encoder, Layer
-from model.errors import InputError
-from model.kernels.xla import XlaKernels
-from model.pooling import pool
-from model.weights.formats import FORMATS
-from model.weights.packed import pack_matrix
+from hloserve.checkpoints.checkpoint import EncoderCheckpoint
+from hloserve.checkpoints.progress import with_progress
+from hloserve.model.encoder import Batch, Encoder, Layer
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.pooling import pool
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import pack_matrix
 from server.encoders.plan import EncoderPlan
 from server.encoders.texts import Text
 

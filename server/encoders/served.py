@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoints.checkpoint import EncoderCheckpoint
-from model.pooling import normalise
+from hloserve.checkpoints.checkpoint import EncoderCheckpoint
+from hloserve.model.pooling import normalise
 from server.encoders.loop import EncoderLoop
 from server.encoders.plan import EncoderPlan
 from server.encoders.texts import TextReader

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import tokenizers
 
-from checkpoints.checkpoint import EncoderCheckpoint
-from checkpoints.tokenizer import check_encodable
-from model.errors import InputError
+from hloserve.checkpoints.checkpoint import EncoderCheckpoint
+from hloserve.checkpoints.tokenizer import check_encodable
+from hloserve.model.errors import InputError
 
 # Tokenising a megabyte takes a second, so a long string is first tried by as many characters as could plausibly fit.
 _CHARACTERS_PER_TOKEN = 16

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from model.errors import InputError
-from model.weights.adapters import Adapter
+from hloserve.model.errors import InputError
+from hloserve.model.weights.adapters import Adapter
 from server.engine.generation import Generation
 from server.engine.request import UnknownAdapterError
 from server.engine.runners.decoder_runner import DecoderRunner

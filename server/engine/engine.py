@@ -9,13 +9,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from checkpoints.sources import choose_tokenizer, open_checkpoint
-from checkpoints.tokenizer import Tokenizer
 from hlo.compile.options import Tuning
 from hlo.export.cached import open_as_program
 from hlo.run.model import Model, load_model
-from model.errors import InputError
-from model.sampling import GenerationDefaults
+from hloserve.checkpoints.sources import choose_tokenizer, open_checkpoint
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import GenerationDefaults
 from server.engine.adapter_slots import AdapterSlots
 from server.engine.generation import Deliver, Generation
 from server.engine.loop import Loop

@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from checkpoints.tokenizer import Tokenizer
-from model.device_sampling import Draw
-from model.errors import InputError
-from model.sampling import log_normaliser, most_likely
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.device_sampling import Draw
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import log_normaliser, most_likely
 from server import logs
 from server.engine.request import NO_TOKEN, FinishReason, GenerationError, Request, Token
 from server.engine.runners.runner import Launched

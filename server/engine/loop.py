@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
-from model.device_sampling import Draw
-from model.errors import InputError
+from hloserve.model.device_sampling import Draw
+from hloserve.model.errors import InputError
 from server.engine.generation import Generation
 from server.engine.metrics import Metrics
 from server.engine.request import GenerationError, LateInputError, QueueFullError, UnavailableError

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from hlo.command import Dtype, Platform
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Quant = Literal["q8_0", "q4_0"]
 KvCache = Literal["q8_0"]

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from rich.filesize import decimal
 
-from checkpoints.checkpoint import LanguageModel
-from model.errors import InputError
-from model.kernels.interface import Kernels
-from model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Limits, cache_name, pages_for, window_span
-from model.step import Caches, StepModel, StepSpec
-from model.weights.adapters import Adapter, LowRank, lay_out
-from model.weights.formats import FORMATS, Format
-from model.weights.placement import placed_bytes
-from model.weights.shards import shard_format
+from hloserve.checkpoints.checkpoint import LanguageModel
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.interface import Kernels
+from hloserve.model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Limits, cache_name, pages_for, window_span
+from hloserve.model.step import Caches, StepModel, StepSpec
+from hloserve.model.weights.adapters import Adapter, LowRank, lay_out
+from hloserve.model.weights.formats import FORMATS, Format
+from hloserve.model.weights.placement import placed_bytes
+from hloserve.model.weights.shards import shard_format
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.scheduling.states import least_slots
 from server.engine.speculation.lookup import MAX_DRAFT

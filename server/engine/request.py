@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from model.errors import InputError
-from model.sampling import Sampling
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import Sampling
 from server.engine.sampling.grammar import Grammar
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]

@@ -16,7 +16,7 @@ import fastapi
 import uvicorn
 
 from hlo.formats.inputs import listing
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import logs
 from server.api.app import create_app
 from server.api.connections import PATIENCE_SECONDS, TimedProtocol

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import jax
 
-from checkpoints.checkpoint import Checkpoint, DerivedModel, EncoderCheckpoint, LanguageModel
-from checkpoints.sources import choose_tokenizer
-from checkpoints.tokenizer import Tokenizer
 from hlo.compile.weight_store import WeightStore
 from hlo.run.model import Model
-from model.devices import device_name, own_devices, platform_of
-from model.errors import InputError
+from hloserve.checkpoints.checkpoint import Checkpoint, DerivedModel, EncoderCheckpoint, LanguageModel
+from hloserve.checkpoints.sources import choose_tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.devices import device_name, own_devices, platform_of
+from hloserve.model.errors import InputError
 from server.api.adapter_folder import AdapterFolder
 from server.api.service import Service
 from server.encoders.plan import EncoderPlan

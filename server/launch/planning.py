@@ -8,12 +8,12 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from checkpoints.checkpoint import Checkpoint, EncoderCheckpoint, LanguageModel
-from checkpoints.sources import open_any_checkpoint
-from model import machine
-from model.devices import device_memory, find_devices, platform_of
-from model.errors import InputError, about
-from model.kernels.xla import XlaKernels
+from hloserve.checkpoints.checkpoint import Checkpoint, EncoderCheckpoint, LanguageModel
+from hloserve.checkpoints.sources import open_any_checkpoint
+from hloserve.model import machine
+from hloserve.model.devices import device_memory, find_devices, platform_of
+from hloserve.model.errors import InputError, about
+from hloserve.model.kernels.xla import XlaKernels
 from server.encoders.plan import EncoderPlan, encoder_kernels
 from server.engine.options import Options
 from server.engine.plan import PROCESS_BYTES, Plan, describe_rows, make_plan

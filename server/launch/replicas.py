@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from model import machine
-from model.errors import InputError
+from hloserve.model import machine
+from hloserve.model.errors import InputError
 from server import logs
 from server.api.service import Service
 from server.engine.options import DEFAULT_BATCH

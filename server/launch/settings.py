@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hlo.compile.options import Tuning
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import logs
 from server.engine.options import INFER_TIMEOUT, Cluster, Options
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from checkpoints.files import local_path
 from hlo.export.cached import open_as_program
 from hlo.formats.npz import read_inputs
 from hlo.formats.program import Program
 from hlo.run.model import with_fixed_inputs
-from model.errors import InputError, about
+from hloserve.checkpoints.files import local_path
+from hloserve.model.errors import InputError, about
 from server.launch.settings import Settings
 
 

@@ -13,7 +13,7 @@ from hlo.ir.error import largest_error
 from hlo.ir.tensors import ANY
 from hlo.run.examples import random_inputs
 from hlo.run.model import Model
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 logger = logging.getLogger("hloserve")
 

@@ -6,7 +6,7 @@ from hlo.formats.program import Program
 from hlo.run.buckets import program_layout
 from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 from server.engine.options import Options
 from server.modules.served import ModuleMetrics, ServedModel
 

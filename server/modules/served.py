@@ -15,7 +15,7 @@ from hlo.run import budget
 from hlo.run.executable import Executable
 from hlo.run.indices import ValidIndices, check_indices
 from hlo.run.model import Model
-from model.errors import InputError, OutOfMemoryError
+from hloserve.model.errors import InputError, OutOfMemoryError
 from server.engine.metrics import SECONDS, SIZES
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.request import GenerationError, UnavailableError

@@ -5,9 +5,9 @@ import json
 import pytest
 import transformers
 
-from checkpoints.chat_template import render_chat
-from checkpoints.sources import open_tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.chat_template import render_chat
+from hloserve.checkpoints.sources import open_tokenizer
+from hloserve.model.errors import InputError
 from tests import models
 
 MESSAGES = [

@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from checkpoints.sources import open_any_checkpoint, open_checkpoint
-from model.errors import InputError
-from model.pooling import pool
+from hloserve.checkpoints.sources import open_any_checkpoint, open_checkpoint
+from hloserve.model.errors import InputError
+from hloserve.model.pooling import pool
 from server.encoders.texts import TextReader, Truncation
 from tests import encoders
 from tests.encoders import SCRIPTS, add_modules, edit_json, loaded, write_json

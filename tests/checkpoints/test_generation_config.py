@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from checkpoints.sources import open_checkpoint, open_tokenizer
-from checkpoints.tokenizers.generation_config import gguf_defaults
 from hlo.formats.bundle import read_manifest
 from hlo.verify.source import open_source
 from hlo.verify.weights import own_tokenizer
+from hloserve.checkpoints.sources import open_checkpoint, open_tokenizer
+from hloserve.checkpoints.tokenizers.generation_config import gguf_defaults
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.commands import hloserve
 

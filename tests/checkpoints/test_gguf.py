@@ -9,10 +9,10 @@ import pytest
 import torch
 import transformers
 
-from checkpoints.sources import open_checkpoint, open_tokenizer
-from checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
-from model.errors import InputError
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.sources import open_checkpoint, open_tokenizer
+from hloserve.checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 from tests.checkpoints.gguf_writer import write_gguf

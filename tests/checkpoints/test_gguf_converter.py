@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from checkpoints.sources import open_checkpoint
+from hloserve.checkpoints.sources import open_checkpoint
 from tests import models
 from tests.checkpoints.test_gguf import YARN, YARN_OPTIONS, llama_cpp_source, save_as_gguf_allows
 from tests.families import FAMILIES, PROMPT

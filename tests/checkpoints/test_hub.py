@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save
 
-from checkpoints.sources import open_any_checkpoint, open_checkpoint, open_tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.sources import open_any_checkpoint, open_checkpoint, open_tokenizer
+from hloserve.model.errors import InputError
 from tests import encoders, models
 from tests.checkpoints.gguf_writer import write_gguf
 

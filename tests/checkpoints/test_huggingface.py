@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from checkpoints.sources import open_checkpoint, open_tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.sources import open_checkpoint, open_tokenizer
+from hloserve.model.errors import InputError
 from tests import models
 
 TOKENS = list(range(5, 40))

@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoints.sources import open_checkpoint
-from checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
-from model.errors import InputError
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
+from hloserve.model.errors import InputError
 from tests import models
 
 TOKENS = list(range(5, 40))

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoints.formats.orbax_folder import write_orbax
-from checkpoints.sources import open_checkpoint
-from model.errors import InputError
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.formats.orbax_folder import write_orbax
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError
+from hloserve.model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 
@@ -92,9 +92,9 @@ def test_a_full_disk_leaves_nothing(tiny, tmp_path):
 
 FAIL_REPEATEDLY = """
 import contextlib, gc, pathlib, resource, sys, time, numpy
-from checkpoints.formats.orbax_arrays import save_arrays
-from checkpoints.writing import new_folder
-from model.errors import InputError
+from hloserve.checkpoints.formats.orbax_arrays import save_arrays
+from hloserve.checkpoints.writing import new_folder
+from hloserve.model.errors import InputError
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 arrays = {str(seed): numpy.random.default_rng(seed).random(3000) for seed in range(100)}
@@ -115,7 +115,9 @@ def test_no_write_outlasts_a_failed_one(tmp_path):
 
 
 def test_a_kill_leaves_nothing_that_loads(tiny, tmp_path):
-    kill = "import os, checkpoints.formats.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 9)"
+    kill = (
+        "import os, hloserve.checkpoints.formats.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 9)"
+    )
     result = subprocess.run([sys.executable, "-c", CONVERT.format(kill), tiny.folder, tmp_path / "out"], timeout=200)
     assert result.returncode == -signal.SIGKILL
     assert not (tmp_path / "out").exists()

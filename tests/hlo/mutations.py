@@ -32,7 +32,7 @@ from hlo.verify import verifier
 from hlo.verify.compare.against import check_same_model
 from hlo.verify.finding import MismatchError
 from hlo.verify.verifier import verify_file
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.hlo.exporters import hf_configs, jax_forms
 
 DUMPS = Path(__file__).parent / "dumps"

@@ -5,7 +5,7 @@ import pytest
 
 import hlo
 from hlo.formats.read import parse_module
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.commands import hloserve
 
 SUM = "sum {\na = f32[] parameter(0)\nb = f32[] parameter(1)\nROOT c = f32[] add(a, b)\n}"

@@ -10,7 +10,7 @@ from hlo.compile.weight_store import WeightStore
 from hlo.formats.sources import open_program
 from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.hlo import encoders
 
 

@@ -15,7 +15,7 @@ import pytest
 from jax import lax
 
 from hlo.check import backends
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.commands import hloserve
 from tests.hlo.test_verify import some_slow
 from tests.hlo.test_workarounds import HAS_ALL_FAULTS

@@ -8,7 +8,7 @@ from hlo.ir.from_mlir import from_mlir
 from hlo.ir.passes.inline import inline
 from hlo.ir.passes.unshard import unshard
 from hlo.ir.sharding import process_grid
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.hlo.test_passes import run
 
 SIZE = 12  # Of each device's vector. Every group's size divides it.

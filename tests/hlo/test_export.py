@@ -20,7 +20,7 @@ from hlo.compile.weight_store import WeightStore
 from hlo.formats.sources import open_program
 from hlo.run.model import load_model
 from hlo.verify.verifier import verify_file
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import Engine
 from server.engine.options import Options
 from server.modules.register import make_models
@@ -156,7 +156,7 @@ def test_a_file_that_changes_between_opening_and_loading_is_refused(bundle, tmp_
 def test_a_terminated_export_leaves_nothing(tmp_path):
     code = """if True:
         import os, pathlib, signal, sys, time
-        from checkpoints.writing import new_folder
+        from hloserve.checkpoints.writing import new_folder
 
         with new_folder(pathlib.Path(sys.argv[1])) as folder:
             (folder / "part").touch()

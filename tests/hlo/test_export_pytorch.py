@@ -19,7 +19,7 @@ from hlo.export.cached import cached_bundle
 from hlo.formats.bundle import read_manifest
 from hlo.formats.sources import open_program
 from hlo.verify.weights import own_tokenizer
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests import models
 from tests.commands import hloserve, server_process
 from tests.hlo.exporters.small_models import greedy, small_config

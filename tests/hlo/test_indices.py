@@ -14,7 +14,7 @@ from hlo.formats.program import Weight
 from hlo.formats.sources import open_program
 from hlo.formats.tracing import lower_with_constants
 from hlo.run.indices import check_indices, index_ranges
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 DUMPS = Path(__file__).parent / "dumps"
 ROWS = 7

@@ -29,7 +29,7 @@ from hlo.ir.passes.unshard import unshard
 from hlo.ir.passes.widen import widen
 from hlo.ir.patterns import Op, Rules, match
 from hlo.ir.slice import Slice, constant_array
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 def normal(*shape, seed=0):

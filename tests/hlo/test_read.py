@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hlo.formats.sources import is_program, open_program
 from hlo.formats.tracing import lower_with_constants
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.commands import run_module
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

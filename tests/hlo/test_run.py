@@ -17,7 +17,7 @@ from hlo.formats.npz import write_arrays
 from hlo.formats.sources import open_program
 from hlo.run import sizes
 from hlo.run.executable import Executable
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.commands import hloserve, run_module
 from tests.hlo.test_read import T, X, function
 

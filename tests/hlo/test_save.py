@@ -11,7 +11,7 @@ from torch.nn import functional
 import hlo
 from hlo.export.pytorch.aten.table import RULES
 from hlo.formats.sources import open_program
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 ROWS = {"x": {0: "rows"}}
 

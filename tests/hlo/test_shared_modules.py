@@ -6,7 +6,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.commands import hloserve, run_module
 
 X = np.float32([1, 3])

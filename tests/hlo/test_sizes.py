@@ -14,7 +14,7 @@ from hlo.formats.sources import open_program
 from hlo.run import sizes
 from hlo.run.executable import Executable
 from hlo.run.model import with_fixed_inputs
-from model.kernels.cpu import instruction_sets
+from hloserve.model.kernels.cpu import instruction_sets
 
 WEIGHT = np.random.default_rng(0).standard_normal((16, 16), np.float32) / 4
 LENGTH = 400

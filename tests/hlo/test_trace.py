@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from hlo.run.executable import Executable
-from model.errors import InputError
-from model.kernels.cpu import instruction_sets
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import instruction_sets
 from tests.commands import hloserve
 
 X = np.float32([[1, -2, 3], [0.5, 100, -1]])

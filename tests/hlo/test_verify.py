@@ -17,7 +17,7 @@ from hlo.verify.recognise.positions import _fit_rope
 from hlo.verify.report.html import render_html
 from hlo.verify.report.text import render
 from hlo.verify.verifier import verify_file
-from model.spec import Rope, plain_decoder
+from hloserve.model.spec import Rope, plain_decoder
 from tests.hlo.exporters import jax_llama
 from tests.hlo.mutations import dump_text, judge, verify_text
 

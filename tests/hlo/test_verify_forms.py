@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from checkpoints.sources import open_checkpoint
 from hlo.export.portable import write_bundle
 from hlo.verify.report.text import render
 from hlo.verify.source import open_source
 from hlo.verify.verifier import verify_file
+from hloserve.checkpoints.sources import open_checkpoint
 from server import Engine
 from tests import families
 from tests.hlo.exporters import hf_configs, jax_forms, jax_llama

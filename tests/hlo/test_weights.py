@@ -9,10 +9,10 @@ import pytest
 from jax.extend.backend import get_compile_options
 from jaxlib.mlir.dialects import stablehlo
 
-from checkpoints.sources import open_checkpoint
 from hlo.verify.compare.stored import StoredWeight, is_same_weight
 from hlo.verify.verifier import verify_file
-from model.errors import InputError
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError
 from server import Engine
 from tests import models
 from tests.hlo.mutations import dump_text, verify_text

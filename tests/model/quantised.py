@@ -4,8 +4,8 @@ import gguf
 import jax.numpy as jnp
 import numpy as np
 
-from model.weights.formats import FORMATS, Tensor
-from model.weights.packed import PackedMatrix, pack_tiles
+from hloserve.model.weights.formats import FORMATS, Tensor
+from hloserve.model.weights.packed import PackedMatrix, pack_tiles
 
 # Where each GGML block keeps its float16 factors; every other byte may hold anything.
 FLOAT16_OFFSETS = {"q8_0": [0], "q4_0": [0], "q5_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from checkpoints.sources import open_checkpoint
+from hloserve.checkpoints.sources import open_checkpoint
 from server import Engine
 from tests import models
 

@@ -15,8 +15,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from model.device_sampling import Draw, Layout, Mode, choose
-from model.sampling import Sampling
+from hloserve.model.device_sampling import Draw, Layout, Mode, choose
+from hloserve.model.sampling import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 DRAWS, CHOICES = 3000, 36

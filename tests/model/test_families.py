@@ -10,13 +10,13 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from checkpoints.chat_template import render_chat
-from checkpoints.formats.orbax_folder import write_orbax
-from checkpoints.sources import open_checkpoint
-from model.errors import InputError
-from model.kernels.cpu import instruction_sets
-from model.kernels.xla import XlaKernels
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.chat_template import render_chat
+from hloserve.checkpoints.formats.orbax_folder import write_orbax
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import instruction_sets
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 from tests.commands import hloserve, run_module, server_process

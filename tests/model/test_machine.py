@@ -1,6 +1,6 @@
 import pytest
 
-from model import machine
+from hloserve.model import machine
 
 
 @pytest.fixture

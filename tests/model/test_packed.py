@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from model.weights.formats import FORMATS, Tensor
-from model.weights.packed import PackedMatrix, packed_shape
+from hloserve.model.weights.formats import FORMATS, Tensor
+from hloserve.model.weights.packed import PackedMatrix, packed_shape
 from tests.model.quantised import packed, random_matrix
 
 

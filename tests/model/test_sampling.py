@@ -3,8 +3,8 @@ import pytest
 import torch
 import transformers
 
-from model.errors import InputError
-from model.sampling import Sampler, Sampling, log_normaliser, most_likely
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import Sampler, Sampling, log_normaliser, most_likely
 
 LOGITS = (np.random.default_rng(0).standard_normal(1500) * 3).astype(np.float32)
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from model.weights.formats import FORMATS, Tensor
-from model.weights.tiled import TiledMatrix, tile_matrix
+from hloserve.model.weights.formats import FORMATS, Tensor
+from hloserve.model.weights.tiled import TiledMatrix, tile_matrix
 from tests.model.quantised import random_tensor
 
 

@@ -6,7 +6,7 @@ import httpx
 import numpy as np
 import tokenizers
 
-from model.sampling import Sampler
+from hloserve.model.sampling import Sampler
 from server.api.service import Service
 from tests import models
 

@@ -9,9 +9,9 @@ import sys
 import numpy as np
 import pytest
 
-from checkpoints.writing import new_folder, replacing
 from hlo.compile import cache
-from model.errors import InputError
+from hloserve.checkpoints.writing import new_folder, replacing
+from hloserve.model.errors import InputError
 from tests.commands import hloserve
 
 NAME = "a" * 40
@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 def kill_while_writing(writer, path):
     script = f"""if True:
         import os, pathlib
-        from checkpoints.writing import {writer}
+        from hloserve.checkpoints.writing import {writer}
         with {writer}(pathlib.Path({str(path)!r})):
             os.kill(os.getpid(), 9)
     """

@@ -80,7 +80,9 @@ def test_ctrl_c_ends_a_command_inside_xla():
 
 
 def test_ctrl_c_while_writing_leaves_nothing(tiny):
-    interrupt = "import os, checkpoints.formats.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 2)"
+    interrupt = (
+        "import os, hloserve.checkpoints.formats.orbax_folder as o; o._checksum = lambda data: os.kill(os.getpid(), 2)"
+    )
     script = f"from server.cli.app import main; {interrupt}; main()"
     command = [sys.executable, "-P", "-c", script, "convert", tiny.folder, "new/out"]
     assert subprocess.run([*HEEDING_CTRL_C, *command], timeout=200).returncode == 130
@@ -141,3 +143,13 @@ def test_a_signal_lets_requests_finish_and_the_log_has_no_prompt(stop):
     assert re.search(r"POST /v1/completions 200 .* generated_tokens=100", log)
     assert "private" not in log
     assert "Traceback" not in log
+
+
+@pytest.mark.parametrize("imports", ["model, checkpoints, hlo.api, server", "hlo.api, server, model, checkpoints"])
+def test_one_process_imports_a_users_model_beside_ours(imports):
+    Path("model.py").write_text("owner = 'user'")
+    Path("checkpoints/__init__.py").write_text("owner = 'user'")
+    result = run(
+        sys.executable, "-c", f"import {imports}; print(model.owner, checkpoints.owner, server.Engine.__name__)"
+    )
+    assert result.stdout == "user user Engine\n", result.stderr

@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from model.kernels import cpu
-from model.spec import plain_decoder
-from model.weights.formats import FORMATS
+from hloserve.model.kernels import cpu
+from hloserve.model.spec import plain_decoder
+from hloserve.model.weights.formats import FORMATS
 from server.doctor import examine, kernels, speed
 from server.doctor.isolation import run_isolated
 from server.engine.startup import start as startup

@@ -15,10 +15,10 @@ import numpy as np
 import psutil
 import pytest
 
-from model.kernels.xla import XlaKernels
-from model.spec import WeightSpec
-from model.weights.formats import FORMATS, Tensor
-from model.weights.shards import shard_format, shard_tensor
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.spec import WeightSpec
+from hloserve.model.weights.formats import FORMATS, Tensor
+from hloserve.model.weights.shards import shard_format, shard_tensor
 from server import Engine
 from server.engine.runners.peers import SILENCE_SECONDS
 from tests import models

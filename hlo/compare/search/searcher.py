@@ -26,7 +26,7 @@ from hlo.ir.graph import Node, Value, ancestors, walk
 from hlo.ir.interpreter import Interpreter
 from hlo.ir.magnitudes import HUGE
 from hlo.ir.patterns import behind
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _RUNS = 16, 1500  # The fewest and the most, whatever they cost.
 _MOST_REJECTED = 50  # Inputs that part the two values, but not the outputs.

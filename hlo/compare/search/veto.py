@@ -14,7 +14,7 @@ from hlo.compare.search.changes import padded_on_the_left, with_a_zero_row
 from hlo.compare.side import Source
 from hlo.ir.error import relative_error
 from hlo.ir.graph import Value
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 GROSS = 0.2  # An average error above this is no rounding, in any type.
 GROSS_IN_FLOAT32 = 0.02

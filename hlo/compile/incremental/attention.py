@@ -17,9 +17,9 @@ from hlo.compile.incremental.signature import KEY, POSITION
 from hlo.compile.incremental.tabulate import Tabulator
 from hlo.ir.graph import Graph, Node, Value, ancestors, constant_values
 from hlo.ir.views import view_of
-from model.kernels.scores import ScoreChange
-from model.paging import AttentionSpec, Step
-from model.rope import Mixing
+from hloserve.model.kernels.scores import ScoreChange
+from hloserve.model.paging import AttentionSpec, Step
+from hloserve.model.rope import Mixing
 
 
 class Attentions:

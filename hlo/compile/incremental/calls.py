@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from hlo.ir.graph import Value
-from model.kernels.interface import Kernels, Linear
-from model.step import Batch, Caches
+from hloserve.model.kernels.interface import Kernels, Linear
+from hloserve.model.step import Batch, Caches
 
 
 @dataclass

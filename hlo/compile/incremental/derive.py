@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from checkpoints.checkpoint import StoredTensor
 from hlo.compile.incremental.loops import mark_token_loops
 from hlo.compile.incremental.mixtures import skip_unchosen
 from hlo.compile.incremental.obstacle import NotIncrementalError
@@ -41,7 +40,8 @@ from hlo.ir.passes.pipeline import canonicalise, fix_sizes, flatten
 from hlo.ir.tensors import ANY
 from hlo.ir.views import scalar_of
 from hlo.ir.workarounds import with_workarounds
-from model.errors import InputError
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.model.errors import InputError
 
 OPEN_CONTEXT = 4096  # For a symbolic length that has no bound.
 _UNBOUNDED = 2**24

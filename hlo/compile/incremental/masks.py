@@ -11,7 +11,7 @@ from hlo.compile.incremental.obstacle import NotCausalError, NotIncrementalError
 from hlo.compile.incremental.tabulate import Tabulator
 from hlo.ir.graph import Node, Value, ancestors
 from hlo.ir.magnitudes import HUGE, MASKED
-from model.kernels.scores import ScoreChange, change_scores
+from hloserve.model.kernels.scores import ScoreChange, change_scores
 
 # A key is hidden if a score of up to this size, either way, ends this far below any other.
 _SCORE = -MASKED / 10

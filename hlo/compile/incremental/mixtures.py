@@ -22,7 +22,7 @@ from hlo.ir.elementwise import name_of
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.patterns import behind
 from hlo.ir.views import VIEWING, broadcast
-from model.weights.packed import PANEL
+from hloserve.model.weights.packed import PANEL
 
 _ALWAYS, _NEVER = -1, -2  # In place of the id of the factor that an element is needed for.
 _KERNELS = ("dense", "experts", "attend")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from hlo.ir.graph import Node
 from hlo.ir.xla import first_line
-from model.errors import InputError
-from model.machine import out_of_memory
+from hloserve.model.errors import InputError
+from hloserve.model.machine import out_of_memory
 
 
 class NotIncrementalError(InputError):

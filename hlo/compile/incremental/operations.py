@@ -17,8 +17,8 @@ from hlo.ir.elementwise import name_of, reducer
 from hlo.ir.graph import Graph, Node, Value, ancestors
 from hlo.ir.slice import constant_array, splat_value
 from hlo.ir.views import scalar_of
-from model.kernels.interface import Norm
-from model.kernels.xla import apply_norm
+from hloserve.model.kernels.interface import Norm
+from hloserve.model.kernels.xla import apply_norm
 
 Array = Any  # JAX's, or NumPy's for a constant.
 

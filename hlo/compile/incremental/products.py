@@ -20,9 +20,9 @@ from hlo.ir.editor import Editor
 from hlo.ir.graph import Node, Value
 from hlo.ir.patterns import behind
 from hlo.ir.views import RESHAPES, scalar_of
-from model.kernels.activations import Activation
-from model.kernels.interface import Norm, Projection, Residual
-from model.weights.packed import take_rows
+from hloserve.model.kernels.activations import Activation
+from hloserve.model.kernels.interface import Norm, Projection, Residual
+from hloserve.model.weights.packed import take_rows
 
 
 class _NormWeights(NamedTuple):

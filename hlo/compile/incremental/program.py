@@ -20,8 +20,8 @@ from hlo.compile.kernel import Kernel
 from hlo.ir.editor import Editor
 from hlo.ir.graph import Node, Value, constant_values
 from hlo.ir.views import scalar_of
-from model.kernels.interface import Kernels
-from model.step import Batch, Caches, Parameters, StateSpec, StepSpec
+from hloserve.model.kernels.interface import Kernels
+from hloserve.model.step import Batch, Caches, Parameters, StateSpec, StepSpec
 
 _VALUES_AT_ONCE = 8  # About how many of its largest a step holds.
 _MASKED_SPARSITY = 4  # A guess, for a mixture in which only the running step tells how many experts a token has.

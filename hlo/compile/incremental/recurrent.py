@@ -9,7 +9,7 @@ import numpy as np
 from hlo.compile.incremental.calls import Call, Context
 from hlo.compile.incremental.operations import call
 from hlo.ir.graph import Node, Value
-from model.step import StateSpec
+from hloserve.model.step import StateSpec
 
 
 def lag_call(nodes: Sequence[Node], states: list[StateSpec]) -> Call:

@@ -14,7 +14,7 @@ from hlo.ir.passes.widen import widen
 from hlo.ir.tensors import ANY
 from hlo.ir.workarounds import compile_graph
 from hlo.ir.xla import to_device
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _TOKENS = 150  # That are compared, where the module leaves a choice. They take several pages and several steps.
 _FEW_TOKENS = 8

@@ -9,7 +9,7 @@ from hlo.formats.program import Function, Slot
 from hlo.ir.analyses.inputs import Purpose
 from hlo.ir.graph import WRITES
 from hlo.ir.tensors import ANY
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 PER_TOKEN = ("tokens", "padding_mask", "positions")  # In the order of transformers' arguments.
 # Beside those. A start is the first token's position, and a pick chooses the token whose logits are given.

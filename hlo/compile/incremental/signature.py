@@ -21,7 +21,7 @@ from hlo.ir.graph import WRITES, Graph, Value, ancestors
 from hlo.ir.slice import constant_array
 from hlo.ir.tensors import ANY, TensorType
 from hlo.ir.views import broadcast
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 TOKENS = 0  # int32 [length]. Every row of the function's batch gets them.
 POSITION = 1  # That of the first token. Once the graph is one token's, that of the token.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from checkpoints.checkpoint import StoredTensor
 from hlo.compile.lowering.residents import Residents
 from hlo.formats.program import Weight
 from hlo.ir.graph import LAYOUT, Value, ancestors
 from hlo.ir.views import View, view_of
-from model.spec import WeightSpec
-from model.weights.formats import FORMATS, Tensor
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.model.spec import WeightSpec
+from hloserve.model.weights.formats import FORMATS, Tensor
 
 Fetch = Callable[[Mapping[str, jax.Array]], jax.Array | np.ndarray]  # Finds an array among a step's weights.
 

@@ -11,9 +11,9 @@ import numpy as np
 from hlo.compile.lowering.residents import Residents
 from hlo.ir.graph import Value
 from hlo.ir.views import scalar_of, view_of
-from model.weights.coded import TABLE_ROWS, CodedMatrix, pack_codes
-from model.weights.formats import FORMATS
-from model.weights.packed import PackedMatrix, pack_matrix
+from hloserve.model.weights.coded import TABLE_ROWS, CodedMatrix, pack_codes
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import PackedMatrix, pack_matrix
 
 _LEAST_BLOCK = 8  # With a scale for fewer weights than this, the scales are as large as the weights.
 _EXACT = (np.float32, np.int32)  # Types in which expanding a weight neither rounds nor wraps around.

@@ -16,14 +16,14 @@ from hlo.ir.editor import Editor, Scope
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.tensors import TensorType
 from hlo.ir.views import Step, View, places, view_of
-from model.kernels import calls
-from model.kernels.calls import Call, CpuMatrix, Epilogue, Layer, Matrices, PlainMatrix
-from model.kernels.cpu import CpuKernels
-from model.kernels.interface import Norm
-from model.weights.coded import CodedMatrix
-from model.weights.formats import BLOCK, FORMATS
-from model.weights.packed import PackedMatrix, pack_matrix
-from model.weights.winograd import PATCH_POINTS, transform_filters
+from hloserve.model.kernels import calls
+from hloserve.model.kernels.calls import Call, CpuMatrix, Epilogue, Layer, Matrices, PlainMatrix
+from hloserve.model.kernels.cpu import CpuKernels
+from hloserve.model.kernels.interface import Norm
+from hloserve.model.weights.coded import CodedMatrix
+from hloserve.model.weights.formats import BLOCK, FORMATS
+from hloserve.model.weights.packed import PackedMatrix, pack_matrix
+from hloserve.model.weights.winograd import PATCH_POINTS, transform_filters
 
 Parts = Mapping[str, Any]  # The arrays that one resident value is held as, by name.
 Hold = Callable[[str, Callable[[], Parts]], Parts]  # Gives those with a key, and makes them if they are new.

@@ -13,7 +13,7 @@ from hlo.ir.editor import Editor, Scope
 from hlo.ir.graph import PRODUCTS, Graph, Node, Value
 from hlo.ir.tensors import TensorType
 from hlo.ir.views import broadcast, view_of
-from model.weights.formats import BLOCK, FORMATS
+from hloserve.model.weights.formats import BLOCK, FORMATS
 
 
 def quantise(graph: Graph, scope: Scope, storage: str) -> Graph:

@@ -13,7 +13,7 @@ from hlo.ir.algebra.ranges import Range
 from hlo.ir.editor import Editor, Scope
 from hlo.ir.expressions import Expression, find_expressions
 from hlo.ir.graph import Graph
-from model.kernels.activations import Activation
+from hloserve.model.kernels.activations import Activation
 
 _LARGEST = float(np.finfo(np.float32).max)
 _ROUGHLY = 0.02  # How near a curve must come at a few points for a proof to be worth trying.

@@ -13,7 +13,7 @@ from hlo.ir.builder import Builder
 from hlo.ir.editor import Editor, Scope
 from hlo.ir.graph import Graph, Value
 from hlo.ir.views import broadcast, first_along, refine, varying_axes, view_of
-from model.kernels.scores import ScoreChange
+from hloserve.model.kernels.scores import ScoreChange
 
 # What stands in for a change in a block that lacks it, as one below the diagonal lacks the causal mask.
 _NEUTRAL = {"add": 0, "multiply": 1, "maximum": -math.inf, "minimum": math.inf, "keep": 1}

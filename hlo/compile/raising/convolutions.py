@@ -12,7 +12,7 @@ from hlo.ir.editor import Editor, Scope
 from hlo.ir.elementwise import reducer
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.views import scalar_of
-from model.kernels.calls import Window
+from hloserve.model.kernels.calls import Window
 
 _POOLINGS = {"maximum": -math.inf, "add": 0}  # With what each takes its padding for.
 

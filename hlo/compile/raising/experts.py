@@ -16,7 +16,7 @@ from hlo.ir.dimensions import dot_axes, gathered_axes, index_limits
 from hlo.ir.editor import Editor, Scope
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.views import Step, View, broadcast, size_of, view_of
-from model.weights.packed import PANEL
+from hloserve.model.weights.packed import PANEL
 
 LEAST_EXPERT_SIDE = PANEL  # A thinner matrix would be mostly padding, and too little work for a call of its own.
 

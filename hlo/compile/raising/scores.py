@@ -13,7 +13,7 @@ from hlo.ir.builder import Builder
 from hlo.ir.editor import Editor
 from hlo.ir.graph import Node, Value
 from hlo.ir.views import VIEWING, broadcast, scalar_of
-from model.kernels.scores import MAX_SCORE_CHANGES, ScoreChange
+from hloserve.model.kernels.scores import MAX_SCORE_CHANGES, ScoreChange
 
 DOTS = ("dot", "dot_general")
 # The kernel scales the queries, and not their products. A scale up to this large or small cannot make those overflow.

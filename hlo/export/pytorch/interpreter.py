@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from hlo.export.pytorch.aten import find_rule
 from hlo.export.pytorch.aten.table import Rule
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 # Arguments that say how or where a result is stored.
 _STORAGE = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "implicit"})

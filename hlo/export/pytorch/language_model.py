@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel, masking_utils
 
-from checkpoints.tokenizer import Tokenizer
 from hlo.export.pytorch.module import export_module
 from hlo.export.pytorch.program import as_numpy, read_program
 from hlo.export.pytorch.substitutes import SUBSTITUTES
 from hlo.export.traced import Case, Limits, Traced, refusal
 from hlo.ir.error import relative_error
 from hlo.ir.tensors import ANY
-from model.errors import InputError
-from model.machine import usable_memory
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
+from hloserve.model.machine import usable_memory
 
 logger = logging.getLogger("hloserve")
 

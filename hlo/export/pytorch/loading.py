@@ -8,11 +8,11 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from checkpoints.formats.huggingface import CONFIG, SINGLE_FILE, read_settings, shards_in_use
-from checkpoints.tokenizer import Tokenizer
-from checkpoints.tokenizers.huggingface import BYTE_PAIR_FILES, VOCABULARY, read_tokenizer
 from hlo.export.traced import refusal
-from model.errors import InputError
+from hloserve.checkpoints.formats.huggingface import CONFIG, SINGLE_FILE, read_settings, shards_in_use
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import BYTE_PAIR_FILES, VOCABULARY, read_tokenizer
+from hloserve.model.errors import InputError
 
 _EXPANDED = ("fp8", "mxfp4")  # The quantisations that transformers can expand to floats by itself.
 

@@ -17,7 +17,7 @@ from hlo.export.examples import check_axes, coarsest_float, inputs_to_check, nam
 from hlo.export.pytorch.program import as_numpy, as_torch, read_program
 from hlo.export.traced import Case, OpenAxes, Traced, refusal
 from hlo.ir.tensors import ANY
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 def trace_module(

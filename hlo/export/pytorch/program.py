@@ -18,7 +18,7 @@ from hlo.export.pytorch.aten import find_rule
 from hlo.export.pytorch.interpreter import can_run, needed_nodes, numpy_type, outputs_of, run_graph
 from hlo.export.pytorch.sizes import open_sizes
 from hlo.export.traced import OpenAxes, Traced, refusal
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _BITS = {1: torch.uint8, 2: torch.int16}  # Types through which NumPy can view the floats that it lacks.
 

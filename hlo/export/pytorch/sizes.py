@@ -16,7 +16,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from hlo.export.pytorch.interpreter import numpy_type
 from hlo.export.traced import Input, Limits, OpenAxes
 from hlo.ir.tensors import ANY
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _LEAST_TRACED = 2  # PyTorch traces as if no open size were 0 or 1. The check runs a size of 1.
 _MOST_TRIED = 1 << 20  # Guards are tried at each size up to this, and taken to hold beyond.

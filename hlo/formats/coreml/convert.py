@@ -23,7 +23,7 @@ from hlo.formats.read import Module
 from hlo.formats.tracing import lower_with_constants
 from hlo.ir.operations import walk
 from hlo.ir.tensors import TensorType
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 
 _SMALL = 4096  # Elements. Known values of up to this size are computed while converting.
 _SCOPE = re.compile(r"mil_line_(\d+)")

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints.checkpoint import StoredTensor
 from hlo.formats.coreml.convert import Constant, Converter
 from hlo.formats.coreml.mil import MilFunction
 from hlo.formats.coreml.operations import Layers, Value
 from hlo.formats.coreml.values import tensor_type
 from hlo.formats.program import Carried, Dump, Weight, ZeroWeight
 from hlo.ir.tensors import ANY, TensorType
-from model.errors import InputError
-from model.weights.formats import BLOCK, FORMATS, Tensor
+from hloserve.checkpoints.checkpoint import StoredTensor
+from hloserve.model.errors import InputError
+from hloserve.model.weights.formats import BLOCK, FORMATS, Tensor
 
 # Odd sizes, which no constant in a program is likely to equal.
 _TOKENS, _SPARE_SLOTS, _MOST_SLOTS = 7, 5, 4091

@@ -8,7 +8,7 @@ import lark
 
 from hlo.formats.coreml.operations import OPERATIONS
 from hlo.ir.tensors import ANY
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 
 _GRAMMAR = r"""
 start: "program" "(" NUMBER ")" attributes "{" function+ "}"

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Value = Any
 

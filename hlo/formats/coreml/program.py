@@ -15,7 +15,7 @@ from hlo.formats.coreml.values import tensor_type
 from hlo.formats.program import Function, Lowered, Program, Slot, Weight
 from hlo.formats.read import read_limited
 from hlo.ir.tensors import TensorType
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 
 MAX_BYTES = 32 << 20
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoints.files import reading
 from hlo.formats.coreml.mil import Blob, Literal, Type
 from hlo.formats.program import Weight, unless_changed
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.checkpoints.files import reading
+from hloserve.model.errors import InputError
 
 
 class _Element(NamedTuple):

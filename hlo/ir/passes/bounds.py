@@ -16,7 +16,7 @@ from hlo.ir.analyses.moves import carried_axes, summed_axes
 from hlo.ir.builder import Builder
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.tensors import ANY
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Shape = tuple[int, ...]
 Refine = Callable[[Graph], Graph]  # Infers the open sizes of a graph whose arguments have none.

@@ -5,7 +5,7 @@ from functools import cache
 from hlo.ir.builder import Builder, rewrite
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.patterns import Op, Rules
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 MAX_OPERATIONS = 2_000_000
 CALLS = frozenset({"call", "composite", "fusion", "named_computation", "assuming"})

@@ -18,7 +18,7 @@ from hlo.ir.passes.inline import inline
 from hlo.ir.tensors import TensorType
 from hlo.ir.to_mlir import to_mlir
 from hlo.ir.xla import first_line
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Shape = tuple[int, ...]
 

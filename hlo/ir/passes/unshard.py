@@ -15,7 +15,7 @@ from hlo.ir.builder import Builder
 from hlo.ir.collectives import COLLECTIVES, Collectives, Shares
 from hlo.ir.graph import Graph, Node, Origin, Value, walk
 from hlo.ir.sharding import Tiling, device_count, frontend_attribute, meshes, process_grid, shardy_tilings, xla_tiling
-from model.errors import InputError, about
+from hloserve.model.errors import InputError, about
 
 Shape = tuple[int, ...]
 

@@ -5,7 +5,7 @@ from hlo.verify.expectation import describe_value
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.report.record import Report
-from model.families.nearest import differences
+from hloserve.model.families.nearest import differences
 
 
 def check_same_model(report: Report, other: Report) -> None:

@@ -25,7 +25,7 @@ from hlo.verify.recognise.plain import make_plain, straight_graph
 from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.record import Comparison, Report
 from hlo.verify.report.text import a_family
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Compared = Mapping[Stage, StageComparison]  # By the first stage of each group.
 

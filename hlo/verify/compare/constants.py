@@ -19,8 +19,8 @@ from hlo.ir.views import VIEWING, scalar_of
 from hlo.verify.assumed import is_as_assumed
 from hlo.verify.runner import extract, is_narrow
 from hlo.verify.signature import Port, Signature
-from model.rope import frequencies
-from model.spec import Rope
+from hloserve.model.rope import frequencies
+from hloserve.model.spec import Rope
 
 _TABLES = "rope_cos", "rope_sin", "rope_cos_sin"
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from checkpoints.progress import with_progress
 from hlo.compare.probes import TRIALS, Probe
 from hlo.compare.trials import NOISE_MARGIN
 from hlo.ir.graph import WRITES, Value
@@ -22,6 +21,7 @@ from hlo.verify.recognise.stages import Fingerprints, Stage
 from hlo.verify.report.record import Comparison, Report
 from hlo.verify.runner import Runner, largest_float_error
 from hlo.verify.signature import CACHE_OF, CACHE_ROLES, Port
+from hloserve.checkpoints.progress import with_progress
 
 _TOLERANCE = 5e-5  # What float32 may lose in one stage, beside what its quick run showed.
 

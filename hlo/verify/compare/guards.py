@@ -19,8 +19,8 @@ from hlo.ir.magnitudes import HUGE, MASKED
 from hlo.ir.patterns import behind
 from hlo.verify.recognise.flow import PRODUCTS, activations
 from hlo.verify.recognise.origins import Origins
-from model.errors import InputError
-from model.spec import LayerSpec
+from hloserve.model.errors import InputError
+from hloserve.model.spec import LayerSpec
 
 AFFINE = LAYOUT | {"pad", "select", "add", "subtract", "negate", "multiply"}
 ARITHMETIC = AFFINE | PRODUCTS | LOOKUPS | WRITES | {"square", "complex", "real", "imag"}

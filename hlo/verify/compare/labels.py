@@ -11,8 +11,8 @@ from typing import NoReturn
 from hlo.formats.program import Carried, Weight
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding
-from model.families import families
-from model.families.nearest import majority
+from hloserve.model.families import families
+from hloserve.model.families.nearest import majority
 
 
 def _roles_by_name() -> dict[re.Pattern, set[str]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from hlo.verify.assumed import ANGLE_ERROR, FREQUENCY_ERROR
 from hlo.verify.recognise.origins import Origins, Term
-from model import rope
+from hloserve.model import rope
 
 Samples = Mapping[int, np.ndarray]  # A term's values at some steps of a sweep, in order, with the first and the last.
 Law = Callable[[int, np.ndarray], bool]  # Whether the term's value at a step is the predicted one.

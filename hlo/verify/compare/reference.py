@@ -19,8 +19,8 @@ from hlo.verify.recognise.plain import make_plain, straight_graph
 from hlo.verify.recognise.stages import Fingerprints, Stage, Stream
 from hlo.verify.runner import extract
 from hlo.verify.signature import SHARED_ROLES, BlockKind, Port, Signature
-from model.dense_experts import DenseExperts
-from model.kernels.xla import XlaLinear
+from hloserve.model.dense_experts import DenseExperts
+from hloserve.model.kernels.xla import XlaLinear
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from checkpoints.checkpoint import Checkpoint, StoredTensor
 from hlo.formats.program import ZeroWeight
 from hlo.verify.assumed import is_as_assumed
 from hlo.verify.compare.stored import StoredWeight, is_same_weight, own_weights
@@ -14,6 +13,7 @@ from hlo.verify.recognise.bind import Binding
 from hlo.verify.report.assumptions import Assumption, describe_port
 from hlo.verify.report.record import Report
 from hlo.verify.signature import ROPE_ROLES, SCALAR_ROLES, Port, Signature
+from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
 
 
 def check_zero_biases(zeros: Sequence[ZeroWeight], binding: Binding, report: Report) -> None:

@@ -22,8 +22,8 @@ from hlo.verify.recognise.sizes import Sizes, infer_sizes
 from hlo.verify.recognise.stages import Fingerprints, Stage, cut_stages
 from hlo.verify.runner import is_narrow
 from hlo.verify.signature import CACHE_OF, ROPE_ROLES, SHARED_ROLES, Port, Signature
-from model.families.nearest import majority
-from model.spec import LayerSpec, ModelSpec, Rope
+from hloserve.model.families.nearest import majority
+from hloserve.model.spec import LayerSpec, ModelSpec, Rope
 
 _SCALARS = {"mask_open": 0.0, "true": 1.0, "index_wrap": 3.0}
 

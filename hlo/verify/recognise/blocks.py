@@ -8,7 +8,7 @@ from hlo.ir.graph import WRITES, Node, Value, ancestors
 from hlo.verify.finding import Finding, NoFamilyError
 from hlo.verify.recognise.flow import Flow, Product
 from hlo.verify.signature import BlockKind
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _CURVES = frozenset({"logistic", "exponential", "tanh", "erf", "erfc", "custom_call"})
 

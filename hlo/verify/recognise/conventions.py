@@ -12,7 +12,7 @@ from hlo.ir.graph import LAYOUT
 from hlo.verify.layouts import OUTPUT_PROJECTIONS, hidden_axis
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.signature import CACHE_ROLES, SLOTS_FIRST, Axes, LogitRows, Port, Signature
-from model.families.nearest import majority
+from hloserve.model.families.nearest import majority
 
 _MAX_CACHE_ORDERS = 2
 

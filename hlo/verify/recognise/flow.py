@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from hlo.ir.graph import LOOKUPS, WRITES, Graph, Node, Value
 from hlo.verify.layouts import is_quantised_type
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 PRODUCTS = frozenset({"dot_general", "dot"})
 _NONE: frozenset = frozenset()

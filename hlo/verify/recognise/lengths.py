@@ -15,7 +15,7 @@ from hlo.ir.tensors import ANY, TensorType
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.bind import Binding, bind_module
 from hlo.verify.recognise.plain import symbol_arguments
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _HORIZON = 1 << 20  # A bound on the length is looked for up to here.
 

@@ -24,7 +24,7 @@ from hlo.verify.recognise.positions import measure_rope, unreached_window, visib
 from hlo.verify.recognise.raised import read_activation, read_norm
 from hlo.verify.recognise.sizes import weight_size
 from hlo.verify.recognise.stages import Fingerprints, Stage
-from model.spec import LayerSpec, ModelSpec, Rope, Routing, usual_score_scale
+from hloserve.model.spec import LayerSpec, ModelSpec, Rope, Routing, usual_score_scale
 
 # For an epsilon that is an argument. A layer that has a usual value written into it must not pass by luck.
 ODD_EPSILON = 3.7e-5

@@ -27,7 +27,7 @@ from hlo.ir.support import first_unsupported
 from hlo.ir.tensors import ANY, OPAQUE
 from hlo.verify import flax_model
 from hlo.verify.signature import Signature
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 _MAX_SIZE_CHOICES = 81
 # XLA's own spellings of operations that StableHLO lacks. No other custom call is ever run.

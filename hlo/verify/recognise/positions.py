@@ -15,8 +15,8 @@ from hlo.verify.recognise.harness import Harness, results_of, shortest_decimal
 from hlo.verify.recognise.places import BlockPart
 from hlo.verify.recognise.stages import arguments_of
 from hlo.verify.signature import ROPE_ROLES, Port
-from model import rope
-from model.spec import Rope
+from hloserve.model import rope
+from hloserve.model.spec import Rope
 
 # For frequencies that are an argument. A layer that has a usual base written into it must not pass by luck.
 ODD_THETA = 7321.0

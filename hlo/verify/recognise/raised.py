@@ -19,7 +19,7 @@ from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.blocks import Block
 from hlo.verify.recognise.stages import Stage, arguments_of
 from hlo.verify.runner import extract
-from model.spec import GateActivation
+from hloserve.model.spec import GateActivation
 
 _LARGEST_EPSILON = 0.1
 

@@ -8,9 +8,9 @@ import numpy as np
 from hlo.ir.dimensions import fan_in
 from hlo.verify.finding import Finding, MismatchError
 from hlo.verify.recognise.blocks import Block, Blocks
-from model.errors import InputError
-from model.families.nearest import majority
-from model.spec import ModelSpec, plain_decoder
+from hloserve.model.errors import InputError
+from hloserve.model.families.nearest import majority
+from hloserve.model.spec import ModelSpec, plain_decoder
 
 
 @dataclass(frozen=True)

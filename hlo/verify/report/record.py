@@ -12,7 +12,7 @@ from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.stages import Stage
 from hlo.verify.report.assumptions import Assumption
 from hlo.verify.signature import ROPE_ROLES
-from model.spec import ModelSpec, plain_arguments
+from hloserve.model.spec import ModelSpec, plain_arguments
 
 
 @dataclass(frozen=True)

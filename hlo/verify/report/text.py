@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from hlo.verify.finding import Finding
 from hlo.verify.report.record import Comparison, Report
-from model.families import families
-from model.spec import ModelSpec, usual_score_scale
+from hloserve.model.families import families
+from hloserve.model.spec import ModelSpec, usual_score_scale
 
 
 def layer_ranges(layers: list[int]) -> str:

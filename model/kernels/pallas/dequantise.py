@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.weights.formats import Format
-from model.weights.tiled import HALF_WORD, LOW_BITS, TILE, Tiles, zero_point
+from hloserve.model.weights.formats import Format
+from hloserve.model.weights.tiled import HALF_WORD, LOW_BITS, TILE, Tiles, zero_point
 
 # Reads int32 [n, rows] as pairs of bfloat16, [2 * n, rows], in the type that the device computes in.
 SplitPairs = Callable[[jax.Array], jax.Array]

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
-from model.kernels.pallas.dequantise import dequantise
-from model.weights.formats import Format
-from model.weights.tiled import TILE, TiledMatrix, Tiles
+from hloserve.model.kernels.pallas.dequantise import dequantise
+from hloserve.model.weights.formats import Format
+from hloserve.model.weights.tiled import TILE, TiledMatrix, Tiles
 
 _UNROLL = 4  # Tiles in the loop's body, so that one is expanded while another is multiplied.
 _TEMPORARY_BYTES = 8 * 2**20  # Of VMEM, for what does not fit in registers.
@@ -23,7 +23,7 @@ _TEMPORARY_BYTES = 8 * 2**20  # Of VMEM, for what does not fit in registers.
 
 @partial(jax.jit, static_argnames="block")
 def ragged_product(x: jax.Array, stack: TiledMatrix, experts: jax.Array | None, *, block: int) -> jax.Array:
-    """See `model.kernels.tiled_linear.RaggedProduct`."""
+    """See `hloserve.model.kernels.tiled_linear.RaggedProduct`."""
     row_tiles, _ = stack.tile_counts
     blocks = len(x) // block
 

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from triton import next_power_of_2
 
-from model.kernels.triton import attention_kernel, launch
-from model.kernels.triton.launch import Launch
-from model.paging import AttentionSpec, Step
+from hloserve.model.kernels.triton import attention_kernel, launch
+from hloserve.model.kernels.triton.launch import Launch
+from hloserve.model.paging import AttentionSpec, Step
 
 _PROGRAMS = 256  # What a step is spread over: about two for each multiprocessor of an H100.
 _MOST_PIECES = 32  # Of one query block.

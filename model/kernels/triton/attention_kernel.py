@@ -6,7 +6,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from model import paging
+from hloserve.model import paging
 
 PAGE = tl.constexpr(paging.PAGE)
 _LOG2_E = tl.constexpr(math.log2(math.e))

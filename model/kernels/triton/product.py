@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from model.kernels.interface import Norm
-from model.kernels.tiled_linear import operand_type
-from model.kernels.triton import launch, product_kernel
-from model.kernels.triton.launch import Launch
-from model.kernels.xla import apply_norm
-from model.weights.tiled import TILE, TiledMatrix, Tiles, zero_point
+from hloserve.model.kernels.interface import Norm
+from hloserve.model.kernels.tiled_linear import operand_type
+from hloserve.model.kernels.triton import launch, product_kernel
+from hloserve.model.kernels.triton.launch import Launch
+from hloserve.model.kernels.xla import apply_norm
+from hloserve.model.weights.tiled import TILE, TiledMatrix, Tiles, zero_point
 
 # These are an H100's. A product is fastest if all its programs are on the device at once, about three on each.
 _MULTIPROCESSORS, _MULTIPROCESSOR_MEMORY = 132, 224 * 1024
@@ -87,7 +87,7 @@ def ragged_product(
     stream: jax.Array | None = None,
     is_gated: bool = False,
 ) -> list[jax.Array]:
-    """See `model.kernels.tiled_linear.RaggedProduct`. It also takes plain matrices of floats that are whole tiles.
+    """See `tiled_linear.RaggedProduct`. It also takes plain matrices of floats that are whole tiles.
 
     The last four arguments are as the kernel's. XLA applies a norm or adds a stream where the kernel would be slower.
     """

@@ -7,7 +7,7 @@ stored. They are expanded as in `pallas/dequantise.py`: a code goes into the man
 import triton
 import triton.language as tl
 
-from model.weights import tiled
+from hloserve.model.weights import tiled
 
 TILE = tl.constexpr(tiled.TILE)
 LOW_BITS = tl.constexpr(tiled.LOW_BITS)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.api.agents import MAX_DECLARED_TOOLS, UNSEEN, found_text, without_billing_line, without_hosted
 from server.api.body import Body, Item, Items, ToolName
 from server.api.sampling_body import SamplingBody

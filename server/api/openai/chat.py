@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import fastapi
 from pydantic import Field
 
-from checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
 from server.api.agents import without_billing_line
 from server.api.body import MAX_LOGPROBS, MAX_TOOLS, Body, Items, ToolName
 from server.api.call import MAY_STREAM, Call, Json

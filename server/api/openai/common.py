@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Protocol
 import fastapi
 from pydantic import Field
 
-from checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
 from server.api.body import MAX_CHOICES, Body, Items
 from server.api.call import Call, Json, json_reply
 from server.api.errors import FieldError

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 import fastapi
 from pydantic import Field
 
-from checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
 from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Items
 from server.api.call import MAY_STREAM, Call, Json
 from server.api.errors import FieldError

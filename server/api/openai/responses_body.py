@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from model.sampling import GenerationDefaults
+from hloserve.model.sampling import GenerationDefaults
 from server.api.agents import without_billing_line, without_hosted
 from server.api.body import Body, Items
 from server.api.call import Json

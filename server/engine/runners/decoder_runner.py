@@ -13,17 +13,17 @@ import numpy as np
 from jax.stages import Compiled, Lowered
 from rich.filesize import decimal
 
-from model import device_sampling, machine
-from model.device_sampling import Draw, Mode
-from model.devices import device_name, own_devices
-from model.errors import InputError
-from model.kernels.cpu import CpuKernels
-from model.paging import cache_name
-from model.sharding import join, replicated
-from model.step import Parameters
-from model.weights.adapters import Adapter, pack_adapters
-from model.weights.packed import Matrix
-from model.weights.placement import place_table
+from hloserve.model import device_sampling, machine
+from hloserve.model.device_sampling import Draw, Mode
+from hloserve.model.devices import device_name, own_devices
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import CpuKernels
+from hloserve.model.paging import cache_name
+from hloserve.model.sharding import join, replicated
+from hloserve.model.step import Parameters
+from hloserve.model.weights.adapters import Adapter, pack_adapters
+from hloserve.model.weights.packed import Matrix
+from hloserve.model.weights.placement import place_table
 from server.engine.plan import Plan
 from server.engine.runners.dispatch import ArgumentDispatch, CommandBufferDispatch, Dispatch
 from server.engine.runners.peers import Peers

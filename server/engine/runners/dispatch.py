@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax.stages import Compiled, Lowered
 
-from model.devices import own_devices
-from model.kernels import command_buffer
-from model.kernels.cpu import unwritten
-from model.sharding import join
-from model.step import Caches, Parameters
-from model.weights.arena import HUGE_PAGE
+from hloserve.model.devices import own_devices
+from hloserve.model.kernels import command_buffer
+from hloserve.model.kernels.cpu import unwritten
+from hloserve.model.sharding import join
+from hloserve.model.step import Caches, Parameters
+from hloserve.model.weights.arena import HUGE_PAGE
 from server.engine.plan import Plan
 from server.engine.runners.step import StepProgram
 

@@ -19,8 +19,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from model.devices import ask_for_devices, find_devices
-from model.errors import InputError
+from hloserve.model.devices import ask_for_devices, find_devices
+from hloserve.model.errors import InputError
 from server.engine.options import Cluster, Options
 
 logger = logging.getLogger("hloserve")

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from model.device_sampling import Draw
-from model.paging import Limits
-from model.sampling import NOT_FINITE
+from hloserve.model.device_sampling import Draw
+from hloserve.model.paging import Limits
+from hloserve.model.sampling import NOT_FINITE
 from server.engine.scheduling.scheduler import Chunk
 
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from model import sharding
-from model.paging import PAGE, Step, StepShape, pages_for, window_span
-from model.step import Batch, Caches, Parameters, StateSlots
-from model.weights.adapters import Selection
-from model.weights.packed import Matrix
+from hloserve.model import sharding
+from hloserve.model.paging import PAGE, Step, StepShape, pages_for, window_span
+from hloserve.model.step import Batch, Caches, Parameters, StateSlots
+from hloserve.model.weights.adapters import Selection
+from hloserve.model.weights.packed import Matrix
 from server.engine.plan import Plan
 from server.engine.scheduling.scheduler import Chunk
 

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from checkpoints.tokenizer import Tokenizer
-from model import device_sampling
-from model.device_sampling import Draw
-from model.sampling import Sampler
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model import device_sampling
+from hloserve.model.device_sampling import Draw
+from hloserve.model.sampling import Sampler
 from server.engine.request import Request
 from server.engine.sampling.grammar import Constraint
 

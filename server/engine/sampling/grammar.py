@@ -13,8 +13,8 @@ from typing import Any, Self
 import llguidance
 import numpy as np
 
-from checkpoints.tokenizer import Tokenizer
-from model.errors import InputError
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.errors import InputError
 from server.engine.sampling.schemas import Schema, json_rule, simplified, without_fragile_keywords
 
 MAX_GRAMMAR_BYTES = 100_000

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 Schema = dict[str, Any]
 

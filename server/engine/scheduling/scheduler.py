@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from model.paging import PAGE, Limits, pages_for
+from hloserve.model.paging import PAGE, Limits, pages_for
 from server.engine.scheduling.pages import PagePool, page_key
 from server.engine.scheduling.states import StatePool, States
 from server.engine.scheduling.windows import Window, WindowPool

@@ -7,7 +7,7 @@ text might go on from: its last, each draft token, and the end of a page, as a s
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from model.paging import PAGE
+from hloserve.model.paging import PAGE
 from server.engine.scheduling.pages import PageKeys, PagePool
 
 

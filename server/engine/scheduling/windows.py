@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from model.paging import PAGE, pages_behind, pages_for, window_span
+from hloserve.model.paging import PAGE, pages_behind, pages_for, window_span
 from server.engine.scheduling.pages import PageKeys, PagePool
 
 

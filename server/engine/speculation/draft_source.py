@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from checkpoints.checkpoint import Checkpoint, LanguageModel
-from checkpoints.sources import open_checkpoint
-from model.errors import InputError, about
+from hloserve.checkpoints.checkpoint import Checkpoint, LanguageModel
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError, about
 
 _PADDING = 0.01  # The models of one family pad the same vocabulary to sizes that differ by less than this share.
 

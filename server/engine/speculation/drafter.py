@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from model.errors import InputError
-from model.paging import Limits
-from model.sampling import log_normaliser
+from hloserve.model.errors import InputError
+from hloserve.model.paging import Limits
+from hloserve.model.sampling import log_normaliser
 from server.engine.generation import Generation
 from server.engine.runners.runner import Runner
 from server.engine.sampling.chooser import TokenChooser

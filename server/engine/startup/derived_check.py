@@ -6,10 +6,10 @@ from itertools import cycle
 
 import numpy as np
 
-from checkpoints.checkpoint import DerivedModel
 from hlo.compile.incremental.reference import Expected
 from hlo.ir.error import relative_error
-from model.errors import InputError
+from hloserve.checkpoints.checkpoint import DerivedModel
+from hloserve.model.errors import InputError
 from server.engine.options import Options
 from server.engine.plan import make_plan
 from server.engine.runners.peers import Peers

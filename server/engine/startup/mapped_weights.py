@@ -19,16 +19,16 @@ import jax
 import numpy as np
 import xxhash
 
-from checkpoints.checkpoint import LanguageModel
-from checkpoints.writing import replacing
 from hlo.compile.cache import MAX_BYTES, Cache, mark_as_used
 from hlo.compile.checksum import append_checksum, checked_content
 from hlo.compile.digest import digest
-from model.errors import InputError
-from model.weights.arena import ALIGNMENT, HUGE_PAGE
-from model.weights.formats import Format
-from model.weights.packed import Matrix, PackedMatrix, packed_shape
-from model.weights.placement import placed_bytes
+from hloserve.checkpoints.checkpoint import LanguageModel
+from hloserve.checkpoints.writing import replacing
+from hloserve.model.errors import InputError
+from hloserve.model.weights.arena import ALIGNMENT, HUGE_PAGE
+from hloserve.model.weights.formats import Format
+from hloserve.model.weights.packed import Matrix, PackedMatrix, packed_shape
+from hloserve.model.weights.placement import placed_bytes
 
 logger = logging.getLogger("hloserve")
 

@@ -20,10 +20,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from checkpoints.checkpoint import Checkpoint, DerivedModel, LanguageModel, StoredTensor
-from checkpoints.files import fingerprint, local_path
-from checkpoints.sources import choose_tokenizer
-from checkpoints.tokenizer import Tokenizer
 from hlo.compile.cache import Cache, as_array
 from hlo.compile.digest import digest
 from hlo.compile.incremental.obstacle import DerivingFailedError, NotCausalError, failure_as_obstacle
@@ -31,12 +27,16 @@ from hlo.compile.incremental.roles import ROLES, Inputs, read_inputs
 from hlo.formats.bundle import own_tokenizer
 from hlo.formats.program import Function, Program
 from hlo.run.model import Model
-from model.devices import device_name
-from model.errors import InputError, OutOfMemoryError, about
-from model.kernels.interface import Kernels
-from model.spec import ModelSpec, Shape
-from model.step import Batch, Caches, Parameters, StepSpec
-from model.weights.formats import Format, Tensor
+from hloserve.checkpoints.checkpoint import Checkpoint, DerivedModel, LanguageModel, StoredTensor
+from hloserve.checkpoints.files import fingerprint, local_path
+from hloserve.checkpoints.sources import choose_tokenizer
+from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.model.devices import device_name
+from hloserve.model.errors import InputError, OutOfMemoryError, about
+from hloserve.model.kernels.interface import Kernels
+from hloserve.model.spec import ModelSpec, Shape
+from hloserve.model.step import Batch, Caches, Parameters, StepSpec
+from hloserve.model.weights.formats import Format, Tensor
 from server.engine.options import Options
 from server.engine.runners.peers import Peers
 from server.engine.whole.runner import ModuleRunner

@@ -9,19 +9,19 @@ from typing import cast, get_args
 
 import jax
 
-from checkpoints.checkpoint import Checkpoint, LanguageModel, read_tensors
-from checkpoints.sources import open_adapter
 from hlo.ir.xla import first_line
-from model import machine
-from model.devices import device_memory, own_devices, platform_of
-from model.errors import InputError
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.gpu import GpuKernels
-from model.kernels.interface import KernelLimitError, KernelName, Kernels
-from model.kernels.numa import spread_over_nodes
-from model.kernels.tpu import TpuKernels
-from model.kernels.xla import XlaKernels
-from model.weights.placement import place_weights
+from hloserve.checkpoints.checkpoint import Checkpoint, LanguageModel, read_tensors
+from hloserve.checkpoints.sources import open_adapter
+from hloserve.model import machine
+from hloserve.model.devices import device_memory, own_devices, platform_of
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.gpu import GpuKernels
+from hloserve.model.kernels.interface import KernelLimitError, KernelName, Kernels
+from hloserve.model.kernels.numa import spread_over_nodes
+from hloserve.model.kernels.tpu import TpuKernels
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.weights.placement import place_weights
 from server.engine.options import Options
 from server.engine.plan import Plan, make_plan
 from server.engine.runners.decoder_runner import DecoderRunner
@@ -149,7 +149,7 @@ def _prepare_programs(runner: DecoderRunner, peers: Peers) -> dict[KernelName, s
 
 
 def _compile_and_check(runner: DecoderRunner, device: jax.Device) -> dict[KernelName, str]:
-    from model.kernels.selfcheck import check_kernels  # A start from cached programs does without it.
+    from hloserve.model.kernels.selfcheck import check_kernels  # A start from cached programs does without it.
 
     plan = runner.plan
     refusals: dict[KernelName, str] = {}

@@ -7,7 +7,7 @@ import numpy as np
 from hlo.compile.incremental.roles import is_vocabulary
 from hlo.formats.program import Slot
 from hlo.ir.error import relative_error
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.engine.whole.texts import DYNAMIC_CONTEXT, TextModule
 
 

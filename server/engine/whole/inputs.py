@@ -10,7 +10,7 @@ from hlo.formats.inputs import listing
 from hlo.formats.program import Slot
 from hlo.ir.analyses.inputs import MASK_VALUES, Purpose
 from hlo.ir.tensors import ANY
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 
 def require_texts(inputs: Inputs) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from hlo.compile.incremental.roles import Inputs
 from hlo.run.model import Model
-from model.device_sampling import Draw
-from model.paging import Limits, pages_for
+from hloserve.model.device_sampling import Draw
+from hloserve.model.paging import Limits, pages_for
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.runners.runner import Facts, Launched, Runner
 from server.engine.scheduling.scheduler import Chunk

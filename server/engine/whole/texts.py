@@ -8,7 +8,7 @@ from hlo.compile.incremental.roles import Inputs
 from hlo.ir.passes.pipeline import fix_sizes, flatten
 from hlo.ir.tensors import ANY, TensorType
 from hlo.run.model import Model
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.engine.whole.inputs import find_logits, make_inputs, require_texts
 
 DYNAMIC_CONTEXT = 512  # The default for a symbolic length. Each token takes a run on the whole text.

@@ -4,7 +4,7 @@ import pytest
 
 from hlo.ir.algebra.forms import Form
 from hlo.ir.workarounds import WORKAROUNDS
-from model.kernels.cpu import instruction_sets
+from hloserve.model.kernels.cpu import instruction_sets
 from tests.hlo.compile.fuzzer import layers
 from tests.hlo.compile.fuzzer.judge import try_graph
 from tests.hlo.test_workarounds import HAS_ALL_FAULTS

@@ -19,7 +19,7 @@ from hlo.inspect.tuning import preview_tuning
 from hlo.ir.error import relative_error
 from hlo.run.executable import Executable
 from hlo.run.model import load_model
-from model.kernels.cpu import instruction_sets
+from hloserve.model.kernels.cpu import instruction_sets
 from tests.commands import server_process
 from tests.hlo import encoders
 from tests.hlo.compile.bundles import Case, outputs

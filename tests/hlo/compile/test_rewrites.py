@@ -19,7 +19,7 @@ from hlo.ir.module import Module, new_context
 from hlo.ir.tensors import TensorType
 from hlo.ir.views import broadcast, view_of
 from hlo.run.profile import profile_lines
-from model.kernels.cpu import instruction_sets
+from hloserve.model.kernels.cpu import instruction_sets
 from tests.hlo.compile import spellings
 from tests.hlo.compile.bundles import Case, outputs, tuned
 

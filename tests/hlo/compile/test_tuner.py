@@ -21,8 +21,8 @@ from hlo.ir.editor import Editor
 from hlo.ir.error import relative_error
 from hlo.run.executable import Executable
 from hlo.run.model import with_fixed_inputs
-from model.errors import InputError
-from model.kernels.cpu import instruction_sets
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import instruction_sets
 from tests.commands import hloserve
 from tests.hlo.compile import spellings
 from tests.hlo.compile.bundles import Case, outputs, tuned

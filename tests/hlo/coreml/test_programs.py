@@ -12,7 +12,7 @@ from coremltools.libmilstoragepython import _BlobStorageWriter
 
 from hlo.formats.sources import open_program
 from hlo.verify.verifier import verify_file
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import Engine
 from server.engine.scheduling.scheduler import Chunk, Sequence
 from tests.commands import hloserve, run_module

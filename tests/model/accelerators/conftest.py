@@ -14,7 +14,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 def interpreted():
     """The GPU's and the TPU's kernels run on the CPU, in Triton's and Pallas' interpreters."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("model.kernels.triton.launch.run", interpret)
+        patch.setattr("hloserve.model.kernels.triton.launch.run", interpret)
         patch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=True))
         patch.setattr(TypedInt, "shape", (), raising=False)  # JAX 0.10's interpreter asks an integer for its shape.
         jax.clear_caches()

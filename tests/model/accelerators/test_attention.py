@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from model.kernels.gpu import GpuKernels
-from model.kernels.tpu import TpuKernels
-from model.kernels.triton.attention import Blocking, schedule
-from model.paging import Step
+from hloserve.model.kernels.gpu import GpuKernels
+from hloserve.model.kernels.tpu import TpuKernels
+from hloserve.model.kernels.triton.attention import Blocking, schedule
+from hloserve.model.paging import Step
 from tests.model.kernels.test_paged_attention import LAYERS, definition, make_config, make_sequences, run_in_chunks
 
 GPU, TPU = GpuKernels(capability=90), TpuKernels()

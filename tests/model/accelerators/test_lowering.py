@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from benchmarks.offline import GPUS, compile_step, lower_step, plan_for
-from model.families import read_config
+from hloserve.model.families import read_config
 from tests.families import FAMILIES
 
 KERNEL_CALLS = {"cuda": "__gpu$xla.gpu.ptx", "tpu": "tpu_custom_call"}

@@ -4,13 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from model.kernels.gpu import GpuKernels
-from model.kernels.interface import Experts, Norm, Projection, Residual
-from model.kernels.tpu import TpuKernels
-from model.kernels.xla import XlaLinear
-from model.spec import Routing
-from model.weights.formats import FORMATS, Tensor
-from model.weights.tiled import tile_matrix
+from hloserve.model.kernels.gpu import GpuKernels
+from hloserve.model.kernels.interface import Experts, Norm, Projection, Residual
+from hloserve.model.kernels.tpu import TpuKernels
+from hloserve.model.kernels.xla import XlaLinear
+from hloserve.model.spec import Routing
+from hloserve.model.weights.formats import FORMATS, Tensor
+from hloserve.model.weights.tiled import tile_matrix
 from tests.model.quantised import random_tensor
 
 pytestmark = pytest.mark.usefixtures("interpreted")

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from model.kernels.gpu import GpuKernels
-from model.kernels.interface import KernelLimitError
-from model.kernels.tpu import TpuKernels
+from hloserve.model.kernels.gpu import GpuKernels
+from hloserve.model.kernels.interface import KernelLimitError
+from hloserve.model.kernels.tpu import TpuKernels
 from tests.families import save_random
 from tests.server.engine.test_accelerated import start
 from tests.server.engine.test_engine import PROMPT, assert_follows_transformers
@@ -36,7 +36,7 @@ def test_a_family_gives_the_log_probabilities_of_transformers(kind, kernels, opt
 
 def test_without_triton_plain_xla_serves_and_says_so(tiny, monkeypatch, caplog):
     for name in ("attention", "product"):
-        monkeypatch.setitem(sys.modules, f"model.kernels.triton.{name}", None)
+        monkeypatch.setitem(sys.modules, f"hloserve.model.kernels.triton.{name}", None)
     with start(tiny.folder, GpuKernels(capability=90), quant="q8_0") as engine:
         assert (engine.facts.kernels, engine.facts.dtype) == ("plain XLA", "q8_0")
         assert "Triton kernels" in caplog.text

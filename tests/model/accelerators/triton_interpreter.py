@@ -11,7 +11,7 @@ import numpy as np
 
 
 def interpret(launch, inputs, outputs):
-    """Stands in for `model.kernels.triton.launch.run`."""
+    """Stands in for `hloserve.model.kernels.triton.launch.run`."""
     import jax
 
     name = launch.kernel.fn.__module__, launch.kernel.fn.__name__

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from model.kernels.command_buffer import address_table, record
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Norm, Residual
+from hloserve.model.kernels.command_buffer import address_table, record
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Norm, Residual
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((4, 64), np.float32)

@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import pytest
 
-from model.errors import InputError
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Norm, Projection, Residual
-from model.kernels.xla import XlaLinear
-from model.weights.formats import FORMATS
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Norm, Projection, Residual
+from hloserve.model.kernels.xla import XlaLinear
+from hloserve.model.weights.formats import FORMATS
 from tests.model.quantised import is_requantised, product_error, random_matrix
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Experts, Norm, Residual
-from model.kernels.xla import XlaLinear
-from model.spec import Routing
-from model.weights.formats import FORMATS
-from model.weights.packed import PackedMatrix
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Experts, Norm, Residual
+from hloserve.model.kernels.xla import XlaLinear
+from hloserve.model.spec import Routing
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import PackedMatrix
 from tests.model.kernels.test_cpu_linear import row_errors
 from tests.model.quantised import product_error, random_matrix
 

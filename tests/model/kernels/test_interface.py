@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from model.kernels.activations import Activation
-from model.kernels.command_buffer import address_table, record
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Norm, Projection, Residual
-from model.kernels.xla import XlaKernels
+from hloserve.model.kernels.activations import Activation
+from hloserve.model.kernels.command_buffer import address_table, record
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Norm, Projection, Residual
+from hloserve.model.kernels.xla import XlaKernels
 from tests.model.kernels.test_experts import EXPERTS, TOKENS, random_layer
 from tests.model.kernels.test_many_rows import CURVES, assert_close, normal, wide
 from tests.model.quantised import product_error, random_matrix

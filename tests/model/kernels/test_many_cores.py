@@ -11,14 +11,14 @@ import numpy as np
 import psutil
 import pytest
 
-from model import machine
-from model.kernels import numa
-from model.kernels.cpu import CpuKernels, instruction_sets, library
-from model.kernels.interface import Projection
-from model.kernels.tracing import trace_loops
-from model.paging import AttentionSpec, Step, pages_for
-from model.weights.formats import FORMATS
-from model.weights.packed import PackedMatrix
+from hloserve.model import machine
+from hloserve.model.kernels import numa
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets, library
+from hloserve.model.kernels.interface import Projection
+from hloserve.model.kernels.tracing import trace_loops
+from hloserve.model.paging import AttentionSpec, Step, pages_for
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import PackedMatrix
 from tests.model.quantised import random_matrix
 
 many_threads = pytest.mark.parametrize("threads", [16, 48, 64])

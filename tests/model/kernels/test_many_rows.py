@@ -9,17 +9,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from model.kernels import calls
-from model.kernels.activations import Activation
-from model.kernels.calls import Epilogue, Layer, Matrices, PlainMatrix, Window
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Norm, Projection
-from model.kernels.scores import ScoreChange
-from model.kernels.xla import XlaKernels
-from model.weights.coded import pack_codes
-from model.weights.formats import FORMATS
-from model.weights.packed import pack_matrix
-from model.weights.winograd import transform_filters
+from hloserve.model.kernels import calls
+from hloserve.model.kernels.activations import Activation
+from hloserve.model.kernels.calls import Epilogue, Layer, Matrices, PlainMatrix, Window
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Norm, Projection
+from hloserve.model.kernels.scores import ScoreChange
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.weights.coded import pack_codes
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import pack_matrix
+from hloserve.model.weights.winograd import transform_filters
 
 CURVES = {
     Activation("clamp", 0, 6): functional.relu6,

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from model.kernels.cpu import instruction_sets
-from model.weights.coded import pack_codes
-from model.weights.formats import FORMATS
-from model.weights.packed import pack_tiles
+from hloserve.model.kernels.cpu import instruction_sets
+from hloserve.model.weights.coded import pack_codes
+from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.packed import pack_tiles
 from tests.model.quantised import product_error, random_tensor, through_q8_0
 
 ROOT = Path(__file__).parents[3]
@@ -140,7 +140,7 @@ def test_many_rows(run_tiles):
 def run_tests_with(library, chosen, names, **environment):
     """Runs some of the tests in this folder on another build of the library."""
     script = (
-        f"import pathlib, sys, pytest, model.kernels.cpu as cpu; cpu.LIBRARY = pathlib.Path({str(library)!r});"
+        f"import pathlib, sys, pytest, hloserve.model.kernels.cpu as cpu; cpu.LIBRARY = pathlib.Path({str(library)!r});"
         "code = pytest.main(); assert str(cpu.LIBRARY) in open('/proc/self/maps').read(); sys.exit(code)"
     )
     tests = map(Path(__file__).with_name, names)

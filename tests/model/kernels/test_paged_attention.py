@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from scipy.linalg import hadamard
 
-from model.decoder_step import attention_of
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.xla import XlaKernels
-from model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Step, pages_for
-from model.rope import rope_table
-from model.spec import Rope, plain_decoder
+from hloserve.model.decoder_step import attention_of
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Step, pages_for
+from hloserve.model.rope import rope_table
+from hloserve.model.spec import Rope, plain_decoder
 from tests.model.quantised import through_q8_0
 
 TUNED = [CpuKernels(isa, 2) for isa in instruction_sets()]

@@ -4,9 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.interface import Projection
-from model.weights.formats import FORMATS, Tensor
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.interface import Projection
+from hloserve.model.weights.formats import FORMATS, Tensor
 from tests.model.quantised import packed, random_matrix, random_tensor
 
 ISA = "avx512_requantised"

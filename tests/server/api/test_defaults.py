@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import Engine
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.commands import hloserve

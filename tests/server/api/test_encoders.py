@@ -11,8 +11,8 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError
 from prometheus_client.parser import text_string_to_metric_families
 
-from model.errors import InputError
-from model.kernels.cpu import instruction_sets
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import instruction_sets
 from server.encoders import loop
 from server.launch.http import finish_requests
 from tests import encoders, models

@@ -22,8 +22,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from model.errors import InputError
-from model.sampling import Sampler
+from hloserve.model.errors import InputError
+from hloserve.model.sampling import Sampler
 from server import Engine
 from server.api import connections, preparing, tensor_json, uploads
 from server.api.service import Service

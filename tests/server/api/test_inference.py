@@ -12,7 +12,7 @@ import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.api.service import Service
 from server.engine.options import Options
 from server.engine.runners.peers import find_peers

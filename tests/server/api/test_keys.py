@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.api.openai import response_store
 from server.api.service import Service
 from server.engine.options import Options

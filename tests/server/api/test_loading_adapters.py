@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from model.errors import InputError
-from model.kernels.xla import XlaKernels
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.xla import XlaKernels
 from server.engine.options import Options
 from server.engine.request import Request
 from server.engine.runners.decoder_runner import DecoderRunner

@@ -15,8 +15,8 @@ import pytest
 import tritonclient.http as triton
 
 from hlo.run import budget
-from model import machine
-from model.errors import OutOfMemoryError
+from hloserve.model import machine
+from hloserve.model.errors import OutOfMemoryError
 from server.api import tensor_reply
 from server.api.service import Service
 from server.api.uploads import JSON_LENGTH
@@ -170,7 +170,8 @@ def test_tritons_client_reads_a_reply_that_is_sent_in_parts(http, monkeypatch, b
 @pytest.mark.slow
 def test_the_server_stays_within_its_limit(sources, tmp_path, monkeypatch):
     limit = 1 << 30
-    (tmp_path / "sitecustomize.py").write_text(f"from model import machine; machine.usable_memory = lambda: {limit}")
+    patch = f"from hloserve.model import machine; machine.usable_memory = lambda: {limit}"
+    (tmp_path / "sitecustomize.py").write_text(patch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     sizes = [("distances", 4000), ("distances", 11_000), ("distances", 15_000), ("wide", 100), ("pair", 12 * MB)]
     with server_process(*sources) as server, server.client() as http, ThreadPoolExecutor(len(sizes)) as pool:

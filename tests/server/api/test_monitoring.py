@@ -13,7 +13,7 @@ import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from model.sampling import Sampler
+from hloserve.model.sampling import Sampler
 from server import logs
 from server.engine.metrics import EncoderMetrics
 from tests.commands import server_process

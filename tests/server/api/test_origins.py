@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.launch.settings import read_origin
 
 BODY = '{"inputs": "a", "parameters": {"max_new_tokens": 1}}'

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from tests.server.engine.test_engine import metric
 
 _numbers = itertools.count()

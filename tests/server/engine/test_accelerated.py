@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from model.errors import InputError
-from model.kernels.xla import XlaKernels
-from model.sampling import Sampling
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.sampling import Sampling
 from server import Engine
 from server.engine import plan
 from server.engine.request import Request

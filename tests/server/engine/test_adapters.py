@@ -14,14 +14,14 @@ import transformers
 from openai import NotFoundError, OpenAI
 from safetensors.numpy import load_file, save_file
 
-from checkpoints.formats.orbax_folder import write_orbax
-from checkpoints.matching import name_in_file
-from checkpoints.sources import open_adapter, open_checkpoint
-from model.errors import InputError
-from model.families.family import Family
-from model.kernels.cpu import CpuKernels, instruction_sets
-from model.kernels.xla import XlaKernels
-from model.weights.formats import FORMATS
+from hloserve.checkpoints.formats.orbax_folder import write_orbax
+from hloserve.checkpoints.matching import name_in_file
+from hloserve.checkpoints.sources import open_adapter, open_checkpoint
+from hloserve.model.errors import InputError
+from hloserve.model.families.family import Family
+from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.weights.formats import FORMATS
 from server import Engine
 from tests import models
 from tests.commands import hloserve, server_process

@@ -15,7 +15,7 @@ from hlo.compile.incremental import derive, masks
 from hlo.compile.incremental.obstacle import NotIncrementalError
 from hlo.compile.incremental.roles import read_inputs
 from hlo.formats.sources import open_program
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import Engine
 from server.engine.options import Options
 from server.engine.plan import make_plan

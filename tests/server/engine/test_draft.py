@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from model.errors import InputError
-from model.kernels.xla import XlaKernels
-from model.sampling import Sampling
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.xla import XlaKernels
+from hloserve.model.sampling import Sampling
 from server import Engine
 from server.engine.request import Request, Token
 from server.engine.speculation import drafter

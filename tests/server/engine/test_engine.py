@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from hlo.verify.source import open_source
-from model.errors import InputError
-from model.kernels import cpu
+from hloserve.model.errors import InputError
+from hloserve.model.kernels import cpu
 from server import Engine
 from server.engine.request import GenerationError
 from server.engine.startup import start as startup

@@ -12,11 +12,11 @@ import jax
 import psutil
 import pytest
 
-from checkpoints.checkpoint import Checkpoint
-from checkpoints.files import fingerprint
-from checkpoints.sources import open_checkpoint
-from model.kernels.cpu import instruction_sets
-from model.weights.placement import place_weights
+from hloserve.checkpoints.checkpoint import Checkpoint
+from hloserve.checkpoints.files import fingerprint
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.kernels.cpu import instruction_sets
+from hloserve.model.weights.placement import place_weights
 from server import Engine
 from server.engine.startup import mapped_weights
 from tests import models

@@ -5,7 +5,7 @@ from hlo.compile.incremental.roles import Inputs, known_roles
 from hlo.formats.program import Slot
 from hlo.ir.analyses.inputs import Purpose
 from hlo.ir.tensors import TensorType
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server.engine.whole.inputs import require_texts
 
 

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from hlo.verify.source import open_source
-from model.errors import InputError
+from hloserve.model.errors import InputError
 from server import Engine
 from tests.commands import hloserve
 from tests.hlo.exporters import twisted

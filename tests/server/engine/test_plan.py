@@ -4,11 +4,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from checkpoints.sources import open_checkpoint
-from model.errors import InputError
-from model.kernels.cpu import CpuKernels
-from model.kernels.gpu import GpuKernels
-from model.kernels.xla import XlaKernels
+from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import CpuKernels
+from hloserve.model.kernels.gpu import GpuKernels
+from hloserve.model.kernels.xla import XlaKernels
 from server import Engine
 from server.engine.options import Options
 from server.engine.plan import make_plan

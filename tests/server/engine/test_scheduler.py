@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from model.paging import PAGE, Limits
+from hloserve.model.paging import PAGE, Limits
 from server.engine.scheduling.pages import PagePool
 from server.engine.scheduling.scheduler import Scheduler, Sequence
 from server.engine.scheduling.states import least_slots

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlo.export.pytorch.aten.table import RULES, rule
-from model.errors import InputError
+from hloserve.model.errors import InputError
 
 RULES.update(dict.fromkeys(("mm", "bmm", "matmul"), jnp.matmul))
 

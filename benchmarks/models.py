@@ -12,6 +12,7 @@ from hloserve.checkpoints.formats.gguf_config import WEIGHT_NAMES
 from hloserve.checkpoints.matching import name_in_file
 from hloserve.checkpoints.sources import open_checkpoint, open_tokenizer
 from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.huggingface import store_tokenizer
 from hloserve.model.spec import ModelSpec
 from hloserve.model.weights.formats import FORMATS
 
@@ -19,6 +20,7 @@ DEFAULT_CACHE = Path.home() / ".cache" / "hloserve-benchmarks"
 HUB_IDS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
 HUB_IDS["granite"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HUB_IDS["gpt2"] = "openai-community/gpt2"  # Of no family, so only the peers take its GGUF file.
+RANDOM = ("hybrid", "mixture")  # Of no family either. hloserve takes the checkpoint of that name beside the file.
 
 
 def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
@@ -31,6 +33,8 @@ def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
     partial = path.with_suffix(".partial")
     if size == "7B":
         _write_random_7b(partial, format)
+    elif size in RANDOM and format == "q8_0":
+        _write_random(partial, size)
     elif size == "gpt2" and format == "f16":
         _write_gpt2(partial)
     elif format in ("f16", "f32"):
@@ -119,6 +123,17 @@ def _write_gpt2(path: Path) -> None:
             array = np.ascontiguousarray(array.T if name.startswith("h.") else array, np.float16)
         own = names.get_name(name, (".weight", ".bias")) or names.get_name(f"transformer.{name}", (".weight", ".bias"))
         writer.add_tensor(own, array)
+    _finish(writer)
+
+
+def _write_random(path: Path, name: str) -> None:
+    from benchmarks.random_models import CONFIGS, q8_0_writer, write_checkpoint
+
+    folder, config, tokenizer = path.with_name(name), CONFIGS[name], open_tokenizer(HUB_IDS["135M"])
+    write_checkpoint(folder, config)
+    store_tokenizer(folder, tokenizer)
+    writer = q8_0_writer(path, folder, config)
+    _add_tokenizer(writer, tokenizer, config.vocab_size, "smollm")
     _finish(writer)
 
 

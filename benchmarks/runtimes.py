@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import servers
-from benchmarks.models import HUB_IDS
+from benchmarks.models import HUB_IDS, RANDOM
 from benchmarks.reference import CONTEXT, Reference
 from hloserve.checkpoints.sources import open_checkpoint
 from hloserve.model.paging import pages_for
@@ -59,7 +59,8 @@ class Hloserve:
     def start(self, file: Path, size: Size) -> Iterator[Running]:
         sizes = "--threads", size.threads, "--max-batch", size.clients, "--max-context", size.context
         name, _, format = file.stem.partition("-")
-        source = [HUB_IDS[name], "--quant", format] if name == "gpt2" else [file]
+        traced = {"gpt2": HUB_IDS["gpt2"]} | {each: file.with_name(each) for each in RANDOM}
+        source = [traced[name], "--quant", format] if name in traced else [file]
         with contextlib.ExitStack() as stack:
             with self._environment():
                 server = stack.enter_context(servers.hloserve(*source, *sizes, "--no-speculate"))

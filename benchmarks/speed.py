@@ -101,7 +101,8 @@ def draw(rows: list[Row], path: Path) -> None:
 def main(
     llama_cpp: Annotated[Path, typer.Option(help="The folder of llama.cpp's programs.")],
     models: Annotated[
-        list[str] | None, typer.Argument(help="Such as 1.7B-q4_0, 135M-bf16, granite-q8_0, gpt2-q8_0 or 7B-q4_0.")
+        list[str] | None,
+        typer.Argument(help="Such as 1.7B-q4_0, 135M-bf16, granite-q8_0, gpt2-q8_0, hybrid-q8_0 or 7B-q4_0."),
     ] = None,
     ik: Annotated[Path | None, typer.Option(help="The folder of ik_llama.cpp's programs.")] = None,
     openvino: Annotated[

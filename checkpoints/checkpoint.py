@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from hloserve.checkpoints.progress import with_progress
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.decoder_step import DecoderStep
-from hloserve.model.encoder_spec import EncoderSpec
+from hloserve.model.encoder_step import EncoderStep
 from hloserve.model.spec import ModelSpec, Shape
 from hloserve.model.step import StepModel
 from hloserve.model.weights.formats import FORMATS, Format, Tensor
@@ -62,11 +62,18 @@ def read_tensors(tensors: Mapping[str, StoredTensor], action: str = "Loading wei
         yield name, stored.read()
 
 
+class Messages(NamedTuple):
+    """How an encoder's strings go through its chat template."""
+
+    has_parts: bool  # Whether a message's content is a list of typed parts, and not a string.
+    add_generation_prompt: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     """What surrounds an encoder: the prompts before it, and the pooling and further layers after it."""
 
-    task: Literal["embed", "rerank"]
+    labels: tuple[str, ...]  # Of a classifier's scores. A reranker has one, and an embedder none.
     modes: tuple[str, ...]  # Of pooling.
     pools_prompt: bool
     stages: tuple[Callable[[np.ndarray], np.ndarray], ...]  # Applied in turn to the pooled vector.
@@ -74,14 +81,29 @@ class Pipeline:
     dimensions: int  # How many of the result's numbers are kept.
     prompts: Mapping[str, str]  # By name.
     default_prompt: str
+    messages: Messages | None = None
+
+    @property
+    def task(self) -> Literal["embed", "rerank", "classify"]:
+        return "classify" if len(self.labels) > 1 else "rerank" if self.labels else "embed"
 
 
-@dataclass(frozen=True)
-class EncoderCheckpoint:
+@dataclass(frozen=True, kw_only=True)
+class TextEncoder:
+    """A model that gives a vector or scores for a text, apart from how it is computed."""
+
     name: str
-    spec: EncoderSpec
-    tensors: Mapping[str, StoredTensor]  # Under the names of `EncoderSpec.weights`.
     tokenizer: Tokenizer
     pipeline: Pipeline
+    vocabulary: int
     max_length: int  # In tokens, with the special ones.
     has_token_types: bool = False  # If not, both strings of a pair have the type 0.
+    padding_id: int | None = None  # If set, the model takes this token for padding, so no text may have it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderCheckpoint(TextEncoder):
+    """One that has a step over packed texts."""
+
+    step: EncoderStep
+    tensors: Mapping[str, StoredTensor]  # Under the names of the step's weights.

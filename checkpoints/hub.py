@@ -38,8 +38,7 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
     try:
         if is_encoder(folder):
             rename = read_encoder_config(folder).weight_name
-            repository.fetch_any([*sentence_transformers.SETTINGS_FILES, SETTINGS])
-            repository.fetch_any(sentence_transformers.module_files(folder, repository.files))
+            _fetch_text_settings(repository, folder)
         else:
             rename = huggingface.read_family(folder / huggingface.CONFIG)[0].weight_name
     except InputError as error:  # The path in the cache would tell the user nothing.
@@ -52,7 +51,10 @@ def fetch_checkpoint(source: str, revision: str | None, *, needs_weights: bool) 
 def fetch_config(source: str, revision: str | None) -> Path | None:
     """The folder with a model's config.json, or None if the model is stored in another form than transformers'."""
     repository, gguf_file = _open(source, revision)
-    return None if gguf_file or huggingface.CONFIG not in repository.files else repository.fetch([huggingface.CONFIG])
+    if gguf_file or huggingface.CONFIG not in repository.files:
+        return None
+    repository.fetch_any([sentence_transformers.MODULES])  # It tells an embedder from the language model in it.
+    return repository.fetch([huggingface.CONFIG])
 
 
 def fetch_any_architecture(source: str, revision: str | None) -> Path:
@@ -61,7 +63,8 @@ def fetch_any_architecture(source: str, revision: str | None) -> Path:
     weights = _weight_files(repository, lambda name: name)
     if VOCABULARY not in repository.files:
         repository.fetch_any(BYTE_PAIR_FILES)
-    return repository.fetch([huggingface.CONFIG, *_tokenizer_files(repository), *weights])
+    _fetch_text_settings(repository, repository.fetch([huggingface.CONFIG]))
+    return repository.fetch([*_tokenizer_files(repository), *weights])
 
 
 def fetch_adapter(source: str) -> Path:
@@ -78,7 +81,9 @@ def fetch_tokenizer(source: str) -> Path:
         return repository.fetch([first := part_names(gguf_file)[0]]) / first
     if not (files := _tokenizer_files(repository)):
         raise repository.lacks(VOCABULARY)
-    return repository.fetch(files)
+    repository.fetch_any([huggingface.CONFIG])
+    _fetch_text_settings(repository, folder := repository.fetch(files))
+    return folder
 
 
 class _Repository:
@@ -215,6 +220,11 @@ def _fetch_gguf(repository: _Repository, name: str) -> Path:
         with about(f"{repository.name}/{parts[0]}"):
             families_of(architecture)
     return repository.fetch(parts) / parts[0]
+
+
+def _fetch_text_settings(repository: _Repository, folder: Path) -> None:
+    repository.fetch_any([*sentence_transformers.SETTINGS_FILES, SETTINGS])
+    repository.fetch_any(sentence_transformers.module_files(folder, repository.files))
 
 
 def _tokenizer_files(repository: _Repository) -> list[str]:

@@ -9,8 +9,10 @@ from hloserve.checkpoints.checkpoint import Checkpoint, EncoderCheckpoint
 from hloserve.checkpoints.files import fingerprint, local_path, reading
 from hloserve.checkpoints.formats import huggingface, meta, orbax_folder, peft
 from hloserve.checkpoints.formats.gguf_file import open_gguf, part_names, read_metadata
-from hloserve.checkpoints.formats.huggingface_encoder import is_encoder, open_encoder
+from hloserve.checkpoints.formats.huggingface_encoder import is_encoder, open_encoder, open_encoder_tokenizer
+from hloserve.checkpoints.formats.sentence_transformers import is_text_encoder
 from hloserve.checkpoints.tokenizer import Tokenizer
+from hloserve.checkpoints.tokenizers.encoders import WORD_PIECES
 from hloserve.checkpoints.tokenizers.gguf_metadata import gguf_tokenizer
 from hloserve.checkpoints.tokenizers.huggingface import VOCABULARY, read_tokenizer
 from hloserve.checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
@@ -79,13 +81,19 @@ def _open_format(path: Path, name: str, is_config_only: bool) -> Checkpoint | En
     )
 
 
+def find_tokenizer(source: str | Path) -> Path:
+    return _existing(source) or hub.fetch_tokenizer(str(source))
+
+
 def open_tokenizer(source: str | Path) -> Tokenizer:
     """Opens a tokenizer's own file, or that of a checkpoint, whose weights are not needed."""
-    path = _existing(source) or hub.fetch_tokenizer(str(source))
+    path = find_tokenizer(source)
     if (path / orbax_folder.MANIFEST).exists():
         tokenizer = orbax_folder.open_orbax(path, str(source)).tokenizer
     elif path.suffix == ".model" and path.is_file():
         tokenizer = read_sentencepiece(path)
+    elif path.is_dir() and ((path / WORD_PIECES).exists() or is_text_encoder(path)):
+        tokenizer = open_encoder_tokenizer(path)
     elif path.is_dir() or path.name == VOCABULARY:
         tokenizer = read_tokenizer(path if path.is_dir() else path.parent)
     else:

@@ -4,30 +4,17 @@ It takes many texts end to end in one row of tokens. Only attention needs to kno
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import nnx
-from jax.typing import ArrayLike
 
 from hloserve.model.encoder_spec import EncoderSpec
+from hloserve.model.encoder_step import Texts
 from hloserve.model.kernels.interface import Kernels, Linear, Norm, Projection, Residual
+from hloserve.model.kernels.scores import PackedSpec
 
 Weights = Mapping[str, Any]  # By the names of `EncoderSpec.weights`, with each matrix laid out for the kernels.
-
-
-class Batch(NamedTuple):
-    """The texts of one step, end to end. The first three fields have an id for each token."""
-
-    tokens: ArrayLike
-    positions: ArrayLike
-    token_types: ArrayLike
-    starts: jax.Array  # Text i is the rows from starts[i] to starts[i + 1]. The last value is repeated to fill it.
-
-    @property
-    def live(self) -> jax.Array:
-        """How many rows hold tokens."""
-        return self.starts[-1]
 
 
 class LayerNorm(nnx.Module):
@@ -40,18 +27,21 @@ class LayerNorm(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, spec: EncoderSpec, weights: Weights, prefix: str) -> None:
-        self.heads, self.scale, self.activation = spec.heads, (spec.hidden_size // spec.heads) ** -0.5, spec.activation
-        self.qkv, self.output, self.up, self.down = (
+        self.attention = PackedSpec(spec.heads, spec.heads, (spec.hidden_size // spec.heads) ** -0.5)
+        self.activation = spec.activation
+        self.q, self.k, self.v, self.output, self.up, self.down = (
             nnx.Param(Projection(weights[f"{prefix}.{role}"], weights[f"{prefix}.{role}_bias"]))
-            for role in ("wqkv", "wo", "w_up", "w_down")
+            for role in ("wq", "wk", "wv", "wo", "w_up", "w_down")
         )
         self.attention_norm = LayerNorm(spec, weights, f"{prefix}.attention_norm")
         self.ffn_norm = LayerNorm(spec, weights, f"{prefix}.ffn_norm")
 
-    def __call__(self, x: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
-        linear = kernels.linear(batch.live)
-        (qkv,) = linear.project(x, None, [self.qkv.get_value()])  # [tokens, 3 * hidden]
-        mixed = kernels.packed_attention(qkv, batch.starts, self.heads, self.scale)
+    def __call__(self, x: jax.Array, texts: Texts, kernels: Kernels, *, is_last: bool) -> jax.Array:
+        linear = kernels.linear(texts.live)
+        q, k, v = linear.project(x, None, [each.get_value() for each in (self.q, self.k, self.v)])
+        mixed = kernels.packed_attention(q, k, v, texts.starts, self.attention)
+        if is_last:
+            x, mixed, linear = x[texts.wanted], mixed[texts.wanted], kernels.linear(texts.wanted_count)
         x = self.attention_norm(linear.accumulate(mixed, self.output.get_value(), Residual(x)), linear)
         (hidden,) = linear.project(x, None, [self.up.get_value()], activation=self.activation)  # [tokens, ffn]
         return self.ffn_norm(linear.accumulate(hidden, self.down.get_value(), Residual(x)), linear)
@@ -65,10 +55,10 @@ class Encoder(nnx.Module):
         self.norm = LayerNorm(spec, weights, "embedding_norm")
         self.layers = nnx.List([Layer(spec, weights, f"layers.{index}") for index in range(spec.layers)])
 
-    def __call__(self, batch: Batch, kernels: Kernels) -> jax.Array:
-        """The last hidden states, [tokens, hidden]."""
-        x = self.tokens[batch.tokens] + self.token_types[batch.token_types] + self.positions[batch.positions]
-        x = self.norm(x, kernels.linear(batch.live))
+    def __call__(self, texts: Texts, kernels: Kernels) -> jax.Array:
+        """The last hidden states of the wanted tokens."""
+        x = self.tokens[texts.tokens] + self.token_types[texts.token_types] + self.positions[texts.positions]
+        x = self.norm(x, kernels.linear(texts.live))
         for layer in self.layers:
-            x = layer(x, batch, kernels)
+            x = layer(x, texts, kernels, is_last=layer is self.layers[-1])
         return x

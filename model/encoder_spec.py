@@ -1,4 +1,4 @@
-"""A text encoder as data: BERT's architecture, and how its hidden states become one vector for each text."""
+"""A text encoder as data: BERT's architecture."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,8 +55,7 @@ class EncoderSpec:
         """Every weight of the model. A matrix or a norm's gain has a bias under its name with _bias added."""
         hidden, width = self.hidden_size, self.ffn_size
         layer = {
-            "wqkv": (3 * hidden, hidden),
-            "wo": (hidden, hidden),
+            **dict.fromkeys(("wq", "wk", "wv", "wo"), (hidden, hidden)),
             "attention_norm": (hidden,),
             "w_up": (width, hidden),
             "w_down": (hidden, width),

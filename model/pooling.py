@@ -42,10 +42,17 @@ def normalise(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-def pool(states: np.ndarray, skipped: int, modes: Sequence[str], stages: Sequence[Callable]) -> np.ndarray:
-    """Joins each mode's result over all but the first `skipped` tokens, and passes that through the stages."""
-    skipped = min(skipped, len(states) - 1)
-    vector = np.concatenate([POOLING_MODES[mode](states[skipped:], skipped) for mode in modes], dtype=np.float32)
+def pooled_tokens(length: int, skipped: int, modes: Sequence[str]) -> range:
+    """The tokens of a text that the modes read. They leave out the first `skipped`."""
+    first = min(skipped, length - 1)
+    if set(modes) == {"cls"}:
+        return range(first, first + 1)
+    return range(length - 1 if set(modes) == {"lasttoken"} else first, length)
+
+
+def pool(states: np.ndarray, tokens: range, modes: Sequence[str], stages: Sequence[Callable]) -> np.ndarray:
+    """Joins each mode's result for the states of the `pooled_tokens`, and passes that through the stages."""
+    vector = np.concatenate([POOLING_MODES[mode](states, tokens.start) for mode in modes], dtype=np.float32)
     for stage in stages:
         vector = stage(vector)
     return vector

@@ -37,12 +37,12 @@ class SavedEncoder(NamedTuple):
     reference: transformers.PreTrainedModel
     tokenizer: transformers.PreTrainedTokenizerBase
 
-    def _run(self, *texts, **options):
+    def run(self, *texts, **options):
         with torch.no_grad():
             return self.reference(**self.tokenizer(*([each] for each in texts), return_tensors="pt", **options))
 
     def states(self, text, **options):
-        return self._run(text, **options).last_hidden_state[0].numpy()
+        return self.run(text, **options).last_hidden_state[0].numpy()
 
     def embedding(self, text, **options):
         """With mean pooling and normalisation."""
@@ -50,14 +50,14 @@ class SavedEncoder(NamedTuple):
         return mean / np.linalg.norm(mean)
 
     def score(self, query, document, **options):
-        return self._run(query, document, **options).logits.sigmoid().item()
+        return self.run(query, document, **options).logits.sigmoid().item()
 
 
 def from_pretrained(source, kind=transformers.AutoModel):
     return SavedEncoder(source, kind.from_pretrained(source).eval(), transformers.AutoTokenizer.from_pretrained(source))
 
 
-def _tokenizer(kind):
+def tokenizer_of(kind):
     characters = sorted(set("".join(SCRIPTS) + "".join(SCRIPTS).lower()) - set(" \t\r\n\x00\xa0"))
     if kind == "bert":
         pieces = [
@@ -78,16 +78,20 @@ def _tokenizer(kind):
 
 
 def save_encoder(folder, kind="bert", model_class=transformers.AutoModel, **settings):
-    tokenizer = _tokenizer(kind)
+    tokenizer = tokenizer_of(kind if "roberta" in kind else "bert")
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 2}
     inputs = {"vocab_size": len(tokenizer), "max_position_embeddings": 100, "type_vocab_size": 1 + (kind == "bert")}
     torch.manual_seed(0)
     model = model_class.from_config(transformers.AutoConfig.for_model(kind, **sizes | inputs | settings)).eval()
     with torch.no_grad():  # The usual start, with unit norms and zero biases, would hide mistakes.
         for name, weight in model.named_parameters():
-            weight.normal_(float("Norm.weight" in name), 0.3 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
+            weight.normal_(
+                float("norm.weight" in name.lower()), 0.3 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5
+            )
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if kind != "bert":
+        edit_json(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
     return SavedEncoder(folder, model, transformers.AutoTokenizer.from_pretrained(folder))
 
 
@@ -115,8 +119,9 @@ def add_modules(folder, **modules):
 
 
 @contextlib.contextmanager
-def loaded(*sources, **options):
-    service, settings = Service(), Settings(sources=tuple(map(str, sources)), options=Options(**options))
+def loaded(*sources, tokenizer=None, **options):
+    service = Service()
+    settings = Settings(sources=tuple(map(str, sources)), tokenizer=tokenizer, options=Options(**options))
     try:
         load(service, settings, find_peers(settings.options))
         yield service

@@ -9,11 +9,17 @@ from pydantic import RootModel
 from hloserve.checkpoints.checkpoint import EncoderCheckpoint, StoredTensor
 from hloserve.checkpoints.files import read_json, reading
 from hloserve.checkpoints.formats.huggingface import CONFIG, absent_tensors, stored_tensors
-from hloserve.checkpoints.formats.sentence_transformers import read_pipeline, read_transformer_settings
+from hloserve.checkpoints.formats.sentence_transformers import (
+    read_labels,
+    read_max_length,
+    read_pipeline,
+    read_transformer_settings,
+)
 from hloserve.checkpoints.matching import join_tensors, take_tensor
 from hloserve.checkpoints.tokenizer import Tokenizer
-from hloserve.checkpoints.tokenizers.encoders import has_token_types, read_encoder_tokenizer, read_max_length
-from hloserve.model.errors import InputError, about
+from hloserve.checkpoints.tokenizers.encoders import has_token_types, read_encoder_tokenizer
+from hloserve.model.bert_step import BertStep
+from hloserve.model.errors import about
 from hloserve.model.families.bert import ENCODER_TYPES, Bert
 from hloserve.model.pooling import Dense
 from hloserve.model.weights.formats import FORMATS
@@ -33,27 +39,39 @@ def read_encoder_config(folder: Path) -> Bert:
 
 def open_encoder(folder: Path, name: str, *, is_config_only: bool = False) -> EncoderCheckpoint:
     """Opens an encoder's folder. `is_config_only` leaves out the weights and the tokenizer, as a plan can."""
-    config, settings = read_encoder_config(folder), read_transformer_settings(folder)
+    config, labels = read_encoder_config(folder), read_labels(folder)
     spec = config.spec()
-    pipeline = read_pipeline(folder, spec.hidden_size, is_classifier=config.labels is not None)
-    if pipeline.task == "rerank" and config.labels != 1:
-        raise InputError(f"{name} is a classifier with {config.labels} labels, and a reranker has one")
-    max_length = min(spec.max_length, settings.max_seq_length or read_max_length(folder) or spec.max_length)
+    checkpoint = EncoderCheckpoint(
+        name=name,
+        tokenizer=Tokenizer(),
+        pipeline=read_pipeline(folder, spec.hidden_size, labels, is_pooled=bool(labels)),
+        vocabulary=spec.vocab_size,
+        max_length=min(spec.max_length, read_max_length(folder) or spec.max_length),
+        has_token_types=has_token_types(folder) and spec.token_types > 1,
+        step=BertStep(spec),
+        tensors=absent_tensors(folder, spec.weights, FORMATS["float32"]),
+    )
     if is_config_only:
-        absent = absent_tensors(folder, spec.weights, FORMATS["float32"])
-        return EncoderCheckpoint(name, spec, absent, Tokenizer(), pipeline, max_length)
+        return checkpoint
 
+    pipeline = checkpoint.pipeline
     found = stored_tensors(folder, config.weight_name)
     with about(name):
         # What else the file holds is the head of some task, such as filling in masked words.
         body = {key: tensor for key, tensor in found.items() if key.startswith(("embeddings.", "encoder."))}
         tensors = join_tensors(spec.weights, body, config.weight_names)
-        if pipeline.task == "rerank":
+        if labels:
             (first, last), hidden = config.classifier_modules, spec.hidden_size
-            stages = _dense(found, first, (hidden, hidden), "Tanh"), _dense(found, last, (1, hidden), "Identity")
-            pipeline = replace(pipeline, modes=("cls",), stages=stages, dimensions=1)
-    tokenizer = read_encoder_tokenizer(folder, config, lower_case=settings.do_lower_case)
-    return EncoderCheckpoint(name, spec, tensors, tokenizer, pipeline, max_length, has_token_types(folder, config))
+            head = (
+                _dense(found, first, (hidden, hidden), "Tanh"),
+                _dense(found, last, (len(labels), hidden), "Identity"),
+            )
+            pipeline = replace(pipeline, stages=head, dimensions=len(labels))
+    return replace(checkpoint, tensors=tensors, tokenizer=open_encoder_tokenizer(folder), pipeline=pipeline)
+
+
+def open_encoder_tokenizer(folder: Path) -> Tokenizer:
+    return read_encoder_tokenizer(folder, lower_case=read_transformer_settings(folder).do_lower_case)
 
 
 def _dense(found: dict[str, StoredTensor], module: str, shape: tuple[int, int], activation: str) -> Dense:

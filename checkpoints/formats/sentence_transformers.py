@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, RootModel
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, RootModel
 from safetensors.numpy import load_file
 
-from hloserve.checkpoints.checkpoint import Pipeline
+from hloserve.checkpoints.checkpoint import Messages, Pipeline
 from hloserve.checkpoints.files import read_json, read_json_if_there, reading
+from hloserve.checkpoints.tokenizers.encoders import tokenizer_max_length
+from hloserve.checkpoints.tokenizers.huggingface import SETTINGS
 from hloserve.model.errors import InputError
 from hloserve.model.pooling import DENSE_ACTIVATIONS, POOLING_MODES, Dense, normalise
 
@@ -46,15 +48,52 @@ class _ModelSettings(BaseModel):
     truncate_dim: PositiveInt | None = None
 
 
+class _Modality(BaseModel):
+    format: Literal["flat", "structured", "auto"] = "flat"
+
+
+class _TemplateOptions(BaseModel, extra="forbid"):
+    add_generation_prompt: bool = False
+
+
+class _Processing(BaseModel, extra="forbid"):
+    chat_template: _TemplateOptions = _TemplateOptions()
+
+
 class TransformerSettings(BaseModel):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, _Modality] | None = None
     # Other values of these would change the result.
-    transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
-    processing_kwargs: dict[str, Any] | None = Field(default=None, max_length=0)
+    transformer_task: Literal["feature-extraction", "sequence-classification", "text-generation"] | None = None
+    processing_kwargs: _Processing | None = None
     query_length: None = None
     document_length: None = None
     query_expansion: None = None
+
+    def messages(self) -> Messages | None:
+        if not (modality := (self.modality_config or {}).get("message")):
+            return None
+        options = (self.processing_kwargs or _Processing()).chat_template
+        return Messages(modality.format == "structured", options.add_generation_prompt)
+
+
+class LogitScore(BaseModel):
+    """A language model as a reranker: the logit of one next token, less that of another."""
+
+    true_token_id: NonNegativeInt
+    false_token_id: NonNegativeInt | None = None
+
+
+class _Config(BaseModel):
+    """What transformers' config.json says of a model's head."""
+
+    architectures: list[str] | None = None
+    id2label: dict[int, str] | None = None
+    num_labels: PositiveInt = 2
+
+    def is_for(self, task: str) -> bool:
+        return any(name.endswith(task) for name in self.architectures or ())
 
 
 class _Pooling(BaseModel):
@@ -89,25 +128,66 @@ def module_files(folder: Path, available: Collection[str]) -> list[str]:
     return [name for name in names if name in available]
 
 
+def settings_files(folder: Path) -> list[Path]:
+    """The files of a model that say how it is used on texts."""
+    available = [file.relative_to(folder).as_posix() for file in folder.glob("*/*")]
+    files = (folder / name for name in (_CONFIG, SETTINGS, *SETTINGS_FILES, *module_files(folder, available)))
+    return [file for file in files if file.is_file()]
+
+
+def read_max_length(folder: Path) -> int | None:
+    """The most tokens that a text is meant to have."""
+    return read_transformer_settings(folder).max_seq_length or tokenizer_max_length(folder)
+
+
 def read_transformer_settings(folder: Path) -> TransformerSettings:
     file = next((folder / name for name in _TRANSFORMER_SETTINGS if (folder / name).exists()), None)
     return read_json(file, TransformerSettings) if file else TransformerSettings()
 
 
-def read_pipeline(folder: Path, hidden_size: int, *, is_classifier: bool) -> Pipeline:
-    """A folder with no modules gets mean pooling, or if it is a classifier is left to its own head."""
+def is_text_encoder(folder: Path) -> bool:
+    """Whether a model in transformers' form is saved to embed or to score texts, and not to generate."""
+    config = read_json_if_there(folder / _CONFIG, _Config)
+    return (folder / MODULES).exists() or config.is_for("ForSequenceClassification") or config.is_for("ForMaskedLM")
+
+
+def read_logit_score(folder: Path) -> LogitScore | None:
+    modules = [each for each in _read_modules(folder) if each.kind == "LogitScore"]
+    return read_json(folder / modules[0].path / _CONFIG, LogitScore) if modules else None
+
+
+def read_labels(folder: Path) -> tuple[str, ...]:
+    """The names of the scores that the model's own head gives. There are none if it is used without a head."""
+    if read_logit_score(folder):
+        return numbered_labels(1)
+    config = read_json_if_there(folder / _CONFIG, _Config)
+    if _read_modules(folder) or not config.is_for("ForSequenceClassification"):
+        return ()
+    return tuple(name for _, name in sorted((config.id2label or {}).items())) or numbered_labels(config.num_labels)
+
+
+def numbered_labels(count: int) -> tuple[str, ...]:
+    """As transformers names them."""
+    return tuple(f"LABEL_{index}" for index in range(count))
+
+
+def read_pipeline(folder: Path, width: int, labels: tuple[str, ...], *, is_pooled: bool) -> Pipeline:
+    """For a model that gives `width` numbers: for each token, or if it `is_pooled` for each text.
+
+    A folder with no modules gets mean pooling.
+    """
     settings = read_json_if_there(folder / _MODEL_SETTINGS, _ModelSettings)
     # sentence-transformers knows these two names for every model.
     prompts = {"query": "", "document": ""} | {name: text or "" for name, text in settings.prompts.items()}
     if settings.default_prompt_name not in (None, *prompts):
         raise InputError(f"{folder / _MODEL_SETTINGS}: default_prompt_name names none of its prompts")
-    modules, pooling = _read_modules(folder), _Pooling()
+    modules, pooling = [] if is_pooled else _read_modules(folder), _Pooling(pooling_mode="cls" if is_pooled else None)
     if modules:
         file = folder / modules[0].path / _CONFIG
         pooling = read_json(file, _Pooling)
         with reading(file):
             pooling.modes()
-    width = hidden_size * len(pooling.modes())
+    width *= len(pooling.modes())
     stages: list[Callable[[np.ndarray], np.ndarray]] = []
     for module in modules[1:]:
         if module.kind == "Dense":
@@ -116,11 +196,11 @@ def read_pipeline(folder: Path, hidden_size: int, *, is_classifier: bool) -> Pip
         else:
             read_json_if_there(folder / module.path / _CONFIG, _Stage)
             stages.append(normalise)
-    if settings.model_type == "CrossEncoder" and not is_classifier:
+    if settings.model_type == "CrossEncoder" and not labels:
         raise InputError(f"{folder} is a CrossEncoder, and its config.json names no model for sequence classification")
     normalises = stages[-1:] == [normalise]
     return Pipeline(
-        task="rerank" if is_classifier and not modules else "embed",
+        labels=labels,
         modes=pooling.modes(),
         pools_prompt=pooling.include_prompt,
         stages=tuple(stages[:-1] if normalises else stages),
@@ -128,6 +208,7 @@ def read_pipeline(folder: Path, hidden_size: int, *, is_classifier: bool) -> Pip
         dimensions=min(width, settings.truncate_dim or width),
         prompts=prompts,
         default_prompt=prompts.get(settings.default_prompt_name or "", ""),
+        messages=read_transformer_settings(folder).messages(),
     )
 
 
@@ -137,10 +218,11 @@ def _read_modules(folder: Path) -> list[_Module]:
         return []
     modules = read_json(file, RootModel[list[_Module]]).root
     kinds = [module.kind for module in modules]
-    if kinds[:2] not in (["Transformer"], ["Transformer", "Pooling"]) or set(kinds[2:]) - {"Dense", "Normalize"}:
+    is_pooled = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {"Dense", "Normalize"}
+    if not is_pooled and kinds not in (["Transformer"], ["Transformer", "LogitScore"]):
         raise InputError(
             f"{file} has the modules {', '.join(kinds):.200}; "
-            "a Transformer, then Pooling, then any of Dense and Normalize are implemented"
+            "a Transformer, then LogitScore, or Pooling and any of Dense and Normalize, are implemented"
         )
     if outside := [each.path for each in modules if PurePosixPath(each.path).name != each.path or each.path == ".."]:
         raise InputError(f"{file} names a folder that is not directly inside its own: {outside[0]:.80}")

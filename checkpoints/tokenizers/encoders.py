@@ -15,7 +15,6 @@ from hloserve.checkpoints.files import read_json_if_there, reading
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.checkpoints.tokenizers.huggingface import SETTINGS, VOCABULARY, read_tokenizer
 from hloserve.model.errors import InputError
-from hloserve.model.families.bert import Bert
 
 WORD_PIECES = "vocab.txt"
 _CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
@@ -37,27 +36,34 @@ class _Settings(BaseModel):
     add_prefix_space: bool | None = None
     model_input_names: list[str] | None = None
 
-    def class_name(self, config: Bert) -> str:
-        return (self.tokenizer_class or config.tokenizer_class or _CLASSES[config.model_type]).removesuffix("Fast")
+
+class _Config(BaseModel):
+    model_type: str = ""
+    tokenizer_class: str | None = None
 
 
-def has_token_types(folder: Path, config: Bert) -> bool:
+def _class_name(folder: Path, settings: _Settings) -> str:
+    config = read_json_if_there(folder / "config.json", _Config)
+    name = settings.tokenizer_class or config.tokenizer_class or _CLASSES.get(config.model_type, "")
+    return name.removesuffix("Fast")
+
+
+def has_token_types(folder: Path) -> bool:
     """Whether the model is told which string of a pair each token is from."""
     settings = read_json_if_there(folder / SETTINGS, _Settings)
     names = settings.model_input_names
-    is_given = settings.class_name(config) == "BertTokenizer" if names is None else "token_type_ids" in names
-    return is_given and config.type_vocab_size > 1
+    return _class_name(folder, settings) == "BertTokenizer" if names is None else "token_type_ids" in names
 
 
-def read_max_length(folder: Path) -> int | None:
+def tokenizer_max_length(folder: Path) -> int | None:
     length = read_json_if_there(folder / SETTINGS, _Settings).model_max_length
     return int(length) if length and 0 < length < 2**31 else None
 
 
-def read_encoder_tokenizer(folder: Path, config: Bert, *, lower_case: bool) -> Tokenizer:
+def read_encoder_tokenizer(folder: Path, *, lower_case: bool) -> Tokenizer:
     """An encoder's tokenizer. `lower_case` is sentence-transformers' setting, on top of the tokenizer's own."""
     settings = read_json_if_there(folder / SETTINGS, _Settings)
-    name = settings.class_name(config)
+    name = _class_name(folder, settings)
     if (folder / VOCABULARY).exists():
         tokenizer = read_tokenizer(folder)
     elif name == "BertTokenizer" and (folder / WORD_PIECES).exists():
@@ -69,8 +75,12 @@ def read_encoder_tokenizer(folder: Path, config: Bert, *, lower_case: bool) -> T
     if rebuild := _REBUILDERS.get(name):
         rebuild(backend, settings)
     if lower_case:
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        add_lower_casing(backend)
     return tokenizer
+
+
+def add_lower_casing(backend: tokenizers.Tokenizer) -> None:
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
 
 
 def _read_word_pieces(file: Path) -> Tokenizer:

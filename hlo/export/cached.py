@@ -13,6 +13,7 @@ from hlo.formats.bundle import is_bundle
 from hlo.formats.program import Program
 from hlo.formats.sources import is_program, open_program
 from hloserve.checkpoints.files import fingerprint, local_path
+from hloserve.checkpoints.formats.sentence_transformers import settings_files
 from hloserve.checkpoints.writing import remove_abandoned
 from hloserve.model.errors import InputError, about
 
@@ -36,7 +37,7 @@ def cached_bundle(source: str, revision: str | None = None, *, may_export: bool 
         folder, is_local = require_config(source, revision), local_path(source).exists()
         # A folder of the hub's is named by its commit, so a model's weights need not be there to recognise it.
         commit = None if is_local else folder.name
-        version = fingerprint(folder.iterdir()) if is_local else f"{source}@{commit}"
+        version = fingerprint({*folder.iterdir(), *settings_files(folder)}) if is_local else f"{source}@{commit}"
         bundle = _place(folder.resolve().name if is_local else source.rpartition("/")[2], version)
         if not (bundle and is_bundle(bundle)):
             require_pytorch(folder)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,10 +15,12 @@ from hlo.export.traced import Case, Traced
 from hlo.formats import bundle
 from hlo.formats.bundle_writer import write_function, write_manifest, write_weight
 from hlo.formats.program import Function, Weight
+from hlo.ir.error import relative_error
 from hlo.ir.interpreter import Interpreter
 from hlo.ir.slice import Slice, constant_array
 from hlo.ir.tensors import TensorType
 from hlo.run.expected import compare_outputs
+from hloserve.checkpoints.formats.sentence_transformers import settings_files
 from hloserve.checkpoints.progress import with_progress
 from hloserve.checkpoints.writing import new_folder
 from hloserve.model.errors import InputError
@@ -62,6 +65,10 @@ def _write(traced: Traced, folder: Path) -> None:
     write_function(folder, _FUNCTION, traced.lower(), list(traced.inputs), list(traced.weights), traced.outputs)
     for name in with_progress(traced.weights, "Writing weights"):
         write_weight(folder, name, traced.weights[name])
+    if source := traced.text_settings:
+        for file in settings_files(source):
+            (copy := folder / bundle.TEXT_SETTINGS / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
     write_manifest(
         folder,
         traced.tokenizer,
@@ -80,9 +87,18 @@ def _check(function: Function, case: Case, precision: np.dtype) -> list[Check]:
     checks = []
     for name, comparison in compare_outputs(actual, expected, precision, None, None).items():
         checks.append(Check(inputs, name, comparison.error, comparison.tolerance))
-        if not comparison.agrees:
+        if not comparison.agrees and case.noise is not None and name == names[0]:
+            checks[-1] = _allowing_noise(checks[-1], actual[name], expected[name], case.noise)
+        if not (comparison.agrees or checks[-1].error <= checks[-1].tolerance):
             raise CheckFailedError(f"the bundle differs from the model, and is not written. For {checks[-1]}")
     return checks
+
+
+def _allowing_noise(check: Check, actual: np.ndarray, expected: np.ndarray, noise: np.ndarray) -> Check:
+    """The check with a wider tolerance, if each row is off only by its noise. Some tokens amplify rounding."""
+    if not relative_error(actual - (actual - expected).clip(-noise, noise), expected) <= check.tolerance:
+        return check
+    return check._replace(tolerance=check.tolerance + relative_error(expected + noise, expected))
 
 
 def _run(function: Function, arrays: dict[str, np.ndarray]) -> Sequence[np.ndarray]:

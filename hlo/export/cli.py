@@ -44,7 +44,7 @@ def export(
     if len(paths) != (1 if preset else 2):
         raise InputError("export takes SOURCE OUT, or --preset NAME OUT")
     out, family = Path(paths[-1]), "llama"
-    if not preset and (from_pytorch or needs_tracing(paths[0], revision)):
+    if not preset and (from_pytorch or needs_tracing(paths[0], revision, to_export=True)):
         if batch != 1 or length or weights:
             raise InputError("a model from PyTorch takes any batch and length, and no --batch, --length or --weights")
         checks = export_language_model(

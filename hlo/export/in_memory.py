@@ -9,7 +9,7 @@ from typing import Any
 from hlo.export.checked import Check, write_checked
 from hlo.export.jax_function import trace_function
 from hlo.export.traced import OpenAxes, Traced
-from hloserve.checkpoints.sources import choose_tokenizer
+from hloserve.checkpoints.sources import choose_tokenizer, find_tokenizer
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.errors import InputError
 
@@ -19,7 +19,10 @@ def export_object(model: Any, inputs: Any, out: Path, axes: OpenAxes, tokenizer:
     kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
     args = () if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
     chosen = choose_tokenizer(Tokenizer(), tokenizer)
-    return write_checked(lambda: replace(_trace(model, args, kwargs, axes), tokenizer=chosen), out)
+    settings = folder if tokenizer and (folder := find_tokenizer(tokenizer)).is_dir() else None
+    return write_checked(
+        lambda: replace(_trace(model, args, kwargs, axes), tokenizer=chosen, text_settings=settings), out
+    )
 
 
 def _trace(model: Any, args: tuple, kwargs: dict[str, Any], axes: OpenAxes) -> Traced:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -41,6 +42,7 @@ class Case(NamedTuple):
 
     inputs: Mapping[str, np.ndarray]
     outputs: Sequence[np.ndarray]
+    noise: np.ndarray | None = None  # For each row of the first, how far the framework's own rounding may move it.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Traced:
     has_64_bits: bool = True  # Whether it is traced with JAX's 64-bit types, which PyTorch's integers need.
     tokenizer: Tokenizer = field(default_factory=Tokenizer)
     max_positions: int | None = None
+    text_settings: Path | None = None  # The folder of an encoder, whose pooling, prompts and labels go into the bundle.
 
     def ranges(self) -> dict[str, list[tuple[int, ...]]]:
         """The least and the most size of each axis of each input."""

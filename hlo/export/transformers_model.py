@@ -1,4 +1,4 @@
-"""Exports a causal language model of any architecture that transformers has, given its folder or its id on the hub."""
+"""Exports a language model or a text encoder of any architecture that transformers has, by folder or hub id."""
 
 import logging
 from importlib.util import find_spec
@@ -11,8 +11,10 @@ from hloserve.checkpoints import hub
 from hloserve.checkpoints.files import local_path
 from hloserve.checkpoints.formats.huggingface import CONFIG, WEIGHT_FILES, read_family
 from hloserve.checkpoints.formats.huggingface_encoder import is_encoder
+from hloserve.checkpoints.formats.sentence_transformers import is_text_encoder
 from hloserve.checkpoints.sources import choose_tokenizer, has_meta_form
 from hloserve.model.errors import InputError, about
+from hloserve.model.families.bert import ENCODER_TYPES
 
 logger = logging.getLogger("hloserve")
 
@@ -29,15 +31,20 @@ def _config_folder(source: str, revision: str | None = None) -> Path | None:
     return folder if (folder / CONFIG).is_file() else None
 
 
-def needs_tracing(source: str, revision: str | None = None) -> bool:
-    """Whether the source is a model in transformers' form that no listed family or encoder describes."""
+def needs_tracing(source: str, revision: str | None = None, *, to_export: bool = False) -> bool:
+    """Whether the source is a model in transformers' form that no listed family describes.
+
+    The listed encoders are served as they are, and traced only `to_export` them.
+    """
     folder = _config_folder(source, revision)
-    if not folder or has_meta_form(folder) or is_encoder(folder):
+    if not folder or has_meta_form(folder):
         return False
-    return _why_no_family(folder) is not None
+    return to_export if is_encoder(folder) else _why_no_family(folder) is not None
 
 
 def _why_no_family(folder: Path) -> str | None:
+    if is_text_encoder(folder):
+        return f"of encoders, only {', '.join(ENCODER_TYPES)} are listed"
     try:
         read_family(folder / CONFIG)
     except InputError as error:
@@ -70,16 +77,19 @@ def export_language_model(
     max_context: int | None = None,
     tokenizer: str | None = None,
 ) -> list[Check]:
-    """Writes a bundle that maps token ids to logits, and returns how it compares with PyTorch."""
+    """Writes a bundle that maps token ids to logits or to hidden states, and returns how it compares with PyTorch."""
 
     def trace() -> Traced:
         require_pytorch(folder := require_config(source, revision))
         from hlo.export.pytorch.language_model import trace_language_model
-        from hlo.export.pytorch.loading import load_model, load_tokenizer
+        from hlo.export.pytorch.loading import is_causal, load_model, load_tokenizer
+        from hlo.export.pytorch.text_encoder import trace_encoder
 
         if not local_path(source).exists():
             folder = hub.fetch_any_architecture(source, folder.name)  # That name is the commit.
         logger.info("Loading %s in PyTorch", source)
+        if not is_causal(folder):
+            return trace_encoder(folder, dtype, tokenizer, max_context)
         model = load_model(folder, dtype)
         return trace_language_model(
             model, choose_tokenizer(load_tokenizer(folder, model.config), tokenizer), max_context

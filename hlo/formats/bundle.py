@@ -23,6 +23,7 @@ from hloserve.checkpoints.tokenizers.stored import StoredTokenizer
 from hloserve.model.errors import InputError
 
 MANIFEST = "bundle.json"
+TEXT_SETTINGS = "text"  # The folder with the files of transformers and sentence-transformers that describe an encoder.
 FORMAT_VERSION = 2
 
 _FunctionName = Annotated[str, Field(pattern=r"^\w+$")]

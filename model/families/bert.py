@@ -1,7 +1,7 @@
 """BERT, RoBERTa and XLM-RoBERTa: the encoders, which embed and rerank."""
 
 import re
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -16,15 +16,17 @@ _ACTIVATIONS: dict[str, EncoderActivation] = {
     "swish": "silu",
 }
 _LAYER = "encoder.layer.{layer}"
-# The PyTorch modules that hold each weight and its bias. Several are joined by rows.
+# The PyTorch module that holds each weight and its bias.
 _MODULES = {
-    "embedding_norm": ["embeddings.LayerNorm"],
-    "wqkv": [f"{_LAYER}.attention.self.{part}" for part in ("query", "key", "value")],
-    "wo": [f"{_LAYER}.attention.output.dense"],
-    "attention_norm": [f"{_LAYER}.attention.output.LayerNorm"],
-    "w_up": [f"{_LAYER}.intermediate.dense"],
-    "w_down": [f"{_LAYER}.output.dense"],
-    "ffn_norm": [f"{_LAYER}.output.LayerNorm"],
+    "embedding_norm": "embeddings.LayerNorm",
+    "wq": f"{_LAYER}.attention.self.query",
+    "wk": f"{_LAYER}.attention.self.key",
+    "wv": f"{_LAYER}.attention.self.value",
+    "wo": f"{_LAYER}.attention.output.dense",
+    "attention_norm": f"{_LAYER}.attention.output.LayerNorm",
+    "w_up": f"{_LAYER}.intermediate.dense",
+    "w_down": f"{_LAYER}.output.dense",
+    "ffn_norm": f"{_LAYER}.output.LayerNorm",
 }
 
 
@@ -35,13 +37,11 @@ class Bert(BaseModel):
         "tokens": ("embeddings.word_embeddings.weight",),
         "positions": ("embeddings.position_embeddings.weight",),
         "token_types": ("embeddings.token_type_embeddings.weight",),
-        **{role: tuple(f"{name}.weight" for name in names) for role, names in _MODULES.items()},
-        **{f"{role}_bias": tuple(f"{name}.bias" for name in names) for role, names in _MODULES.items()},
+        **{role: (f"{name}.weight",) for role, name in _MODULES.items()},
+        **{f"{role}_bias": (f"{name}.bias",) for role, name in _MODULES.items()},
     }
 
     model_type: str
-    architectures: list[str] | None = None
-    tokenizer_class: str | None = None
     vocab_size: PositiveInt
     hidden_size: PositiveInt = 768
     num_hidden_layers: int = Field(12, gt=0, le=MAX_LAYERS)
@@ -52,8 +52,6 @@ class Bert(BaseModel):
     max_position_embeddings: PositiveInt = 512
     type_vocab_size: PositiveInt = 2
     pad_token_id: NonNegativeInt | None = None
-    id2label: dict[str, Any] | None = None
-    num_labels: int = 2
     # Other values of these would change the mathematics.
     position_embedding_type: Literal["absolute"] | None = None
     is_decoder: Literal[False] | None = None
@@ -76,13 +74,6 @@ class Bert(BaseModel):
             token_types=self.type_vocab_size,
             padding_id=None if self.model_type == "bert" else padding_id,
         )
-
-    @property
-    def labels(self) -> int | None:
-        """How many scores it gives a text, if it is a classifier."""
-        if not any(name.endswith("ForSequenceClassification") for name in self.architectures or ()):
-            return None
-        return len(self.id2label) if self.id2label else self.num_labels
 
     @property
     def classifier_modules(self) -> tuple[str, str]:

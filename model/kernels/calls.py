@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from hloserve.model.kernels.activations import CURVES, Activation
 from hloserve.model.kernels.interface import Norm, Residual
-from hloserve.model.kernels.scores import SCORE_CHANGES, ScoreChange
+from hloserve.model.kernels.scores import SCORE_CHANGES, PackedSpec, ScoreChange
 from hloserve.model.spec import Routing
 from hloserve.model.weights.adapters import Selection
 from hloserve.model.weights.coded import CodedMatrix
@@ -267,10 +267,17 @@ def flash(
     return call
 
 
-def flash_packed(qkv: Any, starts: Any, heads: int, scale: float) -> Call:
+def flash_packed(q: Any, k: Any, v: Any, starts: Any, spec: PackedSpec, changes: Sequence[ScoreChange] = ()) -> Call:
     """See `Kernels.packed_attention`."""
-    call = Call("flash_packed", [(len(qkv), qkv.shape[1] // 3)], integers=[heads], floats=[scale])
-    call.add_operands(qkv, starts)
+    reach = [2**31 - 1 if each is None else each for each in (spec.before, spec.after)]
+    shape = len(q), v.shape[1] // spec.kv_heads * spec.heads
+    call = Call("flash_packed", [shape], integers=[spec.heads, spec.kv_heads, *reach], floats=[spec.scale])
+    call.add_operands(q, k, v, starts)
+    call.integers.append(len(changes))
+    for name, table, number in changes:
+        call.integers += [list(SCORE_CHANGES).index(name), table is not None and table.ndim == 2]
+        call.floats.append(number)
+        call.add_operands(table)
     return call
 
 

@@ -20,7 +20,7 @@ from hloserve.model.kernels import calls
 from hloserve.model.kernels.activations import Activation, ActivationLike
 from hloserve.model.kernels.calls import Call, CpuMatrix, Epilogue, Layer
 from hloserve.model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear, Norm, Projection, Residual
-from hloserve.model.kernels.scores import SCORE_CHANGES, PagedChanges, ScoreChange
+from hloserve.model.kernels.scores import SCORE_CHANGES, PackedSpec, PagedChanges, ScoreChange
 from hloserve.model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
 from hloserve.model.rope import Mixing, Rotations
 from hloserve.model.spec import Routing
@@ -133,8 +133,16 @@ class CpuKernels(Kernels):
         results = [_floats(*shape) for shape in call.results]
         return self.call(call.handler, results)(*call.operands, **self.attributes_of(call))
 
-    def packed_attention(self, qkv: jax.Array, starts: jax.Array, heads: int, scale: float) -> jax.Array:
-        return self.run(calls.flash_packed(qkv, starts, heads, scale))[0]
+    def packed_attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        starts: jax.Array,
+        spec: PackedSpec,
+        changes: Sequence[ScoreChange] = (),
+    ) -> jax.Array:
+        return self.run(calls.flash_packed(q, k, v, starts, spec, changes))[0]
 
     def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
         return _CpuLinear(self, live, adapters)

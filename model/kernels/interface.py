@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hloserve.model.kernels.activations import ActivationLike
-from hloserve.model.kernels.scores import PagedChanges
+from hloserve.model.kernels.scores import PackedSpec, PagedChanges, ScoreChange
 from hloserve.model.paging import AttentionSpec, Limits, Step, StepShape
 from hloserve.model.rope import Rotations
 from hloserve.model.spec import Routing
@@ -151,10 +151,19 @@ class Kernels(ABC):
         """The attention of a layer in this step. It has `changes` if the spec says so. They come after any cap."""
 
     @abstractmethod
-    def packed_attention(self, qkv: jax.Array, starts: jax.Array, heads: int, scale: float) -> jax.Array:
-        """An encoder's attention within each sequence, of which the i-th is the rows from starts[i] to starts[i + 1].
+    def packed_attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        starts: jax.Array,
+        spec: PackedSpec,
+        changes: Sequence[ScoreChange] = (),
+    ) -> jax.Array:
+        """Attention within each text, of which the i-th is the rows from starts[i] to starts[i + 1].
 
-        A row of `qkv` has all its queries, then its keys, then its values. Rows past the last sequence are undefined.
+        A row has its heads side by side, and those past the last text are undefined. A change's tensor is a table:
+        [heads or 1, queries, keys], or [heads or 1, distances] with a key at the query's own position in the middle.
         """
 
     @abstractmethod

@@ -20,6 +20,17 @@ class ScoreChange(NamedTuple):
     number: float = 0.0
 
 
+class PackedSpec(NamedTuple):
+    """One layer's attention within each of several texts that lie end to end."""
+
+    heads: int
+    kv_heads: int
+    scale: float
+    # If set, the changes of the scores hide all keys that are further than this before and after the query.
+    before: int | None = None
+    after: int | None = None
+
+
 # Each takes the scores, the tensor or else the number, and the number.
 # They are in the order of Change in native/flash.h.
 SCORE_CHANGES: dict[str, Callable[[jax.Array, Any, float], jax.Array]] = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hloserve.model.kernels.interface import Experts, KernelName, Kernels, Norm, Projection, Residual
-from hloserve.model.kernels.scores import ScoreChange
+from hloserve.model.kernels.scores import PackedSpec, ScoreChange
 from hloserve.model.kernels.xla import XlaKernels
 from hloserve.model.paging import Q8_0_CACHE, AttentionSpec, Step, pages_for
 from hloserve.model.rope import rope_table
@@ -146,7 +146,9 @@ def check_encoder(kernels: Kernels, format: Format, device: jax.Device) -> Check
         linear = kernels.linear(starts[-1])
         normed = linear.normalise(x, Norm(x[0], 1e-5, centred=True, bias=x[1]))
         (qkv,) = linear.project(normed, None, [Projection(matrix)], activation="gelu")
-        return [normed, qkv, kernels.packed_attention(qkv, starts, 3, 0.2)]
+        q, k, v = jnp.split(qkv, 3, axis=1)
+        by_distance = ScoreChange("add", x[:3, : 2 * _TOKENS - 1])
+        return [normed, qkv, kernels.packed_attention(q, k, v, starts, PackedSpec(3, 3, 0.2), [by_distance])]
 
     def both(packed: Matrix, floats: jax.Array, *inputs: jax.Array) -> Results:
         return Results(layer(kernels, packed, *inputs), layer(XlaKernels(), floats, *inputs))

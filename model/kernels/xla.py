@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from hloserve.model.kernels.activations import ActivationLike, activate
 from hloserve.model.kernels.interface import Attend, Experts, Kernels, Linear, Norm, Projection, Residual
 from hloserve.model.kernels.routing import mix_experts, run_chosen_experts
-from hloserve.model.kernels.scores import PagedChanges, change_scores
+from hloserve.model.kernels.scores import PackedSpec, PagedChanges, ScoreChange, change_scores
 from hloserve.model.paging import PAGE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
 from hloserve.model.rope import Rotations, rotate
 from hloserve.model.spec import Routing
@@ -217,19 +217,35 @@ class XlaKernels(Kernels):
     def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
         return XlaLinear(jnp.bfloat16 if self.is_accelerated else np.float32, adapters)
 
-    def packed_attention(self, qkv: jax.Array, starts: jax.Array, heads: int, scale: float) -> jax.Array:
-        rows = jnp.arange(len(qkv))
-        sequences = jnp.searchsorted(starts, rows, side="right")
+    def packed_attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        starts: jax.Array,
+        spec: PackedSpec,
+        changes: Sequence[ScoreChange] = (),
+    ) -> jax.Array:
+        rows = jnp.arange(len(q))
+        texts = jnp.searchsorted(starts, rows, side="right") - 1
+        positions = rows - jnp.asarray(starts)[texts]
         # An undefined row may hold NaN, which even a weight of 0 would pass on.
-        q, k, v = jnp.where(rows[:, None] < starts[-1], qkv, 0).reshape(len(qkv), 3, heads, -1).swapaxes(0, 1)
+        q, k, v = (jnp.where(rows[:, None] < starts[-1], x, 0).reshape(len(x), spec.kv_heads, -1) for x in (q, k, v))
 
-        def attend(row: tuple[jax.Array, jax.Array]) -> jax.Array:
-            query, sequence = row
-            scores = jnp.einsum("hd,shd->hs", query, k, precision="highest") * scale
-            weights = jax.nn.softmax(scores, where=sequences == sequence)
-            return jnp.einsum("hs,shd->hd", weights, v, precision="highest").ravel()
+        def row_of(table: jax.Array, position: jax.Array) -> jax.Array:
+            if table.ndim == 3:
+                return jnp.asarray(table)[:, position, positions]
+            return jnp.asarray(table)[:, positions - position + table.shape[1] // 2]
 
-        return jax.lax.map(attend, (q, sequences), batch_size=min(len(qkv), _QUERIES_AT_ONCE))
+        def attend(row: tuple[jax.Array, ...]) -> jax.Array:
+            query, text, position = row
+            grouped = query.reshape(spec.kv_heads, -1, k.shape[2])
+            scores = jnp.einsum("kgd,skd->kgs", grouped, k, precision="highest").reshape(spec.heads, -1) * spec.scale
+            own = [x if x.tensor is None else x._replace(tensor=row_of(x.tensor, position)) for x in changes]
+            weights = jax.nn.softmax(change_scores(scores, own), where=texts == text)
+            return jnp.einsum("kgs,skd->kgd", weights.reshape(*grouped.shape[:2], -1), v, precision="highest").ravel()
+
+        return jax.lax.map(attend, (q, texts, positions), batch_size=min(len(q), _QUERIES_AT_ONCE))
 
     def attention(
         self, step: Step, spec: AttentionSpec, rotations: Rotations, changes: PagedChanges | None = None

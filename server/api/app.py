@@ -17,6 +17,7 @@ from server.api import (
     model_config,
     monitoring,
     playground,
+    predict,
     rerank,
     tgi,
 )
@@ -28,7 +29,7 @@ from server.api.records import PROBE_PATHS, Recorder
 from server.api.service import Service
 
 _TEXT_ROUTES = tgi, completions, chat, responses, messages, adapters
-_ENCODER_ROUTES = embeddings, rerank, feature_extraction
+_ENCODER_ROUTES = embeddings, rerank, predict, feature_extraction
 _TENSOR_ROUTES = inference, model_config
 _ROUTERS = [each.router for each in (*_TENSOR_ROUTES, *_TEXT_ROUTES, *_ENCODER_ROUTES, models, playground, monitoring)]
 ROUTES = [*inference.ROUTES, *(each for router in _ROUTERS for each in router.routes if isinstance(each, Route))]

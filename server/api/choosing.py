@@ -4,9 +4,9 @@ from pathlib import PurePath
 
 from server.api.errors import FieldError
 
-Tasks = dict[str, str]  # What each model does, by its name: generate, embed or rerank.
+Tasks = dict[str, str]  # What each model does, by its name: generate, embed, rerank or classify.
 
-_PURPOSES = {"generate": "generating text", "embed": "embeddings", "rerank": "reranking"}
+_PURPOSES = {"generate": "generating text", "embed": "embeddings", "rerank": "reranking", "classify": "classifying"}
 
 
 def choose_model(tasks: Tasks, task: str, asked: str | None, *, may_change: bool = False) -> str:
@@ -16,7 +16,7 @@ def choose_model(tasks: Tasks, task: str, asked: str | None, *, may_change: bool
     several an unknown name is refused, since nothing in a text, a vector or a score would show which one answered.
     So it is where the models `may_change`: the name may be that of an adapter which has been unloaded.
     """
-    suited = [name for name in tasks if tasks[name] == task]
+    suited = [name for name in tasks if tasks[name] == task or (tasks[name], task) == ("rerank", "classify")]
     named = [asked] if asked in tasks else [name for name in tasks if asked and PurePath(name).name == asked]
     chosen = [name for name in named if name in suited]
     if len(chosen) == 1:

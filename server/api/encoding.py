@@ -1,4 +1,4 @@
-"""What the routes for embedding and reranking share: the fields for truncation, and running a request's texts."""
+"""What the routes for encoders share: the fields for truncation, and running a request's texts."""
 
 import asyncio
 import base64
@@ -60,6 +60,10 @@ async def run_texts(
         raise FieldError(field, str(error), "context_length_exceeded") from error
     http.state.encoded_tokens = tokens = sum(len(text.tokens) for text in texts)
     return await asyncio.wrap_future(encoder.loop.submit(texts)), tokens
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 async def embed(

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from server.api.body import Body, Items
 from server.api.call import json_reply
-from server.api.encoding import MAX_TEXTS, EncoderBody, run_texts
+from server.api.encoding import MAX_TEXTS, EncoderBody, run_texts, sigmoid
 from server.api.service import ready_encoder
 from server.encoders.served import ServedEncoder
 from server.encoders.texts import Truncation
@@ -97,9 +97,11 @@ async def _score(
     max_text_tokens: int | None = None,
 ) -> tuple[list[tuple[int, float]], int]:
     """The index and the score of each of the texts in `field`, best first, and the count of tokens."""
-    read = partial(encoder.reader.from_pairs, body.query, texts, body.requested_truncation(), max_text_tokens)
+    read = partial(
+        encoder.reader.from_pairs, [(body.query, text) for text in texts], body.requested_truncation(), max_text_tokens
+    )
     vectors, tokens = await run_texts(http, encoder, field, [body.query, *texts], read)
     logits = np.concatenate(vectors, dtype=np.float64)
     is_raw = body.raw_scores or body.use_activation is False
-    scores = logits if is_raw else np.exp(-np.logaddexp(0, -logits))  # The sigmoid: each service gives 0 to 1.
+    scores = logits if is_raw else sigmoid(logits)  # Each service gives 0 to 1.
     return [(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()], tokens

@@ -46,7 +46,7 @@ def plan(
     """Show the memory that serving would take, without loading the weights."""
     from hlo.export.cached import open_as_program
     from server.engine.startup.module_source import ModuleSource
-    from server.launch.planning import open_checkpoints, plan_ahead
+    from server.launch.planning import open_checkpoints, plan_ahead, plan_module
 
     options = Options(
         revision=revision,
@@ -64,7 +64,9 @@ def plan(
     if weights and not modules:
         raise InputError(f"--weights goes with a StableHLO module (.mlir), and {named[0]} is not one")
     checkpoints = open_checkpoints([each for each in named if each not in modules], revision, needs_weights=False)
-    models = [ModuleSource(each, options, weights, tokenizer).to_plan() for each in modules.values()]
+    models = [
+        plan_module(ModuleSource(each, options, weights, tokenizer), len(named) == 1) for each in modules.values()
+    ]
     made = plan_ahead([*checkpoints, *models], options, None if device_memory is None else int(device_memory * 1e9))
     typer.echo(json.dumps(made.summary()) if as_json else made.describe())
     if made.shortfall and not as_json:

@@ -8,18 +8,15 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from server import logs
+from server.encoders.runner import TextRunner
 from server.encoders.texts import Text
 from server.engine.metrics import EncoderMetrics
 from server.engine.request import GenerationError, QueueFullError, UnavailableError
 from server.engine.scheduling.timeshare import Timeshare
-
-if TYPE_CHECKING:
-    from server.encoders.runner import EncoderRunner
 
 logger = logging.getLogger("hloserve")
 
@@ -44,7 +41,7 @@ class Job:
 class EncoderLoop:
     """An encoder's queue and thread. Other threads may call only `submit`, `stop` and `abandon`."""
 
-    def __init__(self, runner: "EncoderRunner", capacity: int, model: str, timeshare: Timeshare) -> None:
+    def __init__(self, runner: TextRunner, capacity: int, model: str, timeshare: Timeshare) -> None:
         self._runner, self.capacity, self._timeshare = runner, capacity, timeshare
         self._jobs: deque[Job] = deque()
         self._changed = threading.Condition()
@@ -107,7 +104,7 @@ class EncoderLoop:
 
     def _schedule(self) -> list[tuple[Job, Text]]:
         """Takes a text from each request in turn, until the next one does not fit. That one begins the next step."""
-        room = self._runner.plan.step_tokens // (_CONTENDED_SHARE if self._timeshare.is_contended else 1)
+        room = self._runner.step_tokens // (_CONTENDED_SHARE if self._timeshare.is_contended else 1)
         chosen: list[tuple[Job, Text]] = []
         with self._changed:
             self._drop_ended()

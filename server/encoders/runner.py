@@ -1,98 +1,103 @@
 """Runs an encoder's steps on its device: loading, the check of the kernels, and a program for each size of step."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from hloserve.checkpoints.checkpoint import EncoderCheckpoint
 from hloserve.checkpoints.progress import with_progress
-from hloserve.model.encoder import Batch, Encoder, Layer
+from hloserve.model.encoder_step import Texts
 from hloserve.model.errors import InputError
+from hloserve.model.kernels.selfcheck import check_encoder
 from hloserve.model.kernels.xla import XlaKernels
-from hloserve.model.pooling import pool
+from hloserve.model.pooling import pool, pooled_tokens
 from hloserve.model.weights.formats import FORMATS
-from hloserve.model.weights.packed import pack_matrix
+from hloserve.model.weights.packed import PackedMatrix, pack_matrix
 from server.encoders.plan import EncoderPlan
 from server.encoders.texts import Text
 
 logger = logging.getLogger("hloserve")
 
-_TOLERANCE = 0.05  # Of the norm of a layer's result. Rounding activations to 8 bits accounts for about 0.01.
-_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}  # For the check, which runs once.
+
+class TextRunner(Protocol):
+    """What an encoder's loop runs."""
+
+    step_tokens: int  # As in `EncoderPlan`.
+    format: str
+    kernels: str
+
+    def run(self, texts: Sequence[Text]) -> list[np.ndarray]:
+        """A vector for each text."""
 
 
 class EncoderRunner:
-    def __init__(self, checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device) -> None:
-        self.plan, self._pipeline = plan, checkpoint.pipeline
-        weights = _place_weights(checkpoint, with_progress(plan.spec.weights, "Loading weights"), plan, device)
-        # Flattened once: walking the modules would cost more than a short text's whole step.
-        self._weights, structure = jax.tree.flatten(Encoder(plan.spec, weights))
+    """Runs texts packed end to end. `sizes` takes the place of the plan's."""
+
+    def __init__(
+        self, checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device, sizes: Sequence[int] = ()
+    ) -> None:
+        self._step, self._pipeline = plan.step, checkpoint.pipeline
+        self.step_tokens, self.format, self.kernels = plan.step_tokens, plan.format, plan.kernels.name
+        names = with_progress(plan.step.weights, "Loading weights")
+        # Flattened once: walking them would cost more than a short text's whole step.
+        self._weights, structure = jax.tree.flatten({name: _place(checkpoint, name, plan, device) for name in names})
 
         def step(weights: list[jax.Array], ids: jax.Array) -> jax.Array:
-            return jax.tree.unflatten(structure, weights)(Batch._make([*ids[:3, :-1], ids[3]]), plan.kernels)
+            tokens, positions, token_types, wanted = ids[:4, :-1]
+            texts = Texts(tokens, positions, token_types, ids[4], wanted, wanted_count=ids[3, -1])
+            return plan.step.run(plan.kernels, jax.tree.unflatten(structure, weights), texts)
 
-        function = jax.jit(step, compiler_options=dict(plan.kernels.compiler_options))
+        function, sizes = jax.jit(step, compiler_options=dict(plan.kernels.compiler_options)), sizes or plan.sizes
         # An accelerator would otherwise multiply float32 in fewer bits.
-        with jax.default_matmul_precision("highest" if plan.format == "float32" else None):
-            self._programs = {size: function.lower(self._weights, self._ids([], size)).compile() for size in plan.sizes}
+        with (
+            jax.default_matmul_precision("highest" if plan.format == "float32" else None),
+            ThreadPoolExecutor() as compilers,
+        ):
+            jobs = [compilers.submit(function.lower(self._weights, self._ids([], [], size)).compile) for size in sizes]
+        self._programs = {size: job.result() for size, job in zip(sizes, jobs, strict=True)}
 
     def run(self, texts: Sequence[Text]) -> list[np.ndarray]:
-        """A vector for each text. Together they must fit the plan's largest size."""
-        ends = np.cumsum([len(text.tokens) for text in texts])
-        size = next(size for size in self._programs if size >= ends[-1])
-        states = np.asarray(self._programs[size](self._weights, self._ids(texts, size)))
-        return [
-            pool(states[end - len(text.tokens) : end], text.unpooled, self._pipeline.modes, self._pipeline.stages)
-            for text, end in zip(texts, ends, strict=True)
-        ]
+        """Together the texts must fit the largest size."""
+        modes, stages = self._pipeline.modes, self._pipeline.stages
+        wanted = [pooled_tokens(len(text.tokens), text.unpooled, modes) for text in texts]
+        size = next(size for size in self._programs if size >= sum(len(text.tokens) for text in texts))
+        rows = np.asarray(self._programs[size](self._weights, self._ids(texts, wanted, size)))
+        parts = np.split(rows, np.cumsum([len(each) for each in wanted]))
+        return [pool(states, tokens, modes, stages) for states, tokens in zip(parts, wanted, strict=False)]
 
-    def _ids(self, texts: Sequence[Text], size: int) -> np.ndarray:
-        """The fields of a `Batch` as the rows of one array, since each argument of a call costs time."""
-        ids, start = np.zeros((4, size + 1), np.int32), 0
-        for index, text in enumerate(texts):
+    def _ids(self, texts: Sequence[Text], wanted: Sequence[range], size: int) -> np.ndarray:
+        """The fields of `Texts` as the rows of one array, since each argument of a call costs time."""
+        ids, start, count = np.zeros((5, size + 1), np.int32), 0, 0
+        for index, (text, own) in enumerate(zip(texts, wanted, strict=True)):
             end = start + len(text.tokens)
-            ids[:3, start:end] = text.tokens, self.plan.spec.position_ids(text.tokens), text.token_types
-            ids[3, index + 1 :] = start = end
+            ids[:3, start:end] = text.tokens, self._step.position_ids(text.tokens), text.token_types
+            ids[3, count : count + len(own)] = np.arange(start + own.start, start + own.stop)
+            ids[4, index + 1 :] = start = end
+            ids[3, -1] = count = count + len(own)
         return ids
 
 
 def start_encoder_runner(checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device) -> EncoderRunner:
     """A loaded and checked runner. It uses plain XLA if the tuned kernels disagree with that."""
-    plain = replace(plan, kernels=XlaKernels())
-    if type(plan.kernels) is not XlaKernels:
-        tuned, expected = (_try_first_layer(checkpoint, each, device) for each in (plan, plain))
-        # If the expected result is not finite, the weights are at fault.
-        if np.isfinite(expected).all() and not np.linalg.norm(tuned - expected) <= _TOLERANCE * np.linalg.norm(
-            expected
-        ):
-            logger.warning("The %s disagree with plain XLA on %s, so that is used.", plan.kernels.name, checkpoint.name)
-            plan = plain
-    runner = EncoderRunner(checkpoint, plan, device)
-    if not np.isfinite(runner.run([Text(np.zeros(1, np.int32), np.zeros(1, np.int8))])).all():
+    if type(plan.kernels) is not XlaKernels and not check_encoder(plan.kernels, FORMATS[plan.format], device).passed:
+        logger.warning("The %s disagree with plain XLA, so %s uses that.", plan.kernels.name, checkpoint.name)
+        plan = replace(plan, kernels=XlaKernels())
+    runner, token = EncoderRunner(checkpoint, plan, device), np.full(1, checkpoint.padding_id == 0, np.int32)
+    if not np.isfinite(runner.run([Text(token, np.zeros(1, np.int8))])).all():
         raise InputError(f"the outputs of {checkpoint.name} are not finite; its weights hold NaN, or are too large")
     return runner
 
 
-def _try_first_layer(checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device) -> np.ndarray:
-    names = [name for name in plan.spec.weights if name.startswith("layers.0.")]
-    layer = Layer(plan.spec, _place_weights(checkpoint, names, plan, device), "layers.0")
-    starts = np.array([0, 21, 26], np.int32)  # Two texts, of no whole number of any kernel's groups.
-    x = np.random.default_rng(0).standard_normal((starts[-1], plan.spec.hidden_size), np.float32)
-    run = jax.jit(lambda layer, x, starts: layer(x, Batch(0, 0, 0, starts), plan.kernels), compiler_options=_QUICKLY)
-    return np.asarray(run(layer, x, starts))
-
-
-def _place_weights(
-    checkpoint: EncoderCheckpoint, names: Iterable[str], plan: EncoderPlan, device: jax.Device
-) -> dict[str, Any]:
-    weights, format = {}, FORMATS[plan.format]
-    for name in names:
-        weight: Any = checkpoint.tensors[name].floats()
-        if not plan.spec.weights[name].is_exact:
-            weight = pack_matrix(weight, format) if plan.packs_matrices else weight.astype(format.dtype, copy=False)
-        weights[name] = jax.device_put(weight, device)
-    return weights
+def _place(checkpoint: EncoderCheckpoint, name: str, plan: EncoderPlan, device: jax.Device) -> Any:
+    floats, format = checkpoint.tensors[name].floats(), plan.format_of(name)
+    if not plan.is_packed(name):
+        return jax.device_put(floats.astype(format.dtype, copy=False), device)
+    if floats.ndim == 2:
+        return jax.device_put(pack_matrix(floats, format), device)
+    tiles: Any = np.stack([pack_matrix(expert, format).tiles for expert in floats])
+    return jax.device_put(PackedMatrix(tiles, format, *floats.shape[1:]), device)

@@ -1,29 +1,23 @@
-"""An embedding model or a reranker, as the HTTP routes see it."""
+"""An embedding model, a reranker or a classifier, as the HTTP routes see it."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from hloserve.checkpoints.checkpoint import EncoderCheckpoint
+from hloserve.checkpoints.checkpoint import TextEncoder
 from hloserve.model.pooling import normalise
 from server.encoders.loop import EncoderLoop
-from server.encoders.plan import EncoderPlan
+from server.encoders.runner import TextRunner
 from server.encoders.texts import TextReader
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.scheduling.timeshare import Timeshare
 
 
 class ServedEncoder:
-    def __init__(
-        self, checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device, options: Options, share: Timeshare
-    ) -> None:
-        from server.encoders.runner import start_encoder_runner  # It brings Flax, which modules do without.
-
-        self.name, self.pipeline, self.reader = checkpoint.name, checkpoint.pipeline, TextReader(checkpoint)
-        runner = start_encoder_runner(checkpoint, plan, device)
-        self.plan = runner.plan
+    def __init__(self, encoder: TextEncoder, runner: TextRunner, options: Options, share: Timeshare) -> None:
+        self.name, self.pipeline, self.reader = encoder.name, encoder.pipeline, TextReader(encoder)
+        self.max_length, self.format, self.kernels = encoder.max_length, runner.format, runner.kernels
         self.loop = EncoderLoop(runner, (options.max_batch or DEFAULT_BATCH) + options.max_queue, self.name, share)
 
     def embeddings(self, vectors: Sequence[np.ndarray], dimensions: int | None, normalises: bool | None) -> np.ndarray:
@@ -35,8 +29,14 @@ class ServedEncoder:
         return normalise(result) if normalises else result
 
     def summary(self) -> dict[str, Any]:
-        facts = {"task": self.pipeline.task, "max_input_tokens": self.plan.max_length, "dtype": self.plan.format}
-        prompts = {name: text for name, text in self.pipeline.prompts.items() if text}
-        return facts | (
-            {"dimensions": self.pipeline.dimensions, "prompts": prompts} if facts["task"] == "embed" else {}
-        )
+        pipeline = self.pipeline
+        facts = {
+            "task": pipeline.task,
+            "max_input_tokens": self.max_length,
+            "dtype": self.format,
+            "kernels": self.kernels,
+        }
+        if pipeline.labels:
+            return facts | {"labels": pipeline.labels}
+        prompts = {name: text for name, text in pipeline.prompts.items() if text}
+        return facts | {"dimensions": pipeline.dimensions, "prompts": prompts}

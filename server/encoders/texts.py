@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import tokenizers
 
-from hloserve.checkpoints.checkpoint import EncoderCheckpoint
+from hloserve.checkpoints.checkpoint import TextEncoder
 from hloserve.checkpoints.tokenizer import check_encodable
 from hloserve.model.errors import InputError
+from server.encoders.chat_texts import ChatTexts
 
 # Tokenising a megabyte takes a second, so a long string is first tried by as many characters as could plausibly fit.
 _CHARACTERS_PER_TOKEN = 16
@@ -62,17 +63,24 @@ class _Template:
 class TextReader:
     """Turns a request's strings or ids into an encoder's texts. It may be used from several threads."""
 
-    def __init__(self, checkpoint: EncoderCheckpoint) -> None:
-        assert checkpoint.tokenizer.backend
-        self._backend, self._pipeline = checkpoint.tokenizer.backend, checkpoint.pipeline
-        self._max_length, self._vocabulary = checkpoint.max_length, checkpoint.spec.vocab_size
-        self._single = _Template(self._backend.encode("a"), checkpoint.has_token_types)
-        self._pair = _Template(self._backend.encode("a", "a"), checkpoint.has_token_types)
+    def __init__(self, encoder: TextEncoder) -> None:
+        assert encoder.tokenizer.backend
+        self._backend, self._pipeline = encoder.tokenizer.backend, encoder.pipeline
+        self._max_length, self._vocabulary, self._padding_id = (
+            encoder.max_length,
+            encoder.vocabulary,
+            encoder.padding_id,
+        )
+        self._single = _Template(self._backend.encode("a"), encoder.has_token_types)
+        self._pair = _Template(self._backend.encode("a", "a"), encoder.has_token_types)
+        self._chat = self._pipeline.messages and ChatTexts(encoder.tokenizer, self._pipeline.messages)
 
     def from_strings(
         self, strings: Sequence[str], prompt_name: str | None, truncation: Truncation | None
     ) -> list[Text]:
         prompt, room = self._prompt(prompt_name), self._room(self._single, truncation)
+        if self._chat:
+            return self._from_messages([(each,) for each in strings], prompt, truncation)
         unpooled = 0
         if prompt and not self._pipeline.pools_prompt:  # As sentence-transformers counts: all but the closing token.
             unpooled = len(self._backend.encode(prompt)) - bool(self._single.specials)
@@ -99,18 +107,55 @@ class TextReader:
         return self._checked(texts)
 
     def from_pairs(
-        self, query: str, documents: Sequence[str], truncation: Truncation | None, document_length: int | None
+        self, pairs: Sequence[tuple[str, str]], truncation: Truncation | None, document_length: int | None = None
     ) -> list[Text]:
         """Texts of two strings. One that is too long loses tokens from its longer string first, as in transformers."""
-        first, *seconds = self._tokenise([self._prompt(None) + query, *documents], truncation)
+        queries, documents = list(dict.fromkeys(query for query, _ in pairs)), [document for _, document in pairs]
+        if self._chat:
+            if document_length:
+                kept = [_kept(each, document_length, truncation) for each in self._tokenise(documents, truncation)]
+                documents = self._backend.decode_batch(kept, skip_special_tokens=False)
+            pairs = [(query, document) for (query, _), document in zip(pairs, documents, strict=True)]
+            return self._from_messages(pairs, self._prompt(None), truncation)
+        firsts = dict(zip(queries, self._tokenise([self._prompt(None) + x for x in queries], truncation), strict=True))
         room, texts = self._room(self._pair, truncation), []
-        for index, second in enumerate(seconds):
+        for index, second in enumerate(self._tokenise(documents, truncation)):
+            first = firsts[pairs[index][0]]
             second = _kept(second, document_length or len(second), truncation)
             if len(first) + len(second) > room and not truncation:
                 raise TooLongError(index, self._max_length)
             shorter = min(len(first), len(second), room // 2)
             lengths = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
             texts.append(self._pair.fill(_kept(first, lengths[0], truncation), _kept(second, lengths[1], truncation)))
+        return self._checked(texts)
+
+    def from_mixed(self, inputs: Sequence[list[str]], truncation: Truncation | None) -> list[Text]:
+        """Texts of one string or of two, in any order."""
+        texts = []
+        for index, each in enumerate(inputs):
+            try:
+                texts += (
+                    self.from_strings(each, None, truncation)
+                    if len(each) == 1
+                    else self.from_pairs([(each[0], each[1])], truncation)
+                )
+            except TooLongError as error:
+                raise TooLongError(index, self._max_length) from error
+        return texts
+
+    def _from_messages(
+        self, inputs: Sequence[tuple[str, ...]], prompt: str, truncation: Truncation | None
+    ) -> list[Text]:
+        """Texts that the chat template makes of one string or two. One that is cut keeps the template's ending."""
+        assert self._chat
+        length, texts = self._length(truncation), []
+        for index, tokens in enumerate(self._tokenise([self._chat.render(x, prompt) for x in inputs], truncation)):
+            if len(tokens) > length and not truncation:
+                raise TooLongError(index, self._max_length)
+            if len(tokens) > length:
+                ending = self._chat.ending(len(inputs[index]), prompt)[-length:]
+                tokens = _kept(tokens, length, truncation)[: length - len(ending)] + ending
+            texts.append(Text(np.array(tokens, np.int32), np.zeros(len(tokens), np.int8)))
         return self._checked(texts)
 
     def _prompt(self, name: str | None) -> str:
@@ -151,6 +196,9 @@ class TextReader:
                 raise InputError(
                     f"text {index} has the token {self._backend.id_to_token(highest)}, which the model lacks"
                 )
+            if self._padding_id is not None and self._padding_id in text.tokens:
+                token = self._backend.id_to_token(self._padding_id)
+                raise InputError(f"text {index} has the token {token}, which the model takes for padding")
         return texts
 
 

@@ -150,9 +150,8 @@ def announce(service: Service) -> None:
         if facts.draft:
             logger.info("Its draft model is %s", facts.draft)
     for name, encoder in service.encoders.items():
-        plan = encoder.plan
-        logger.info("%s: %s on %s, %s", name, plan.format, service.device, plan.kernels.name)
-        logger.info("It %ss texts of up to %d tokens", encoder.pipeline.task, plan.max_length)
+        logger.info("%s: %s on %s, %s", name, encoder.format, service.device, encoder.kernels)
+        logger.info("It can %s texts of up to %d tokens", encoder.pipeline.task, encoder.max_length)
     if not service.engine:
         logger.info(
             "/generate is off: %s", textwrap.shorten(service.no_engine, 300, placeholder=" ... (/info has the rest)")

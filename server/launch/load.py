@@ -15,8 +15,11 @@ from hloserve.model.devices import device_name, own_devices, platform_of
 from hloserve.model.errors import InputError
 from server.api.adapter_folder import AdapterFolder
 from server.api.service import Service
+from server.encoders.module_encoder import ModuleEncoder
 from server.encoders.plan import EncoderPlan
+from server.encoders.runner import start_encoder_runner
 from server.encoders.served import ServedEncoder
+from server.encoders.whole import WholeRunner
 from server.engine.engine import Engine
 from server.engine.runners.peers import Peers
 from server.engine.runners.runner import Runner
@@ -34,13 +37,20 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     sources, programs, batch_axes = open_sources(settings)
     loader = _Loader(service, settings, peers, own_devices(peers.devices)[0], batch_axes)
     service.device = device_name(loader.device)
-    loader.start_checkpoints(open_served_checkpoints(sources, settings))
+    checkpoints = open_served_checkpoints(sources, settings)
     given = settings.weights, settings.tokenizer, settings.execute_module, settings.inputs
     modules = [ModuleSource(program, settings.options, *given) for program in programs]
-    reasons = loader.start_generating(modules) if modules and not service.engine else ""
+    is_alone = len(settings.sources) == 1
+    encoders = {each: found for each in modules if (found := ModuleEncoder.find(each, takes_tokenizer=is_alone))}
+    packed = {each: checkpoint for each, found in encoders.items() if (checkpoint := found.packed(loader.device))}
+    others = [each for each in modules if each not in encoders]
+    loader.start_checkpoints([*checkpoints, *packed.values()], is_beside_modules=bool(others))
+    reasons = loader.start_generating(others) if others and not service.engine else ""
     for module in modules:
-        loader.serve_tensors(module)
-    _check_outcome(service, settings, reasons, has_step=loader.has_step)
+        if module in encoders and module not in packed:
+            loader.start_whole_encoder(encoders[module])
+        loader.serve_tensors(module, is_fallback=module in packed, has_run=module in packed)
+    _check_outcome(service, settings, reasons, has_step=loader.has_step, takes_tokenizer=is_alone and bool(encoders))
     service.is_loaded = True
 
 
@@ -74,21 +84,28 @@ class _Loader:
     has_step: bool = False  # Whether an engine runs a model a token at a time.
     served: set[ModuleSource] = field(default_factory=set)  # The modules that take tensors already.
 
-    def start_checkpoints(self, checkpoints: Sequence[AnyCheckpoint]) -> None:
+    def start_checkpoints(self, checkpoints: Sequence[AnyCheckpoint], *, is_beside_modules: bool) -> None:
         if not checkpoints:
             return
         options = self.settings.options
+        if is_beside_modules and all(isinstance(each, EncoderCheckpoint) for each in checkpoints):
+            options = replace(options, quant=None, dtype=None)  # A module may be a decoder; see `plan_server`.
         whole = plan_server(checkpoints, options, platform_of(self.device), free_memory(self.peers))
         if whole.shortfall:
             raise InputError(whole.shortfall)
         for each in checkpoints:
             if isinstance(plan := whole.plans[each.name], EncoderPlan):
                 assert isinstance(each, EncoderCheckpoint)
-                self.service.encoders[each.name] = ServedEncoder(each, plan, self.device, options, self.timeshare)
+                runner = start_encoder_runner(each, plan, self.device)
+                self.service.encoders[each.name] = ServedEncoder(each, runner, options, self.timeshare)
             else:
                 assert isinstance(each, Checkpoint)
                 self.start_engine(each, plan.memory, whole.draft if plan.draft else None)
         self.memory = whole.memory - whole.total_bytes
+
+    def start_whole_encoder(self, found: ModuleEncoder) -> None:
+        encoder, runner = found.text.encoder, WholeRunner(self._whole_model(found.source), found.text)
+        self.service.encoders[encoder.name] = ServedEncoder(encoder, runner, self.settings.options, self.timeshare)
 
     def start_engine(self, model: LanguageModel, memory: int | None, draft: Checkpoint | None = None) -> None:
         """Starts a decoder's engine. Only the first decoder gets the adapters and the draft model."""
@@ -154,7 +171,9 @@ class _Loader:
         return served.model
 
 
-def _check_outcome(service: Service, settings: Settings, reasons: str, *, has_step: bool) -> None:
+def _check_outcome(
+    service: Service, settings: Settings, reasons: str, *, has_step: bool, takes_tokenizer: bool
+) -> None:
     options = settings.options
     takes_format = service.encoders or (service.models and settings.tuning and settings.tuning.quant)
     is_asked = needs_a_step(options) or settings.lora_folder or ((options.quant or options.dtype) and not takes_format)
@@ -164,7 +183,7 @@ def _check_outcome(service: Service, settings: Settings, reasons: str, *, has_st
         raise InputError(reasons)
     if not service.engine and settings.chat_template:
         raise InputError(f"--chat-template is for a model that generates. {reasons}".strip())
-    if not service.engine and not reasons and settings.tokenizer:
-        raise InputError("--tokenizer is for a decoder, and an encoder needs its own")
+    if not service.engine and not reasons and settings.tokenizer and not takes_tokenizer:
+        raise InputError("--tokenizer is for a decoder, or for a module that is the only SOURCE")
     if not service.engine:
         service.no_engine = reasons or "No SOURCE is a decoder."

@@ -10,14 +10,14 @@ from rich.filesize import decimal
 
 from hloserve.checkpoints.checkpoint import Checkpoint, EncoderCheckpoint, LanguageModel
 from hloserve.checkpoints.sources import open_any_checkpoint
-from hloserve.model import machine
 from hloserve.model.devices import device_memory, find_devices, platform_of
 from hloserve.model.errors import InputError, about
-from hloserve.model.kernels.xla import XlaKernels
-from server.encoders.plan import EncoderPlan, encoder_kernels
+from server.encoders.module_encoder import ModuleEncoder
+from server.encoders.plan import EncoderPlan, plan_encoder
 from server.engine.options import Options
 from server.engine.plan import PROCESS_BYTES, Plan, describe_rows, make_plan
 from server.engine.speculation.draft_source import open_draft
+from server.engine.startup.module_source import ModuleSource
 from server.engine.startup.start import choose_kernels
 
 AnyCheckpoint = Checkpoint | EncoderCheckpoint
@@ -86,6 +86,15 @@ def open_checkpoints(
     ]
 
 
+def plan_module(source: ModuleSource, is_alone: bool) -> LanguageModel | EncoderCheckpoint:
+    """The model that would be run for a module, with nothing loaded or compared."""
+    if not (encoder := ModuleEncoder.find(source, takes_tokenizer=is_alone)):
+        return source.to_plan()
+    if not (packed := encoder.packed(None)):
+        raise InputError(f"{source.program.source} would run as the module itself, for which there is no plan")
+    return packed
+
+
 def plan_ahead(
     checkpoints: Sequence[LanguageModel | EncoderCheckpoint], options: Options, memory: int | None
 ) -> ServerPlan:
@@ -125,10 +134,3 @@ def plan_server(
         share = PROCESS_BYTES + plans[each.name].total_bytes + spare // len(decoders)
         plans[each.name] = make_plan(each, options, share, kernels, draft=draft if each is decoders[0] else None)
     return ServerPlan(plans, memory, options.tensor_parallel, kernels.is_accelerated, draft)
-
-
-def plan_encoder(checkpoint: EncoderCheckpoint, options: Options, platform: str) -> EncoderPlan:
-    format = options.quant or options.dtype or "float32"
-    threads, is_cpu = options.threads or machine.usable_threads(), platform == "cpu"
-    kernels = encoder_kernels(threads) if is_cpu else XlaKernels()
-    return EncoderPlan(checkpoint.spec, kernels, format, checkpoint.max_length, is_accelerated=not is_cpu)

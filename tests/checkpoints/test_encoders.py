@@ -57,7 +57,7 @@ def test_each_family_embeds_every_script_as_transformers_does(tmp_path, kind, se
 def test_robertas_classifier_reranks_as_transformers_does(tmp_path):
     saved = encoders.save_reranker(tmp_path, "roberta")
     with loaded(tmp_path) as service:
-        logits = run(service, lambda reader: reader.from_pairs("the fox", SCRIPTS, None, None))[:, 0]
+        logits = run(service, lambda reader: reader.from_pairs([("the fox", each) for each in SCRIPTS], None))[:, 0]
     np.testing.assert_allclose(1 / (1 + np.exp(-logits)), [saved.score("the fox", each) for each in SCRIPTS], atol=1e-5)
 
 
@@ -67,7 +67,7 @@ def test_pairs_are_cut_as_transformers_cuts_them(saved):
         for first in range(1, 12):
             query, documents = "a " * first, ["b " * second for second in range(12)]
             expected = saved.tokenizer([query] * 12, documents, truncation=True, max_length=length)
-            texts = reader.from_pairs(query, documents, Truncation(length), None)
+            texts = reader.from_pairs([(query, each) for each in documents], Truncation(length))
             assert [text.tokens.tolist() for text in texts] == expected.input_ids
             assert [text.token_types.tolist() for text in texts] == expected.token_type_ids
 
@@ -127,7 +127,7 @@ def test_pooling_modes_are_joined_and_passed_through_a_dense_layer(folder):
     pipeline, states = open_any_checkpoint(folder).pipeline, torch.randn(6, 48)
     kept, weights = states[2:], torch.arange(3.0, 7)
     modes = [kept[0], kept.amax(0), kept.mean(0), kept.sum(0) / 2, weights @ kept / weights.sum(), kept[-1]]
-    actual = pool(states.numpy(), 2, pipeline.modes, pipeline.stages)
+    actual = pool(kept.numpy(), range(2, 6), pipeline.modes, pipeline.stages)
     np.testing.assert_allclose(actual, dense(torch.cat(modes)).tanh(), atol=1e-5)
     assert (pipeline.dimensions, pipeline.normalises) == (5, True)
 
@@ -142,7 +142,6 @@ def test_pooling_modes_are_joined_and_passed_through_a_dense_layer(folder):
         ({"num_attention_heads": 5}, "5 heads"),
         ({"num_hidden_layers": 1}, "no place in this model"),
         ({"intermediate_size": 81}, "intermediate.dense.weight has shape"),
-        ({"architectures": ["BertForSequenceClassification"]}, "2 labels"),
         ({"architectures": ["BertForSequenceClassification"], "num_labels": 1}, "classifier.weight is missing"),
         ({"model_type": "mpnet"}, "xlm-roberta"),
     ],
@@ -195,7 +194,7 @@ def test_real_encoders_agree_with_transformers_in_every_script(source):
     reference, texts = encoders.from_pretrained(source), [*SCRIPTS, " ".join(SCRIPTS) * 20]
     with loaded(source) as service:
         vectors = run(service, lambda reader: reader.from_strings(texts, None, Truncation()))
-        length = service.encoders[source].plan.max_length
+        length = service.encoders[source].max_length
     expected = [reference.states(text, truncation=True, max_length=length).mean(axis=0) for text in texts]
     np.testing.assert_allclose(vectors, expected, atol=1e-4)
 
@@ -204,6 +203,8 @@ def test_real_encoders_agree_with_transformers_in_every_script(source):
 def test_a_real_reranker_agrees_with_transformers():
     reference = encoders.from_pretrained(encoders.RERANKER, transformers.AutoModelForSequenceClassification)
     with loaded(encoders.RERANKER) as service:
-        logits = run(service, lambda reader: reader.from_pairs("What does the fox do?", SCRIPTS, None, None))[:, 0]
+        logits = run(service, lambda reader: reader.from_pairs([("What does the fox do?", x) for x in SCRIPTS], None))[
+            :, 0
+        ]
     expected = torch.tensor([reference.score("What does the fox do?", each) for each in SCRIPTS], dtype=float).logit()
     np.testing.assert_allclose(logits, expected, atol=1e-4)

@@ -49,7 +49,7 @@ class Attentions:
 
         (size, value_size), heads = (k.shape[2], v.shape[2]), q.shape[0] * q.shape[1]
         q_ids, k_ids, v_ids = (self._elements.ids(x).reshape(-1, x.shape[2]) for x in (q, k, v))
-        repeats = _repeats(np.hstack([k_ids, v_ids]))
+        repeats = repeated_heads(np.hstack([k_ids, v_ids]))
         k_ids, v_ids, rotation = k_ids[::repeats], v_ids[::repeats], None
         turned_q, turned_k = self._rotations.read(q, size), self._rotations.read(k, size, repeats)
         if turned_q and turned_k and turned_q.rotation == turned_k.rotation and size >= value_size:
@@ -58,7 +58,7 @@ class Attentions:
         index, parts = len(self.specs), [self._elements.selection(each) for each in (q_ids, k_ids, v_ids)]
         self.specs.append(spec)
         factors = self._elements.selection(np.array(rotation.factors)) if rotation else None
-        compact = [each._replace(tensor=each.tensor and _for_each_head(each.tensor)) for each in kept]
+        compact = [each._replace(tensor=each.tensor and for_each_head(each.tensor)) for each in kept]
         needed = self._inputs_of([each.tensor for each in compact if each.tensor])
         inputs = list(dict.fromkeys([*(x for each in (*parts, factors) if each for x in each.values), *needed, *sinks]))
 
@@ -118,13 +118,13 @@ class Attentions:
         return [each._replace(tensor=each.tensor and next(found)) for each in changes]
 
 
-def _repeats(heads: np.ndarray) -> int:
+def repeated_heads(heads: np.ndarray) -> int:
     """How many neighbouring heads are one and the same, as in grouped-query attention."""
     counts = (count for count in range(len(heads), 0, -1) if not len(heads) % count)
     return next(count for count in counts if np.array_equal(heads, heads[::count].repeat(count, axis=0)))
 
 
-def _for_each_head(tensor: Value) -> Value:
+def for_each_head(tensor: Value) -> Value:
     """A tensor of the scores' changes, or the one number that it has for all heads."""
     base = view_of(tensor).base
     return base if base.type.size == 1 else tensor

@@ -13,7 +13,7 @@ from hloserve.model.step import Batch, Caches
 
 @dataclass
 class Context:
-    """One step as it is traced, for all of its tokens or for those whose logits are wanted."""
+    """One step as it is traced, for all of its tokens or for those whose results are wanted."""
 
     kernels: Kernels
     weights: Mapping[str, Any]
@@ -21,6 +21,7 @@ class Context:
     batch: Batch
     tokens: int  # With the padding.
     live: jax.Array
+    starts: jax.Array | None = None  # Of packed texts, as in `Texts`.
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:

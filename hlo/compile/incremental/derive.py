@@ -107,15 +107,16 @@ def _readings(function: Function, inputs: Inputs, max_context: int | None) -> It
             yield Reading(1, has_cache=True, slots=slots, is_batch=True)
         if length == 1:
             return
+    shortest = inputs.lengths[0] if length == ANY else None
     if length == ANY:
-        longest = _longest(function, inputs, max_context)
+        longest = longest_text(function, inputs, max_context)
         length = min(longest or slots, max_context or _UNBOUNDED)
     if length < 2:
         raise InputError("it takes one token at a time, and has no cache")
-    yield Reading(length, has_cache=False, slots=length)
+    yield Reading(length, has_cache=False, slots=length, shortest=shortest)
 
 
-def _longest(function: Function, inputs: Inputs, wanted: int | None) -> int | None:
+def longest_text(function: Function, inputs: Inputs, wanted: int | None) -> int | None:
     """The most tokens that a symbolic length may have, if it has a bound. One beyond `wanted` is not looked for."""
     if inputs.lengths[1] != ANY:
         return inputs.lengths[1]
@@ -144,7 +145,16 @@ def _longest(function: Function, inputs: Inputs, wanted: int | None) -> int | No
     return bounds[low - 1] if low else None
 
 
-def _derive(signature: Signature) -> Derivation:
+class TokenGraph(NamedTuple):
+    """The graph of one token, with its products raised."""
+
+    editor: Editor
+    weights: Weights
+    tabulator: Tabulator
+
+
+def token_graph(signature: Signature, edit: Callable[[Graph], Graph] | None = None) -> TokenGraph:
+    """`edit` may change the canonical graph, before its attentions are raised."""
     reading, given = signature.reading, signature.weights
     residents = Residents({index: Source(weight.read, str) for index, weight in given.items()})
     tabulator = Tabulator(residents, INPUTS)
@@ -154,6 +164,7 @@ def _derive(signature: Signature) -> Derivation:
     graph = mark_token_loops(graph, graph.arguments[TOKENS], reading.length)
     scalars = {index: weight.read() for index, weight in given.items() if weight.type.size == 1}
     graph = canonicalise(graph, scalars, widens=True)
+    graph = edit(graph) if edit else graph
     for rewrite in _RAISINGS:
         graph = rewrite(graph, scope)
     graph = raise_attention(first_row(as_slices(graph, tabulator), signature.batch), scope)
@@ -162,13 +173,15 @@ def _derive(signature: Signature) -> Derivation:
     _require_written(graph, signature)
     graph = raise_experts(raise_products(graph, scope), scope)
     graph = with_workarounds(skip_unchosen(Editor(graph, scope), tabulator))
-    slots = [node.number("slots") for node in graph.nodes if node.name == "attend"]
+    return TokenGraph(Editor(graph, scope), Weights(residents, given), tabulator)
+
+
+def _derive(signature: Signature) -> Derivation:
+    reading, (editor, weights, tabulator) = signature.reading, token_graph(signature)
+    slots = [node.number("slots") for node in editor.nodes(["attend"])]
     if reading.has_cache and not slots:
         raise InputError("it has no attention that reads its cache")
-    weights = Weights(residents, given)
-    program = StepCalls(
-        Editor(graph, scope), min(slots if reading.has_cache else [*slots, reading.length]), weights, tabulator
-    )
+    program = StepCalls(editor, min(slots if reading.has_cache else [*slots, reading.length]), weights, tabulator)
     return Derivation(program, weights.tensors, signature)
 
 

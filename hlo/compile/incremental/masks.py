@@ -20,7 +20,7 @@ _PAIRS_AT_ONCE = 2**18  # So that they stay in the processor's cache.
 _SHORT = 4096  # Up to this context, evaluating all pairs takes no longer than finding out whether that is needed.
 _LARGEST_OFFSET = 2**29  # No difference of positions with such offsets overflows.
 # Whether a change leaves every score as it is, given its tensor or its number.
-_IS_NEUTRAL: dict[str, Callable[[Any], Any]] = {
+IS_NEUTRAL: dict[str, Callable[[Any], Any]] = {
     "add": lambda term: term == 0,
     "multiply": lambda factor: factor == 1,
     "maximum": lambda floor: floor <= -HUGE,
@@ -37,6 +37,12 @@ class Masking(NamedTuple):
     changes: list[ScoreChange]
 
 
+def is_hidden(changes: Sequence[ScoreChange], shape: tuple[int, ...]) -> jax.Array:
+    """For scores of this shape, whether the changes leave a key no weight."""
+    scores = jnp.full(shape, _SCORE, np.float32)
+    return jnp.maximum(change_scores(scores, changes), change_scores(-scores, changes)) <= MASKED + 2 * _SCORE
+
+
 def read_masks(
     node: Node, changes: Sequence[ScoreChange], variables: tuple[Value, Value], context: int, tabulator: Tabulator
 ) -> Masking:
@@ -49,11 +55,11 @@ def read_masks(
         found = iter(jax.vmap(lambda each: evaluate({position: query, key: each}))(keys) if tensors else ())
         own = [each._replace(tensor=each.tensor and next(found).reshape(len(keys), -1).T) for each in changes]
         distances, zeros = query - keys, jnp.zeros((1, len(keys)), np.float32)
-        highest = jnp.maximum(change_scores(zeros + _SCORE, own), change_scores(zeros - _SCORE, own))
-        is_seen = ~(highest <= MASKED + 2 * _SCORE).all(axis=0)
-        is_neutral = (_IS_NEUTRAL[x.name](x.number if x.tensor is None else x.tensor) & (zeros == 0) for x in own)
+        hidden = is_hidden(own, zeros.shape)
+        is_seen = ~hidden.all(axis=0)
+        is_neutral = (IS_NEUTRAL[x.name](x.number if x.tensor is None else x.tensor) & (zeros == 0) for x in own)
         nearest_changed = [jnp.where(~each.all(axis=0) & (distances >= 0), distances, far).min() for each in is_neutral]
-        sees_itself = (highest[:, query] > MASKED + 2 * _SCORE).all()
+        sees_itself = ~hidden[:, query].any()
         return (
             jnp.where(is_seen, distances, far).min(),
             jnp.where(is_seen, distances, 0).max(),
@@ -66,7 +72,7 @@ def read_masks(
         size = max(1, _PAIRS_AT_ONCE // len(keys) // max((each.type.size for each in tensors), default=1))
         return jax.lax.map(lambda query: survey(evaluate, query), queries, batch_size=size if size > 1 else None)
 
-    is_regular = context > _SHORT and _goes_by_distance(tensors, {position: context, key: len(keys)}, tabulator)
+    is_regular = context > _SHORT and goes_by_distance(tensors, {position: context, key: len(keys)}, tabulator)
     queries = [0, context - 1] if is_regular else range(context)  # Between them, those two have every distance.
     surveyed = tabulator.run(tensors, survey_all, np.array(queries, np.int32))
     nearest, farthest, nearest_weighed, sees_itself, *nearest_changed = surveyed
@@ -81,7 +87,7 @@ def read_masks(
     return Masking(window if window < context else None, kept)
 
 
-def _goes_by_distance(tensors: Sequence[Value], counts: Mapping[Value, int], tabulator: Tabulator) -> bool:
+def goes_by_distance(tensors: Sequence[Value], counts: Mapping[Value, int], tabulator: Tabulator) -> bool:
     """Whether the tensors stay as they are when the query and the key move together. `counts` has those two's ranges.
 
     That is so if all that depends on just one of them is constant, or is a position that is compared with the other's

@@ -76,7 +76,9 @@ class Products:
             if norm := self._norm(kernel):
                 yield _normalise(kernel.x, norm, node.result)
         yield from (self._experts(node, kernel) for node, kernel in Kernel.all(editor, "experts"))
-        yield from filter(None, map(self._embedding, editor.nodes(("gather", "dynamic_slice"))))
+
+    def embeddings(self) -> Iterator[Call]:
+        return filter(None, map(self._embedding, self._editor.nodes(("gather", "dynamic_slice"))))
 
     def _read(self, node: Node, kernel: Kernel) -> _Product:
         assert kernel.matrix

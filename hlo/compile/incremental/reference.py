@@ -8,16 +8,14 @@ import jax
 import numpy as np
 
 from hlo.compile.incremental.roles import Inputs
-from hlo.compile.incremental.signature import PICK, Signature, with_signature
+from hlo.compile.incremental.signature import PICK, Reading, Signature, with_signature
 from hlo.formats.program import Function
 from hlo.ir.passes.widen import widen
-from hlo.ir.tensors import ANY
 from hlo.ir.workarounds import compile_graph
 from hlo.ir.xla import to_device
 from hloserve.model.errors import InputError
 
 _TOKENS = 150  # That are compared, where the module leaves a choice. They take several pages and several steps.
-_FEW_TOKENS = 8
 _MOST_CALLS = 40  # Of a module that has its own cache.
 
 
@@ -32,20 +30,17 @@ def reference_logits(
     function: Function, inputs: Inputs, signature: Signature, context: int, vocabulary: int, device: jax.Device
 ) -> tuple[list[int], list[Expected]]:
     """A random text, and logits of its tokens. They are computed in float32 even if the module has fewer bits."""
-    reading, ids, shorter = signature.reading, min([vocabulary, *inputs.vocabularies]), dict[int, Signature]()
-    if inputs.tokens.type.shape[-1:] == (ANY,) and not reading.has_cache:
-        # Shorter texts also show a model that computes with its length, as LongRoPE does.
-        for length in (each for each in (_TOKENS, _FEW_TOKENS) if each < reading.length):
-            with suppress(InputError):
-                shorter[length] = with_signature(function, inputs, reading._replace(length=length, slots=length))
-    runs = [_run(each, context, ids, vocabulary, device) for each in ({_TOKENS: signature} | shorter).values()]
-    return runs[0][0], [row for _, rows in runs for row in rows]
+    reading, ids = signature.reading, min([vocabulary, *inputs.vocabularies])
+    if reading.shortest:
+        length = min(reading.length, max(_TOKENS, reading.shortest))
+        with suppress(InputError):  # It may take only some lengths.
+            signature = with_signature(function, inputs, Reading(length, has_cache=False, slots=length))
+    return _run(signature, context, ids, vocabulary, device)
 
 
 def _run(
     signature: Signature, context: int, ids: int, vocabulary: int, device: jax.Device
 ) -> tuple[list[int], list[Expected]]:
-    """A shorter text is the start of a longer one."""
     reading = signature.reading
     graph, length = widen(signature.graph), signature.reading.length
     calls = max(1, min(_MOST_CALLS, _TOKENS // length, context // length)) if reading.has_cache else 1
@@ -58,7 +53,7 @@ def _run(
     is_picked, pick = graph.arguments[PICK] in graph.users, min(length, _TOKENS) - 1
     expected: list[Expected] = []
     for start in range(0, len(text), length):
-        given = text[start : start + length], *(np.array(each, np.int32) for each in (start, 0, start + pick))
+        given = text[start : start + length], *(np.array(each, np.int32) for each in (start, 0, start + pick, 0))
         logits, *caches = executable.execute([*(to_device(each, device) for each in given), *arrays.values()])
         arrays |= dict(zip(signature.caches, caches, strict=True))
         rows = np.asarray(logits).reshape(signature.batch, -1, vocabulary)[0]

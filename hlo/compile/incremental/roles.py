@@ -1,4 +1,4 @@
-"""What each input of a language model's function is: its token ids, their positions, a mask, a cache."""
+"""What each input of a text model's function is: its token ids, their positions, a mask, a cache."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -45,7 +45,11 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(
-    function: Function, declared: Mapping[str, str] | None = None, slots: Sequence[Slot] | None = None
+    function: Function,
+    declared: Mapping[str, str] | None = None,
+    slots: Sequence[Slot] | None = None,
+    *,
+    is_encoder: bool = False,
 ) -> Inputs:
     """Raises InputError if an input's role cannot be told.
 
@@ -55,8 +59,14 @@ def read_inputs(
     analyses = InputAnalyses(function)
     purposes = analyses.purposes()
     widths = [slot.type.shape[-1] for slot in function.outputs if slot.type.is_float and slot.type.shape]
-    roles = known_roles(slots, declared or {}, purposes, widths + analyses.ranked_sizes())
-    guessed = {} if declared else _by_order(slots, roles)
+    rows = [each for slot in slots for each in purposes[slot.name].table_rows]
+    # An encoder has no logits to tell its vocabulary by, but that is its largest table.
+    roles = known_roles(
+        slots, declared or {}, purposes, sorted(rows)[-1:] if is_encoder else widths + analyses.ranked_sizes()
+    )
+    if is_encoder:
+        roles = _with_encoder_roles(slots, roles, purposes)
+    guessed = {} if declared or is_encoder else _by_order(slots, roles)
     roles |= guessed
     tokens = [slot for slot, role in roles.items() if role == "tokens" and len(slot.type.shape) <= 2]
     if not tokens:
@@ -108,6 +118,17 @@ def known_roles(
 
 def is_vocabulary(table_rows: int, logits: int) -> bool:
     return abs(table_rows - logits) <= _PADDED_VOCABULARY * table_rows
+
+
+def _with_encoder_roles(
+    slots: Sequence[Slot], known: Mapping[Slot, str], purposes: Mapping[str, Purpose]
+) -> dict[Slot, str]:
+    """Beside the known roles: what indexes a small table has the tokens' types, and what indexes none is a mask."""
+    roles = dict(known)
+    for slot in (each for each in slots if each not in known):
+        if (role := "token_types" if purposes[slot.name].table_rows else "padding_mask") not in roles.values():
+            roles[slot] = role
+    return roles
 
 
 def _by_order(slots: Sequence[Slot], known: Mapping[Slot, str]) -> dict[Slot, str]:

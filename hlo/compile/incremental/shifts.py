@@ -5,7 +5,7 @@ operands' parts at fixed offsets, so padding and then slicing reads only what th
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -110,25 +110,24 @@ def _reduce_window(streams: Streams, node: Node, dimension: int) -> None:
     if not (is_plain and is_cumulative and padding[2 * dimension] == sum(padding)):
         _window(streams, node, dimension, sizes[dimension], dimension, dilations, initial)
         return
-    builder, part = streams.builder, streams.part(x)
-    operands = broadcast(builder, initial, part.shape, []), streams.position, part
-    trip = _accumulation(node.regions[0], part)
-    (result,) = builder.add(SCAN, operands, [part], {"carried": builder.integers(1)}, [trip])
+    (result,) = running_totals(streams, node.regions[0], [initial], [streams.part(x)])
     streams[node.result] = Stream(streams[x].axis, lambda _: result)
 
 
-def _accumulation(combine: Graph, like: Value) -> Graph:
-    """A scan's trip that combines each element of a token with the total so far, and gives the new total."""
-    builder = Builder(combine.module)
-    total, _, own = builder.argument(like), builder.argument(INDEX), builder.argument(like)
-    values = dict(zip(combine.arguments, (total, own), strict=True))
+def running_totals(streams: Streams, combine: Graph, initials: Sequence[Value], parts: Sequence[Value]) -> list[Value]:
+    """Each token's parts, combined element by element with those of the tokens before it, as a reduction does."""
+    builder, shape = Builder(combine.module), parts[0].shape
+    totals, _, own = list(map(builder.argument, parts)), builder.argument(INDEX), list(map(builder.argument, parts))
+    values = dict(zip(combine.arguments, (*totals, *own), strict=True))
     for node in combine.nodes:
         if node.name == "constant":
-            values[node.result] = builder.constant(splat_value(node), like.shape)
+            values[node.result] = builder.constant(splat_value(node), shape)
         else:
-            type = node.result.type._replace(shape=like.shape)
+            type = node.result.type._replace(shape=shape)
             (values[node.result],) = builder.copy(node, [values[each] for each in node.operands], [type])
-    return builder.finish([values[combine.results[0]]] * 2)
+    trip, builder = builder.finish([values[each] for each in combine.results] * 2), streams.builder
+    operands = *(broadcast(builder, each, shape, []) for each in initials), streams.position, *parts
+    return builder.add(SCAN, operands, parts, {"carried": builder.integers(len(parts))}, [trip])
 
 
 def _loop(streams: Streams, node: Node, _: int) -> None:
@@ -212,6 +211,8 @@ def _piece(streams: Streams, node: Node, value: Value, dimension: int, offset: i
 def _filled(streams: Streams, x: Value, offset: int, fill: Value) -> Value:
     """A stream's part, or a scalar where the offset leads out of the stream."""
     axis = streams[x].axis
+    if streams.reading.shortest and streams.reading.length + offset > axis.size and x.node:
+        raise NotIncrementalError(x.node, "the padding after this is read, which moves with the length of the text")
     filling = partial(broadcast, streams.builder, fill, axis.removed(x.type).shape, [])
     return _within(streams, offset, axis.size, partial(streams.part, x, offset), filling)
 

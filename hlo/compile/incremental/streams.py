@@ -12,7 +12,7 @@ from hlo.ir.builder import Builder
 from hlo.ir.graph import Graph, Node, Value
 from hlo.ir.simplify import simplifying
 
-LAG, SCAN, ATTEND = "step.lag", "step.scan", "step.attend"
+LAG, SCAN, ATTEND, TAKE = "step.lag", "step.scan", "step.attend", "step.take"
 _LONGEST_LAG = 256  # A state holds that many rows, and each step copies them.
 
 

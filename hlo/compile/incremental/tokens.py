@@ -5,7 +5,9 @@ along the axis become one of three nodes, which a step computes with a state or 
 
     lag     a value as it was some tokens ago: for shifts, convolutions and moving windows
     scan    one trip of a loop over the tokens: for recurrences and cumulative sums
-    attend  causal attention
+    attend  attention
+
+A packed text is whole in its step, so it also has `take`: a value as another of its tokens has it.
 
 A value that does not depend on the tokens is cut at the token's position, where it meets one that does.
 """
@@ -18,6 +20,7 @@ from hlo.compile.incremental.axis import Axis, carried, operand_axes, resized
 from hlo.compile.incremental.cut import Index, slice_across
 from hlo.compile.incremental.lookups import own_index_axes
 from hlo.compile.incremental.obstacle import NotIncrementalError
+from hlo.compile.incremental.pooling import pool
 from hlo.compile.incremental.shifts import ALONG_TOKENS
 from hlo.compile.incremental.signature import KEY, PICK, POSITION, TOKENS, Reading
 from hlo.compile.incremental.streams import ATTEND, Stream, Streams, mixing
@@ -51,7 +54,9 @@ def _follow(streams: Streams, node: Node, tabulator: Tabulator) -> None:
         _attend(streams, node)
     elif node.name == "reshape":
         _reshape(streams, node)
-    elif not _token_by_token(streams, node, tabulator) and not _pick(streams, node):
+    elif not _token_by_token(streams, node, tabulator):
+        if (streams.reading.is_packed and pool(streams, node, tabulator)) or _pick(streams, node):
+            return
         are_whole = all(streams[each].axis.is_whole(each.shape) for each in own)
         # A function with a cache would forget its last call's tokens.
         if streams.reading.has_cache or node.name not in ALONG_TOKENS or not are_whole:
@@ -107,7 +112,8 @@ def _pick(streams: Streams, node: Node) -> bool:
     if node.name == "slice":
         if node.result.shape[dimension] != 1:
             return False
-        if node.numbers("start_indices")[dimension] == streams.reading.length - 1 and streams[x].lead <= 0:
+        is_last = node.numbers("start_indices")[dimension] == streams.reading.length - 1
+        if is_last and streams[x].lead <= 0 and not streams.reading.is_packed:
             streams.copies[node.result] = slice_across(builder, node, [dimension], streams.part(x))
         else:
             streams.unusable[node.result] = node

@@ -1,183 +1,26 @@
 """Traces a causal language model of transformers as a function from token ids to logits, with no cache."""
 
-import logging
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from itertools import cycle, islice
-from unittest.mock import patch
+from torch import Tensor
+from transformers import PreTrainedModel
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from transformers import PreTrainedModel, masking_utils
-
-from hlo.export.pytorch.module import export_module
-from hlo.export.pytorch.program import as_numpy, read_program
-from hlo.export.pytorch.substitutes import SUBSTITUTES
-from hlo.export.traced import Case, Limits, Traced, refusal
+from hlo.export.pytorch.text_model import TextFunction, trace_text_model
+from hlo.export.traced import Case, Traced
 from hlo.ir.error import relative_error
-from hlo.ir.tensors import ANY
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.errors import InputError
-from hloserve.model.machine import usable_memory
 
-logger = logging.getLogger("hloserve")
-
-_AXES = {"tokens": {0: "batch", 1: "length"}}
-_EXAMPLE_BATCH, _EXAMPLE_LENGTH = 3, 11  # Unlike any of a model's own sizes.
-# One token, which PyTorch never traces; a batch; and more than a chunk of transformers' own recurrences.
-_CHECKED = ((1, 1), (2, 9), (1, 70))
-_USUAL_CHOSEN, _MEMORY_SHARE = 8, 1 / 6  # Experts for each token, and what a check may take for copies of them.
-_FEW_LENGTHS = 8  # So many are quick to check one by one.
-_CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _SEES_AHEAD = 1e-2  # The change in a token's logits, from later tokens, that is beyond any rounding.
-_TEXT = (
-    "The harbour froze early that year, and by December the ferry no longer ran. People walked across the ice "
-    "instead, pulling 40 kg of flour, lamp oil and letters on sledges. 'How long will it hold?' the children asked "
-    "each morning. Nobody knew; but in 1893, according to the keeper's log, it had held until the second week of April."
-)
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
-
+class _Logits(TextFunction):
     def forward(self, tokens: Tensor) -> dict[str, Tensor]:
         return {"logits": self.model(input_ids=tokens, use_cache=False, return_dict=True).logits}
 
+    def check(self, cases: list[Case]) -> None:
+        *shorter, longest = (case.outputs[0][0] for case in cases)  # These rows start with the same tokens.
+        if any(relative_error(each, longest[: len(each)], average=True) > _SEES_AHEAD for each in shorter):
+            raise InputError("it is not causal: in PyTorch, a token's logits change with the tokens after it")
 
-class _Widened(nn.Module):
-    def forward(self, stored: Tensor) -> Tensor:
-        return stored.float()
 
-
-@patch.object(PreTrainedModel, "dtype", torch.float32)  # Or a model would round to the type that it is stored in.
 def trace_language_model(model: PreTrainedModel, tokenizer: Tokenizer, max_context: int | None = None) -> Traced:
-    """Traces the model, which is changed to compute in float32. Its cases are PyTorch's logits for a text."""
-    allowed = Limits(most=_context(model, max_context))
-    text, sizes = _text(tokenizer, model.get_input_embeddings()), _sizes_to_check(model, allowed)
-    weight_names, module = _widen(model.eval()), _Logits(model)
-    logger.info("Running it in PyTorch")
-    cases = [_case(module, text, *size) for size in sizes]
-    _require_causal(cases)
-    logger.info("Tracing it")
-    with _traceable(model):
-        example = _tokens(text, _EXAMPLE_BATCH, allowed.nearest(_EXAMPLE_LENGTH))
-        program = export_module(module, (example,), {}, _AXES, {"length": allowed.most})
-    traced = read_program(program, _AXES, weight_names)
-    batch, length = traced.limits["batch"], traced.limits["length"]
-    if length.least <= _FEW_LENGTHS:  # A prompt may be shorter than the trace promises, so each such length is checked.
-        length = Limits(1, length.most, (*range(2, length.least), *length.doubtful))
-    if any((batch.nearest(rows), length.nearest(tokens)) != (rows, tokens) for rows, tokens in sizes):
-        raise InputError(f"its code branches on the sizes, and a trace holds only for {batch} rows of {length} tokens")
-    if length.most != allowed.most:
-        logger.warning("Its code takes another branch for more than %d tokens, so the bundle ends there.", length.most)
-    doubtful = [*((size, 2) for size in batch.doubtful), *((1, size) for size in length.doubtful)]
-    cases += [_case(module, text, *size) for size in doubtful]
-    limits, context = {"batch": batch, "length": length}, None if length.most == ANY else length.most
-    return replace(traced, limits=limits, cases=cases, tokenizer=tokenizer, max_positions=context)
-
-
-def _sizes_to_check(model: PreTrainedModel, allowed: Limits) -> list[tuple[int, int]]:
-    """The batches and lengths of the checks, with the longest last.
-
-    Run as it is written, a bundle copies a matrix for each expert of each token, so large experts get shorter texts.
-    """
-    entry = max((each[0].numel() for each in model.parameters() if each.ndim == 3), default=1)
-    most = max(int(_MEMORY_SHARE * usable_memory()) // (_USUAL_CHOSEN * entry * torch.float32.itemsize), 4)
-    return list(dict.fromkeys((batch, allowed.nearest(min(length, most // batch))) for batch, length in _CHECKED))
-
-
-def _context(model: PreTrainedModel, asked: int | None) -> int:
-    """The most tokens that the bundle takes, or ANY for a model without positions."""
-    config = model.config.get_text_config(decoder=True)
-    limits = [value for key in _CONTEXT_KEYS if isinstance(value := getattr(config, key, None), int) and value > 0]
-    ropes = getattr(config, "rope_parameters", None) or {}
-    for rope in (ropes, *ropes.values()):
-        # Beyond this LongRoPE turns every token by other angles, also the earlier ones.
-        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
-            limits.append(rope["original_max_position_embeddings"])
-    for table in model.modules():
-        if isinstance(table, nn.Embedding) and table is not model.get_input_embeddings():
-            # RoBERTa and its kin number their positions from after the padding token's id.
-            rows, padding = table.num_embeddings, table.padding_idx
-            if rows in limits and padding is not None:
-                limits.append(rows - padding - 1)
-    if asked and limits and asked > min(limits):
-        raise InputError(f"--max-context is {asked}, but the model can be exported for at most {min(limits)} positions")
-    return asked or min(limits, default=ANY)
-
-
-def _widen(model: PreTrainedModel) -> dict[str, str]:
-    """Makes each 16-bit weight a float32 one whenever it is read, so that it is stored and held as it is.
-
-    Returns each weight's name in the model, by the name that a trace of `_Logits` gives it.
-    """
-    names = {}
-    for path, module in list(model.named_modules()):
-        tensors = [*module.named_parameters(path, False, False), *module.named_buffers(path, False, False)]
-        if not any(module.children()):  # A loop over experts would otherwise widen the whole stack for each.
-            module.forward = parametrize.cached()(module.forward)
-        for name, tensor in tensors:
-            own = name.rpartition(".")[2]
-            if tensor.dtype in (torch.bfloat16, torch.float16):
-                parametrize.register_parametrization(module, own, _Widened(), unsafe=True)
-                names[f"model.{name.removesuffix(own)}parametrizations.{own}.original"] = name
-            else:
-                names[f"model.{name}"] = name
-    return names
-
-
-def _text(tokenizer: Tokenizer, embedding: nn.Module) -> list[int]:
-    """The tokens of the checks. Without a tokenizer they are the text's bytes."""
-    ids = tokenizer.encode(_TEXT) if tokenizer.backend else list(_TEXT.encode())
-    return [each % getattr(embedding, "num_embeddings", sys.maxsize) for each in ids]
-
-
-def _tokens(text: list[int], batch: int, length: int) -> Tensor:
-    return torch.tensor(list(islice(cycle(text), batch * length))).reshape(batch, length)
-
-
-def _case(module: _Logits, text: list[int], batch: int, length: int) -> Case:
-    tokens = _tokens(text, batch, length)
-    try:
-        with torch.no_grad():
-            logits = as_numpy(module(tokens.clone())["logits"])
-    except Exception as error:
-        raise refusal("PyTorch cannot run it on token ids alone", error) from error
-    if logits.shape[:-1] != (batch, length):
-        raise InputError(f"it gives logits of shape {list(logits.shape)} for {batch} x {length} tokens")
-    if np.isnan(logits).any():
-        raise InputError("PyTorch gives NaN for it, so an export cannot be checked")
-    return Case({"tokens": tokens.numpy()}, [logits])
-
-
-def _require_causal(cases: list[Case]) -> None:
-    """The first row of each case starts with the same tokens."""
-    *shorter, longest = (case.outputs[0][0] for case in cases)
-    if any(relative_error(each, longest[: len(each)], average=True) > _SEES_AHEAD for each in shorter):
-        raise InputError("it is not causal: in PyTorch, a token's logits change with the tokens after it")
-
-
-@contextmanager
-def _traceable(model: PreTrainedModel) -> Iterator[None]:
-    """Has transformers compute the same in ways that do not branch or loop on values or on the length."""
-    with ExitStack() as stack:
-        for source in {sys.modules[each.__module__] for module in model.modules() for each in type(module).__mro__}:
-            for name in SUBSTITUTES.keys() & vars(source).keys():
-                stack.enter_context(patch.object(source, name, SUBSTITUTES[name]))
-        # Each row is one text. transformers sees that from the positions' values, which a trace does not have.
-        stack.enter_context(patch.object(masking_utils, "find_packed_sequence_indices", lambda positions: None))
-        for module in model.modules():
-            # Some kinds of RoPE look for the last position, to change their frequencies beyond the context.
-            if hasattr(module, "rope_type"):
-                kinds = module.rope_type
-                fixed = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
-                stack.enter_context(patch.object(module, "rope_type", fixed))
-        stack.callback(model.set_experts_implementation, "eager")
-        model.set_experts_implementation("batched_mm")
-        yield
+    return trace_text_model(_Logits(model), tokenizer, max_context)

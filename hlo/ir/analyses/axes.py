@@ -26,7 +26,7 @@ class FollowedAxis:
         self.placements = {argument: Placement(axis) for argument, axis in axes.items()}
         self.mixing: Node | None = None  # The first operation that combines indices, or computes with their number.
         self.lost: Node | None = None  # The first that the axis cannot be followed through.
-        self._sizes = Sizes(graph, same=axes)
+        self._sizes = Sizes(graph, same={argument: [axis] for argument, axis in axes.items()})
         self._size = next(self._sizes.shape(argument)[axis] for argument, axis in axes.items())
         self._counts: set[Value] = set()  # What is computed from a symbolic size of the axis.
         for node in graph.nodes:
@@ -70,7 +70,7 @@ class FollowedAxis:
                 self._counts.add(node.result)
         elif not self._counts.isdisjoint(self._sizes.data_operands(node)):
             # As an index's limit or a trip count it may be harmless.
-            if node.name == "convert" and node.result.type.is_inexact and self._sizes.is_size(node.operands[0]):
+            if node.name == "convert" and node.result.type.is_inexact and node.operands[0] in self._sizes.numbers:
                 self.mixing = self.mixing or node
             elif not self.placements.keys().isdisjoint(node.operands):
                 self.lost = self.lost or node

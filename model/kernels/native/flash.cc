@@ -29,8 +29,13 @@ void gather_head(AttentionBlock& block, uint64_t call) {
   }
 }
 
+// How far from its own place a query has keys that its changes do not hide.
+struct Reach {
+  int64_t before = INT32_MAX, after = INT32_MAX;
+};
+
 // Runs one of the blocks that `queries` queries are cut into. `whole` describes them all.
-void attend_part(const Isa& isa, uint64_t call, AttentionBlock whole, int64_t queries, int64_t index) {
+void attend_part(const Isa& isa, uint64_t call, AttentionBlock whole, int64_t queries, int64_t index, Reach reach = {}) {
   if (queries > 4 * kQueryBlock) gather_head(whole, call);
   // Whole vectors are dealt out evenly, since a block of only one cannot keep the processor busy.
   const int64_t blocks = ceil_div(queries, kQueryBlock), vectors = ceil_div(queries, isa.lanes);
@@ -42,6 +47,11 @@ void attend_part(const Isa& isa, uint64_t call, AttentionBlock whole, int64_t qu
   for (int i = 0; i < whole.change_count; ++i) skip_rows(changes[i].matrix);
   skip_rows(whole.q);
   skip_rows(whole.sink);
+  const int64_t first_key = std::max<int64_t>(0, first - reach.before);
+  whole.keys = std::min(whole.keys, end + reach.after) - first_key;
+  whole.k.data += first_key * whole.k.row_stride;
+  whole.v.data += first_key * whole.v.row_stride;
+  for (int i = 0; i < whole.change_count; ++i) changes[i].matrix.data += changes[i].matrix.data ? first_key * changes[i].matrix.column_stride : 0;
   thread_local Scratch scratch;
   whole.scratch = scratch.get<float>((whole.depth + whole.value_depth + 2 * kKeyBlock + 32) * kQueryBlock);
   whole.out += first * whole.out_stride;
@@ -100,17 +110,45 @@ void flash(Arguments& arguments) {
   });
 }
 
-// Each row of `qkv` has all its queries, then its keys, then its values. Sequence i is the rows from starts[i] to starts[i + 1].
+// A change of packed attention's scores, whose table is [heads or 1][longest][longest] or [heads or 1][distances].
+struct TabledChange {
+  ScoreChange first;
+  int64_t head_stride;
+};
+
+TabledChange read_tabled_change(Arguments& arguments, int64_t heads, int64_t longest_text) {
+  const Change kind = arguments.choice<Change>();
+  const float number = arguments.number();
+  const bool is_by_distance = arguments.integer();
+  const Tensor<const float> table = arguments.operand<float>();
+  arguments.require(kind != Change::kKeep || table.data);
+  if (!table.data) return {{kind, {}, number}, 0};
+  const int64_t longest = is_by_distance ? (table.columns + 1) / 2 : table.columns;
+  const int64_t size = is_by_distance ? 2 * longest - 1 : longest * longest;
+  arguments.require(longest >= longest_text && (table.count == size || table.count == heads * size));
+  const Strided matrix = is_by_distance ? Strided{table.data + longest - 1, -1, 1} : Strided{table.data, longest, 1};
+  return {{kind, matrix, number}, table.count == size ? 0 : size};
+}
+
+// Attention within each text, of which the i-th is the rows from starts[i] to starts[i + 1].
 void flash_packed(Arguments& arguments) {
-  const int64_t heads = arguments.integer(1);
+  const int64_t heads = arguments.integer(1), kv_heads = arguments.integer(1);
+  const Reach reach{arguments.integer(), arguments.integer()};
   const float scale = arguments.number();
-  const Tensor<const float> qkv = arguments.operand<float>();
+  const Tensor<const float> q = arguments.operand<float>(), k = arguments.operand<float>(), v = arguments.operand<float>();
   const Tensor<const int32_t> starts = arguments.operand<int32_t>();
   const Tensor<float> out = arguments.result();
-  const int64_t width = out.columns, count = starts.count;
+  const int64_t depth = q.columns / heads, value_depth = out.columns / heads, count = starts.count;
   const int32_t* start = starts.data;
-  arguments.require(width % heads == 0 && qkv.columns == 3 * width && qkv.rows == out.rows);
-  arguments.require(count && start[0] >= 0 && std::is_sorted(start, start + count) && start[count - 1] <= qkv.rows);
+  arguments.require(depth && value_depth && heads % kv_heads == 0 && q.rows == out.rows && k.rows == out.rows && v.rows == out.rows);
+  arguments.require(q.columns == heads * depth && k.columns == kv_heads * depth);
+  arguments.require(out.columns == heads * value_depth && v.columns == kv_heads * value_depth);
+  arguments.require(count && start[0] >= 0 && std::is_sorted(start, start + count) && start[count - 1] <= out.rows);
+  int64_t longest = 0;
+  for (int64_t i = 1; i < count; ++i) longest = std::max(longest, int64_t{start[i]} - start[i - 1]);
+  const int change_count = static_cast<int>(arguments.integer(0, kMaxScoreChanges));
+  TabledChange tabled[kMaxScoreChanges];
+  for (int i = 0; i < change_count; ++i) tabled[i] = read_tabled_change(arguments, heads, longest);
   if (!arguments.fit()) return;
 
   std::vector<int64_t> tasks_before(count);
@@ -118,12 +156,17 @@ void flash_packed(Arguments& arguments) {
   const uint64_t call = next_call();
   parallel_for(arguments.context().threads, tasks_before.back(), [&](int64_t task) {
     const int64_t i = std::upper_bound(tasks_before.begin(), tasks_before.end(), task) - tasks_before.begin() - 1;
-    const int64_t length = start[i + 1] - start[i], blocks = ceil_div(length, kQueryBlock), depth = width / heads;
-    const int64_t own = task - tasks_before[i], column = own / blocks * depth;
-    const auto part = [&](int index) { return Strided{qkv.data + (3 * int64_t{start[i]} + index) * width + column, 3 * width, 1}; };
-    const AttentionBlock whole{part(0), part(1), part(2), {}, nullptr, 0, out.data + start[i] * width + column, width,
-                               0, length, depth, depth, scale, false};
-    attend_part(arguments.context().isa, call, whole, length, own % blocks);
+    const int64_t length = start[i + 1] - start[i], blocks = ceil_div(length, kQueryBlock);
+    const int64_t own = task - tasks_before[i], head = own / blocks, kv_head = head / (heads / kv_heads);
+    const auto part = [&](const Tensor<const float>& x, int64_t column) { return Strided{x.data + start[i] * x.columns + column, x.columns, 1}; };
+    ScoreChange changes[kMaxScoreChanges];
+    for (int c = 0; c < change_count; ++c) {
+      changes[c] = tabled[c].first;
+      changes[c].matrix.data += head * tabled[c].head_stride;
+    }
+    const AttentionBlock whole{part(q, head * depth), part(k, kv_head * depth), part(v, kv_head * value_depth), {}, changes, change_count,
+                               out.data + start[i] * out.columns + head * value_depth, out.columns, 0, length, depth, value_depth, scale, false};
+    attend_part(arguments.context().isa, call, whole, length, own % blocks, reach);
   });
 }
 

@@ -9,8 +9,7 @@ unless the compiled programs or the packed weights have gone.
 """
 
 import logging
-import os
-import pickle
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -20,15 +19,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from hlo.compile.cache import Cache, as_array
 from hlo.compile.digest import digest
-from hlo.compile.incremental.obstacle import DerivingFailedError, NotCausalError, failure_as_obstacle
+from hlo.compile.incremental.obstacle import NotCausalError, failure_as_obstacle
 from hlo.compile.incremental.roles import ROLES, Inputs, read_inputs
 from hlo.formats.bundle import own_tokenizer
 from hlo.formats.program import Function, Program
 from hlo.run.model import Model
 from hloserve.checkpoints.checkpoint import Checkpoint, DerivedModel, LanguageModel, StoredTensor
-from hloserve.checkpoints.files import fingerprint, local_path
+from hloserve.checkpoints.files import local_path
 from hloserve.checkpoints.sources import choose_tokenizer
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.devices import device_name
@@ -39,6 +37,7 @@ from hloserve.model.step import Batch, Caches, Parameters, StepSpec
 from hloserve.model.weights.formats import Format, Tensor
 from server.engine.options import Options
 from server.engine.runners.peers import Peers
+from server.engine.startup.memo import Memo, files_key
 from server.engine.whole.runner import ModuleRunner
 
 if TYPE_CHECKING:
@@ -126,9 +125,9 @@ class ModuleSource:
         def describe() -> _Description:
             return _Description.of(self._verified.checkpoint.spec, self._verified.checkpoint.tensors)
 
-        found = self._recall("family", describe)
+        found = self.memo.recall("family", describe)
         tensors = found.tensors(lambda: self._verified.checkpoint.tensors)
-        return Checkpoint(self.program.source, found.spec, tensors, self.chosen_tokenizer(), self._key)
+        return Checkpoint(self.program.source, found.spec, tensors, self.chosen_tokenizer(), self.memo.key)
 
     def derived(self, peers: Peers | None, settled: Inputs | None = None) -> DerivedModel:
         """It is compared with the module on the `peers`. Without them it is good only for planning.
@@ -139,17 +138,17 @@ class ModuleSource:
 
         def model(found: _Description) -> DerivedModel:
             step = _DerivedStep(
-                self._key or digest(np.random.default_rng().bytes(16)), found.spec, lambda: derivation()[2]
+                self.memo.key or digest(np.random.default_rng().bytes(16)), found.spec, lambda: derivation()[2]
             )
             tensors = found.tensors(lambda: derivation()[2].tensors)
-            return DerivedModel(self.program.source, step, tensors, Tokenizer(), self._key)
+            return DerivedModel(self.program.source, step, tensors, Tokenizer(), self.memo.key)
 
         @failure_as_obstacle()
         def describe() -> _Description:
             try:
                 function, inputs, (program, tensors, signature) = derivation()
             except NotCausalError as error:  # Running it on a few texts might not show that.
-                self._remember("whole", InputError(f"it is not a causal language model: {error}"))
+                self.memo.remember("whole", InputError(f"it is not a causal language model: {error}"))
                 raise
             found = _Description.of(program.spec, tensors)
             if peers:
@@ -162,19 +161,19 @@ class ModuleSource:
             return found
 
         stage = f"derived on {peers.devices[0].platform if peers else 'cpu'} {bool(settled)}"
-        found = self._recall(stage, describe) if peers or stage in self._memo else describe()
+        found = self.memo.recall(stage, describe) if peers or stage in self.memo.outcomes else describe()
         return replace(model(found), tokenizer=self.chosen_tokenizer())
 
     def whole(self, load: Callable[["ModuleSource"], Model], device: jax.Device) -> tuple[ModuleRunner, Inputs]:
         """The runner, and the inputs with the roles that it has settled on."""
-        if isinstance(failure := self._memo.get("whole"), str):
+        if isinstance(failure := self.memo.outcomes.get("whole"), str):
             raise InputError(failure)
         model = load(self)
         try:
             inputs = self._read_inputs(model.executables[0].function, model)
             runner = ModuleRunner(model, inputs, self.options, device_name(device), is_forced=self.is_forced)
         except InputError as error:
-            self._remember("whole", error)
+            self.memo.remember("whole", error)
             raise
         return runner, inputs._replace(roles=runner.roles, guessed=[])
 
@@ -192,11 +191,11 @@ class ModuleSource:
         """The verifier's verdict, for /info. There is none if the user named no module."""
         if self.program.exported_from:
             return None
-        return self._recall("summary", lambda: self._verified.summary())
+        return self.memo.recall("summary", lambda: self._verified.summary())
 
     def remark(self) -> str:
         """To follow the reason why it cannot run: why no family stands in for it, if it was found to match one."""
-        problem = self._memo.get("family")
+        problem = self.memo.outcomes.get("family")
         is_match = isinstance(problem, str) and (self.summary() or {}).get("verdict") == "match"
         return f". On the tuned path: {problem}" if is_match else ""
 
@@ -249,43 +248,13 @@ class ModuleSource:
         )
 
     @cached_property
-    def _key(self) -> str | None:
-        """Names the module's files and all else that decides how it generates. None if it is not to be remembered."""
+    def memo(self) -> Memo:
+        """It is named by the module's files and all else that decides how it is served."""
         named = [self.tokenizer, *self.inputs, *(each.partition("=")[2] for each in self.inputs)]
         own = self.program.path
         paths = [own.parent if own.suffix.lower() == ".mil" else own, *(local_path(each) for each in named if each)]
-        files = fingerprint(file for path in paths for file in _files_of(path))
         choices = str(self.program.path), str(self.tokenizer), self.inputs, self.options.max_context, self.is_forced
-        return digest("module", files, choices) if files and not self.weights else None
-
-    @cached_property
-    def _memo(self) -> dict[str, Any]:
-        """The outcome of each stage: what it found, or the text of its error. `Cache` trusts only this user's files."""
-        entry = Cache().read(self._key) if self._key else None
-        return pickle.loads(entry["memo"].tobytes()) if entry else {}
-
-    def _recall(self, stage: str, find: Callable[[], Any]) -> Any:
-        if stage not in self._memo:
-            try:
-                self._remember(stage, find())
-            except InputError as error:
-                self._remember(stage, error)
-                raise
-        if isinstance(found := self._memo[stage], str):
-            raise InputError(found)
-        return found
-
-    def _remember(self, stage: str, outcome: Any) -> None:
-        if isinstance(outcome, OutOfMemoryError | DerivingFailedError):  # Another start may fare better.
-            return
-        self._memo[stage] = str(outcome) if isinstance(outcome, InputError) else outcome
-        if self._key:
-            Cache().write(self._key, {"memo": as_array(pickle.dumps(self._memo))})
-
-
-def _files_of(path: Path) -> list[Path]:
-    """A file, or all that a folder holds, also behind links."""
-    return [path, *(Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)]
+        return Memo(None if self.weights else files_key(paths, choices))
 
 
 class Choice(NamedTuple):
@@ -344,8 +313,17 @@ def _continues(later: DerivedModel, first: DerivedModel) -> bool:
     if later.step.spec.max_positions <= first.step.spec.max_positions:
         return False
 
-    def matrices(model: DerivedModel, summarise: Callable[[StoredTensor], Any]) -> list[Any]:
-        return sorted(summarise(each) for each in model.tensors.values() if len(each.shape) > 1)
+    def contents(model: DerivedModel) -> dict[Shape, set[str]]:
+        found = defaultdict(set)
+        for tensor in model.tensors.values():
+            found[tensor.shape].add(digest(tensor.floats()))
+        return found
 
-    summaries = (lambda each: each.shape, lambda each: digest(each.floats()))
-    return all(matrices(later, each) == matrices(first, each) for each in summaries)
+    def matrix_shapes(model: DerivedModel) -> list[Shape]:
+        return sorted(each.shape for each in model.tensors.values() if len(each.shape) > 1)
+
+    if matrix_shapes(later) != matrix_shapes(first):
+        return False
+    # A table of positions has the size of its context, so only what has a like shape in both is compared.
+    own, others = contents(later), contents(first)
+    return all(own[shape] == others[shape] for shape in own.keys() & others.keys())

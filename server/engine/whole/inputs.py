@@ -37,13 +37,22 @@ def find_logits(outputs: Sequence[Slot], tokens: Slot) -> Slot:
 
 
 def make_inputs(
-    roles: Mapping[Slot, str], purposes: Mapping[str, Purpose], texts: Sequence[list[int]], batch: int, length: int
+    roles: Mapping[Slot, str],
+    purposes: Mapping[str, Purpose],
+    texts: Sequence[list[int]],
+    batch: int,
+    length: int,
+    *,
+    padding_id: int = 0,
+    token_types: Sequence[list[int]] = (),
 ) -> dict[str, np.ndarray]:
     """The module's inputs for these texts, padded to `batch` rows of `length` tokens."""
-    tokens, is_token = np.zeros((2, batch, length), np.int64)
+    tokens, (is_token, types) = np.full((batch, length), padding_id), np.zeros((2, batch, length), np.int64)
     for row, text in enumerate(texts):
         tokens[row, : len(text)], is_token[row, : len(text)] = text, 1
-    per_token = dict(zip(PER_TOKEN, (tokens, is_token, np.arange(length)), strict=True))
+    for row, own in enumerate(token_types):
+        types[row, : len(own)] = own
+    per_token = dict(zip(PER_TOKEN, (tokens, is_token, np.arange(length)), strict=True)) | {"token_types": types}
     arrays = {}
     for slot, role in roles.items():
         # Of the dynamic sizes, the last are the length and the others the batch.

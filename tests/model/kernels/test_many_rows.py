@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,7 @@ from hloserve.model.kernels.activations import Activation
 from hloserve.model.kernels.calls import Epilogue, Layer, Matrices, PlainMatrix, Window
 from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
 from hloserve.model.kernels.interface import Norm, Projection
-from hloserve.model.kernels.scores import ScoreChange
+from hloserve.model.kernels.scores import PackedSpec, ScoreChange
 from hloserve.model.kernels.xla import XlaKernels
 from hloserve.model.weights.coded import pack_codes
 from hloserve.model.weights.formats import FORMATS
@@ -243,7 +244,7 @@ def test_packed_sequences_each_get_what_they_would_alone(encoder):
     @jax.jit
     def run(qkv, starts):
         normed = encoder.linear(starts[-1]).normalise(qkv, Norm(gain, 0.1, centred=True, bias=bias))
-        return encoder.packed_attention(normed, starts, 2, 26**-0.5)
+        return encoder.packed_attention(*jnp.split(normed, 3, axis=1), starts, PackedSpec(2, 2, 26**-0.5))
 
     actual = run(qkv, starts)
     for begin, end in ((0, 1), (1, 331), (331, 400)):
@@ -253,6 +254,21 @@ def test_packed_sequences_each_get_what_they_would_alone(encoder):
     if encoder.skips_padding:
         alone = run(np.roll(qkv, -331, axis=0), np.int32([0, 69, 69, 69, 69, 69]))
         np.testing.assert_array_equal(alone[:69], actual[331:400])
+
+
+def test_packed_attention_takes_grouped_heads_a_band_and_tables_of_both_kinds(encoder):
+    q, k, v, by_distance, by_pair = normal(0, (340, 4 * 10), (340, 2 * 10), (340, 2 * 7), (4, 599), (1, 300, 300))
+    distances, starts = np.arange(-299, 300), np.int32([0, 37, 337])
+    band = np.float32((distances >= -70) & (distances <= 5))[None]
+    changes = [ScoreChange("add", by_distance), ScoreChange("add", by_pair), ScoreChange("keep", band, -np.inf)]
+    actual = encoder.packed_attention(q, k, v, starts, PackedSpec(4, 2, 10**-0.5, before=70, after=5), changes)
+    for begin, end in ((0, 37), (37, 337)):
+        length = end - begin
+        places = np.arange(length) - np.arange(length)[:, None] + 299
+        bias = np.where(band[0, places], by_distance[:, places] + by_pair[:, :length, :length], -np.inf)
+        heads = (x[begin:end].reshape(length, count, -1).swapaxes(0, 1) for x, count in ((q, 4), (k, 2), (v, 2)))
+        mixed = functional.scaled_dot_product_attention(*wide(*heads, bias), enable_gqa=True)
+        assert_close(actual[begin:end], mixed.transpose(0, 1).reshape(length, -1))
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
@@ -269,7 +285,8 @@ def test_arguments_that_do_not_fit_are_refused():
         calls.Call("gated", [x.shape]),
         calls.map_rows(x, None, Epilogue(activation=Activation("clamp", 0, math.inf)), np.int32(5)),
         calls.flash([rows, rows._replace(starts=[1]), rows, None], [], rows, (4, 4, 6, 6), 1, zeroes_empty_rows=False),
-        calls.flash_packed(x, np.int32([0, 5]), 1, 1),
+        calls.flash_packed(x, x, x, np.int32([0, 5]), PackedSpec(1, 1, 1)),
+        calls.flash_packed(x, x, x, np.int32([0, 4]), PackedSpec(1, 1, 1), [ScoreChange("add", x[:1, :5])]),
     ):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit"):
             jax.block_until_ready(kernels.run(call))

@@ -275,11 +275,53 @@ def test_these_are_served_whole(twists, tmp_path):
         assert engine.facts.kernels == "the module itself"
 
 
+def far(x, positions, length):
+    """Changes only rows that no comparison reaches, and only in texts longer still."""
+    return x * jnp.where((positions >= 160) & (length >= 300), 4, 1)
+
+
+def last_row_apart(x):
+    return jnp.concatenate([x[:, :-1], 2 * x[:, -1:]], 1)
+
+
+def spread_along_the_length(x, at):
+    return jnp.tanh(x[..., None] * at).sum(-1)
+
+
+USES_OF_THE_LENGTH = {
+    "the last position": {"scores": lambda x, q, k: far(x, q, k.max())},
+    "the size": {"scores": lambda x, q: far(x, q, jnp.asarray(x.shape[-1]))},
+    "a sum of ones": {"scores": lambda x, q, k: far(x, q, jnp.ones_like(k).sum())},
+    "positions from the end": {"scores": lambda x, q, k: far(x, q, k[::-1])},
+    "an index that is clamped": {"positions": lambda x: x.at[x + 200].get(mode="clip")},
+    "a count that is folded": {"scores": lambda x: x + jnp.arange(x.shape[-1] ** 2).reshape(x.shape[-2:]) % 2},
+    "a last row apart": {"embedded": lambda x: last_row_apart(x)},
+    "a last row padded": {"embedded": lambda x: jnp.pad(x[:, :-1], ((0, 0), (0, 1), (0, 0)))},
+    "a last row left": {"embedded": lambda x: x.at[:, :-1].set(2 * x[:, :-1])},
+    "a sum along the positions": {"embedded": lambda x, at: spread_along_the_length(x, at)},
+    "a scan's size": {"embedded": lambda x: jax.lax.map(lambda y: y / x.shape[1], x.swapaxes(0, 1)).swapaxes(0, 1)},
+}
+
+
+@pytest.mark.parametrize("name", some_slow(USES_OF_THE_LENGTH, quick=["the last position"]))
+def test_a_graph_that_computes_with_its_length_has_no_step(name, tmp_path):
+    shape = twisted.tokens_of("batch, length", ["length >= 2"])
+    with pytest.raises(NotIncrementalError, match="with the length of the text"):
+        derived_spec(twisted.export(tmp_path / "model.jax", shape, **USES_OF_THE_LENGTH[name]), 512)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TWISTS)
+def test_each_twist_is_proved_not_to_depend_on_a_symbolic_length(name, tmp_path):
+    path = twisted.export(tmp_path / "model.jax", "batch, length", **TWISTS[name])
+    assert derived_spec(path, LENGTH).max_positions == LENGTH
+
+
 def test_what_is_remembered_is_named_by_the_weights_beside_a_program_and_behind_a_link(tmp_path):
     programs.write_llama(tmp_path)
     folder = tmp_path / "llama.mlmodelc"
     (folder / "weights").symlink_to((folder / "weights").rename(tmp_path / "elsewhere"))
-    before = ModuleSource(open_program(folder / "model.mil"), Options())._key
+    before = ModuleSource(open_program(folder / "model.mil"), Options()).memo.key
     with (tmp_path / "elsewhere" / "weight.bin").open("ab") as file:
         file.write(b"\0")
-    assert ModuleSource(open_program(folder / "model.mil"), Options())._key != before
+    assert ModuleSource(open_program(folder / "model.mil"), Options()).memo.key != before

@@ -63,8 +63,8 @@ def render_chat(
 
 
 def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
-    """A message without its null fields, and with its thinking under both names that templates have for it."""
-    message = {field: value for field, value in message.items() if value is not None}
+    """A message with its thinking under both names that templates have for it, and no null field but its content."""
+    message = {field: value for field, value in message.items() if value is not None or field == "content"}
     reasoning = next((message[field] for field in _REASONING_FIELDS if field in message), None)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 

@@ -1,29 +1,15 @@
 """How a model writes tool calls: the fixed text around each call's name and arguments."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from server.chat.argument_syntax import ArgumentTags, Literals, text_of
 from server.engine.sampling.grammar import TAG
 
 CALL_ID = "CallId000"  # Stands for any id, in the formats that have the model write one.
 ANY_CALL_ID = "[A-Za-z0-9_]{1,40}"
-
-
-class ArgumentTags(NamedTuple):
-    """The text around each argument, for a model that writes them one by one and not as a JSON object."""
-
-    before_key: str
-    after_key: str
-    after_value: str
-
-    def write(self, arguments: Mapping[str, Any]) -> str:
-        return "".join(
-            self.before_key + key + self.after_key + _text_of(value) + self.after_value
-            for key, value in arguments.items()
-        )
 
 
 @dataclass(frozen=True)
@@ -37,13 +23,25 @@ class CallFormat:
     middle: str
     closing: str
     between: str | None = None  # None if a reply holds only one call.
-    tags: ArgumentTags | None = None
+    syntax: ArgumentTags | Literals | None = None  # Of the arguments, unless they are JSON.
 
     @property
     def marker(self) -> str | None:
         """The tag that announces calls anywhere in a reply. Without one, calls can only be a whole reply."""
         tag = TAG.match(self.opening)
         return tag[0] if tag else None
+
+    @property
+    def markup(self) -> str:
+        """All of its fixed text."""
+        return " ".join(
+            [self.opening, self.middle, self.between or "", self.closing, self.syntax.markup if self.syntax else ""]
+        )
+
+    def head(self, name: str) -> str:
+        """The text, without whitespace, by which a call is known if it has no marker. A name alone is not enough."""
+        bracket = self.syntax.brackets[0] if isinstance(self.syntax, Literals) else "" if self.syntax else "{"
+        return "".join((self.opening + name + (self.middle.strip() or bracket)).split())
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """The text of some calls, each given as its name and its arguments."""
@@ -52,7 +50,9 @@ class CallFormat:
         return self.opening + between.join(bodies) + self.closing
 
     def _write_arguments(self, values: Any) -> str:
-        return self.tags.write(values) if self.tags and isinstance(values, dict) else _text_of(values)
+        if self.syntax and isinstance(values, dict):
+            return self.syntax.write(values)
+        return text_of(values).join(self.syntax.brackets) if isinstance(self.syntax, Literals) else text_of(values)
 
     def without_id(self) -> "CallFormat":
         """The format without the id that a template may add to a call's JSON, and that the model never writes."""
@@ -84,25 +84,3 @@ def after_tag(opening: str, closing: str | None) -> tuple[CallFormat, ...]:
 COMMON = after_tag("<tool_call>", "</tool_call>")
 # Small models often leave out their tags, and reply with nothing but the call.
 BARE = tuple(json_objects("", "", None, key) for key in ("arguments", "parameters"))
-
-
-def is_raw_text(schema: Any) -> bool:
-    """Whether an argument with this schema stands between tags as plain text. Other values are JSON."""
-    if not isinstance(schema, dict):
-        return False
-    if set(schema) == {"anyOf"} and isinstance(schema["anyOf"], list):
-        return [each for each in schema["anyOf"] if each != {"type": "null"}] == [{"type": "string"}]
-    if isinstance(schema.get("enum"), list):
-        return all(isinstance(value, str) for value in schema["enum"])
-    is_string = schema.get("type") in ("string", ["string", "null"])
-    return is_string and set(schema) == ({"type", "pattern"} if whole_pattern(schema) else {"type"})
-
-
-def whole_pattern(schema: dict[str, Any]) -> str | None:
-    """What is between the anchors of a schema's pattern, if it has them at its two ends and nowhere else."""
-    found = re.fullmatch(r"\^((?:\\.|\[\^|[^\\^$])+)\$", str(schema.get("pattern")), re.DOTALL)
-    return found[1] if found else None
-
-
-def _text_of(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

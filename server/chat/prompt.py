@@ -7,17 +7,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import pydantic_core
+
 from hloserve.checkpoints.chat_template import render_chat
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.errors import InputError
 from server.chat.call_format import CALL_ID
 from server.chat.conversation import Conversation, Message, Tool, ToolCall, join_turns
+from server.chat.message_shape import CallFields, Fields
 from server.chat.probing import Conventions
 
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n{tools}\nTo call one, reply with {example} and nothing else. "
     "Otherwise answer as usual."
 )
+# For a template that passes any effort on to its model, which knows only low, medium and high.
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _CUT = "END_OF_THE_OPEN_MESSAGE"
 
 
@@ -29,14 +34,16 @@ def render_prompt(tokenizer: Tokenizer, conventions: Conventions, conversation: 
         # A template closes every message, so the text is cut at a mark. The space shows whether the template trims.
         messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{_CUT} ")
 
+    messages, variables = _with_thinking_set(_with_calls_apart(messages, conventions), conversation, conventions)
+
     def render(messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
         messages = _with_system_placed(_with_calls_as_text(messages, conventions), conventions)
         return render_chat(
             tokenizer,
-            [_message_fields(message, conventions) for message in messages],
+            [fields for message in messages for fields in _message_fields(message, conventions)],
             tools,
             add_generation_prompt=conversation.opens_reply and not conversation.continues_last,
-            variables=conversation.variables,
+            variables=variables,
         )
 
     prompt = None
@@ -55,6 +62,49 @@ def render_prompt(tokenizer: Tokenizer, conventions: Conventions, conversation: 
     return kept if rest.startswith(" ") else kept.rstrip()
 
 
+def _with_thinking_set(
+    messages: list[Message], conversation: Conversation, conventions: Conventions
+) -> tuple[list[Message], dict[str, Any]]:
+    """The messages and the template's variables, with the wish for thinking in a form that the template heeds."""
+    variables = dict(conversation.variables)
+    is_off = variables.get("enable_thinking") is False
+    effort = variables.get("reasoning_effort", "none" if is_off and conventions.frames else None)
+    if conventions.writes_effort and isinstance(effort, str):
+        variables["reasoning_effort"] = _NEAREST_EFFORT.get(effort, effort)
+    questions = [index for index, each in enumerate(messages) if each.role == "user"]
+    if is_off and conventions.off_command and questions:
+        messages, last = list(messages), questions[-1]
+        messages[last] = replace(messages[last], content=f"{messages[last].content} {conventions.off_command}")
+    return messages, variables
+
+
+def _with_calls_apart(messages: list[Message], conventions: Conventions) -> list[Message]:
+    """Gives each call a message of its own, followed by its result, for a template that writes one call at a time."""
+    if (
+        not conventions.writes_calls
+        or not conventions.writes_results
+        or conventions.call_formats[0].between is not None
+    ):
+        return messages
+    rewritten: list[Message] = []
+    waiting: list[ToolCall] = []  # Calls whose message is still to be written.
+    caller = Message("assistant")
+    for message in [*messages, None]:
+        if message and message.role == "tool":
+            due = [next((each for each in waiting if each.id == message.call_id), waiting[0])] if waiting else []
+        else:
+            due = list(waiting)
+        for call in due:
+            waiting.remove(call)
+            rewritten.append(replace(caller, calls=(call,)))
+            caller = Message("assistant")
+        if message and message.calls:
+            caller, waiting = message, list(message.calls)
+        elif message:
+            rewritten.append(message)
+    return rewritten
+
+
 def _with_tools_described(
     messages: list[Message], tools: Sequence[dict[str, Any]], conventions: Conventions
 ) -> list[Message]:
@@ -71,7 +121,7 @@ def _with_calls_as_text(messages: list[Message], conventions: Conventions) -> li
     own_format, rewritten = conventions.call_formats[0], []
     for message in messages:
         if message.calls and (not conventions.writes_calls or (len(message.calls) > 1 and own_format.between is None)):
-            calls = own_format.write([(call.name, _arguments(call)) for call in message.calls])
+            calls = own_format.write([(call.name, _arguments(call, conventions)) for call in message.calls])
             message = replace(message, content=message.content + calls, calls=())
         if message.role == "tool" and not conventions.writes_results:
             message = Message("user", f"<tool_response>{message.content}</tool_response>")
@@ -105,26 +155,35 @@ def _with_optional_fields(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": function | {"parameters": parameters}}
 
 
-def _message_fields(message: Message, conventions: Conventions) -> dict[str, Any]:
+def _message_fields(message: Message, conventions: Conventions) -> list[Fields]:
     def id_of(given: str) -> str:
         if not conventions.needs_short_ids:
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[: len(CALL_ID)]
 
+    content, reasoning = message.content, message.reasoning
+    if message.calls and not conventions.writes_text_before_calls:  # It would be refused, or follow the results.
+        content, reasoning = "", "\n\n".join(filter(None, [reasoning, content]))
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning,
+        "reasoning_content": reasoning,
         "tool_call_id": message.call_id and id_of(message.call_id),
-        "tool_calls": [
-            {"id": id_of(call.id), "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
-            for call in message.calls
-        ],
     }
-    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+    role = conventions.shape.result_role if message.role == "tool" else message.role
+    fields = {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+    calls = [CallFields(id_of(call.id), call.name, _arguments(call, conventions)) for call in message.calls]
+    return conventions.shape.with_calls(fields, calls) if calls else [fields]
 
 
-def _arguments(call: ToolCall) -> Any:
-    """A call's arguments as the object that templates expect, or as their text if that is not JSON."""
+def _arguments(call: ToolCall, conventions: Conventions) -> Any:
+    """A call's arguments as the object that templates expect.
+
+    If they were cut off, a format in JSON gets their text, and any other those that are whole.
+    """
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(call.arguments or "{}")
-    return call.arguments
+    if not conventions.call_formats[0].syntax:
+        return call.arguments
+    with contextlib.suppress(ValueError):
+        return pydantic_core.from_json(call.arguments, allow_partial=True)
+    return {}

@@ -1,17 +1,17 @@
 """Reads a model's output into the blocks of a reply: thinking, text and tool calls. Each protocol writes those out."""
 
-import json
 import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from server.chat.call_format import ANY_CALL_ID, CALL_ID, ArgumentTags, CallFormat, is_raw_text
-from server.chat.sections import Layout, Splitter
+from server.chat.argument_readers import Reader, new_reader
+from server.chat.argument_syntax import ArgumentTags
+from server.chat.call_format import ANY_CALL_ID, CALL_ID, CallFormat
+from server.chat.sections import Layout
 from server.chat.text_tools import TextReader
 from server.engine.request import Token
-from server.engine.sampling.detokeniser import open_end
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -48,7 +48,7 @@ class Reply:
     ) -> None:
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
-        self._splitter, self._calls = Splitter(layout), _CallReader(formats, parameters)
+        self._splitter, self._calls = layout.new_splitter(), _CallReader(formats, parameters)
         self._has_answer, self._text_tools, self._text_reader = layout.has_answer, text_tools, TextReader()
 
     @property
@@ -106,7 +106,7 @@ class _CallReader:
     def __init__(self, formats: Sequence[CallFormat], parameters: Mapping[str, dict[str, Any]]) -> None:
         self._formats, self._parameters = formats, parameters
         self._text, self._is_first = "", True
-        self._arguments: _JsonArguments | _TaggedArguments | None = None
+        self._arguments: Reader | None = None
 
     def add(self, text: str) -> Iterator[tuple[str, str]]:
         """Gives the name of each call that starts, and more of the open call's arguments. Either may be empty."""
@@ -128,13 +128,12 @@ class _CallReader:
         for format in self._formats:
             lead = format.opening if self._is_first else format.between
             # The next character shows that the name and the whitespace after it are complete.
-            following = r"(?=[^\w\s.:/-])" if format.tags else r"(?=\{)"
+            following = r"(?=[^\w\s.:/-])" if isinstance(format.syntax, ArgumentTags) else r"(?=[({])"
             if lead is None:
                 continue
             if head := re.match(rf"{_loosely(lead)}({names}){_loosely(format.middle)}{following}", self._text):
                 self._text, self._is_first = self._text[head.end() :], False
-                schema = self._parameters[head[1]]
-                self._arguments = _TaggedArguments(format.tags, schema) if format.tags else _JsonArguments()
+                self._arguments = new_reader(format.syntax, self._parameters[head[1]])
                 return head[1]
         return None
 
@@ -143,71 +142,3 @@ def _loosely(text: str) -> str:
     """A pattern for this text with any whitespace, and with any id in place of the sample."""
     parts = (r"\s*".join(map(re.escape, "".join(part.split()))) for part in text.split(CALL_ID))
     return r"\s*" + rf"\s*{ANY_CALL_ID}\s*".join(parts) + r"\s*"
-
-
-class _JsonArguments:
-    """Passes on a JSON object, up to its closing brace."""
-
-    def __init__(self) -> None:
-        self.is_complete = self._is_in_string = self._is_escaped = False
-        self._depth = 0
-
-    def read(self, text: str) -> tuple[str, str]:
-        """More of the arguments, and the text that is left."""
-        for end, character in enumerate(text, 1):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif self._is_in_string:
-                self._is_escaped, self._is_in_string = character == "\\", character != '"'
-            else:
-                self._is_in_string = character == '"'
-                self._depth += {"{": 1, "}": -1}.get(character, 0)
-                if not self._depth:
-                    self.is_complete = True
-                    return text[:end], text[end:]
-        return text, ""
-
-
-class _TaggedArguments:
-    """Turns arguments that stand between tags into a JSON object."""
-
-    def __init__(self, tags: ArgumentTags, schema: dict[str, Any]) -> None:
-        self.is_complete = False
-        self._tags, self._properties = tags, schema.get("properties", {})
-        self._value: Literal["text", "json"] | None = None
-        self._separator = "{"
-
-    def read(self, text: str) -> tuple[str, str]:
-        """More of the arguments, and the text that is left."""
-        written = ""
-        while not self.is_complete:
-            more, rest = self._read_value(text) if self._value else self._read_key(text)
-            written += more
-            if rest == text:
-                break
-            text = rest
-        return written, text
-
-    def _read_key(self, text: str) -> tuple[str, str]:
-        before_key, start = self._tags.before_key.lstrip(), text.lstrip()
-        if not start.startswith(before_key):
-            self.is_complete = not before_key.startswith(start)
-            ending = "{}" if self._separator == "{" else "}"
-            return (ending if self.is_complete else ""), text
-        key, is_whole, rest = start.removeprefix(before_key).partition(self._tags.after_key)
-        if not is_whole:
-            return "", text
-        self._value = "text" if is_raw_text(self._properties.get(key)) else "json"
-        member, self._separator = f"{self._separator}{json.dumps(key, ensure_ascii=False)}: ", ", "
-        return member + ('"' if self._value == "text" else ""), rest
-
-    def _read_value(self, text: str) -> tuple[str, str]:
-        value, is_whole, rest = text.partition(self._tags.after_value)
-        if not is_whole:
-            rest = open_end(text, self._tags.after_value)
-            value = text[: len(text) - len(rest)]
-        if self._value == "text":
-            value = json.dumps(value, ensure_ascii=False)[1 : None if is_whole else -1]
-        if is_whole:
-            self._value = None
-        return value, rest

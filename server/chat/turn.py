@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from server.chat.conversation import Conversation
+from server.chat.frames import recipient_mark
 from server.chat.probing import Conventions, probe
 from server.chat.prompt import render_prompt
 from server.chat.reply import Reply
 from server.chat.reply_grammar import reply_grammar, tool_schemas
-from server.chat.sections import Layout, Place, Splitter
+from server.chat.sections import Layout, Place
 from server.engine.engine import Engine
 from server.engine.request import Request
 from server.engine.sampling.detokeniser import Detokeniser
@@ -78,9 +79,8 @@ class Turn:
 
     def complete(self, request: Request) -> Request:
         """Adds what the conversation asks of the engine to a request for its prompt."""
-        texts = [*(self._layout.thinking or ())]
-        for format in self._formats:
-            texts += [format.opening, format.middle, format.between or "", format.closing, *(format.tags or ())]
+        thinking, frames = self._layout.thinking, self._layout.frames
+        texts = [*(thinking or ()), frames.markup if frames else "", *(each.markup for each in self._formats)]
         backend = self._engine.tokenizer.backend
         ids = map(backend.token_to_id, TAG.findall(" ".join(texts))) if backend else ()
         shown_ids = frozenset(id for id in ids if id is not None)
@@ -93,6 +93,13 @@ class Turn:
     def _lay_out(self, conventions: Conventions, prompt: str) -> Layout:
         """Where in its sections the reply starts, and what marks its calls."""
         conversation, thinking = self._conversation, conventions.thinking
+        if conventions.frames:
+            return Layout(
+                start="text" if conversation.continues_last else "start",
+                frames=conventions.frames,
+                markers=tuple({recipient_mark(each) for each in self._formats}),
+                has_answer=not conversation.requires_call,
+            )
         begun = conversation.messages[-1].content if conversation.continues_last else ""
         start: Place = "text" if begun else "start"
         if thinking and (
@@ -102,27 +109,30 @@ class Turn:
         elif thinking and prompt.rstrip().endswith(thinking.closing):
             start = "after reasoning"
         markers = tuple({each.marker for each in self._formats if each.marker})
-        heads = tuple(
-            "".join((each.opening + tool.name + each.middle).split())
-            for each in self._formats
-            if not each.marker
-            for tool in conversation.tools
-        )
+        heads = tuple(each.head(tool.name) for each in self._formats if not each.marker for tool in conversation.tools)
         if conversation.output_format:  # Inside such an answer, a marker is only a string.
             markers, heads = (), markers + heads
         if start == "text" and self._formats and (conversation.requires_call or conversation.output_format):
             start = "after reasoning"  # The grammar starts afresh, whatever the message has so far.
         return Layout(
-            start=start, thinking=thinking, markers=markers, heads=heads, has_answer=not conversation.requires_call
+            start=start,
+            thinking=thinking,
+            starts_with_space=conventions.starts_with_space and not begun and not prompt[-1:].isspace(),
+            markers=markers,
+            heads=heads,
+            has_answer=not conversation.requires_call,
         )
 
     def _budget_keeper(self) -> Callable[[Sequence[int]], int | None] | None:
         """Writes the thinking's closing tag for a model that is still thinking when its budget is spent."""
-        budget, thinking, tokenizer = self._conversation.thinking_budget, self._layout.thinking, self._engine.tokenizer
-        if not budget or not thinking:
+        budget, tokenizer = self._conversation.thinking_budget, self._engine.tokenizer
+        ending = self._layout.thinking.closing if self._layout.thinking else ""
+        if frames := self._layout.frames:  # Without tools, only the answer can follow.
+            ending = frames.separator + ("" if self._formats else frames.answer_header + frames.body)
+        if not budget or not ending:
             return None
-        closing = self._engine.grammars.vocabulary.encode(thinking.closing)
-        splitter, detokeniser = Splitter(self._layout), Detokeniser((), keep_stop=False)
+        closing = self._engine.grammars.vocabulary.encode(ending)
+        splitter, detokeniser = self._layout.new_splitter(), Detokeniser((), keep_stop=False)
         dictated: list[int] = []
 
         def steer(output: Sequence[int]) -> int | None:

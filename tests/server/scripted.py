@@ -49,9 +49,9 @@ def build_tokenizer():
 class Scripted:
     """`prompts` has the text of each prompt that reached the engine, and `refused` each token that a grammar barred."""
 
-    def __init__(self, engine, http: httpx.Client, service: Service, monkeypatch):
+    def __init__(self, engine, http: httpx.Client, service: Service, monkeypatch, tokenizer=build_tokenizer):
         self.engine, self.http, self.service, self._monkeypatch = engine, http, service, monkeypatch
-        self.reference, self.prompts, self.refused, self._script = build_tokenizer(), [], [], []
+        self.reference, self.prompts, self.refused, self._script = tokenizer(), [], [], []
         self.url = str(http.base_url)
         choose, submit = Sampler.choose, engine.submit
 

@@ -1,7 +1,4 @@
-"""Runs the commands of the README and the walkthrough as they stand, and looks for the output that the pages show.
-
-EXPORTER_VENV names an environment that was made as the walkthrough's first step says.
-"""
+"""Runs the commands of the README and the walkthrough as they stand, and looks for the output that the pages show."""
 
 import contextlib
 import os
@@ -73,11 +70,8 @@ def test_the_readme_works_as_written(empty_folder):
 
 @pytest.mark.slow
 def test_the_walkthrough_works_as_written(empty_folder):
-    if not (exporter := os.environ.get("EXPORTER_VENV")):
-        pytest.skip("needs EXPORTER_VENV, an environment with torch-xla")
-    (empty_folder / "exporter").symlink_to(ROOT / exporter)
     (script,) = blocks("docs/walkthrough.md", "python")
-    (empty_folder / "export.py").write_text(script)
+    (empty_folder / "model.py").write_text(script)
     follow("docs/walkthrough.md")
 
 

@@ -62,7 +62,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_recent_set(neon_bf16 "-march=armv8.2-a+dotprod+i8mm+bf16" "bfdot v0.4s, v0.8h, v0.8h")
 endif()
 
-set(DRIVERS arguments attention command_buffer convolutions experts flash in_groups in_place linear numa products threads winograd)
+set(DRIVERS arguments attention command_buffer convolutions experts flash in_groups in_place linear numa products recurrence threads winograd)
 list(TRANSFORM DRIVERS REPLACE "(.+)" "${NATIVE}/\\1.cc")
 add_library(hloserve_kernels MODULE ${DRIVERS})
 set_target_properties(hloserve_kernels PROPERTIES SUFFIX .so)

@@ -97,3 +97,13 @@ class Step(NamedTuple):
 
     def slots(self, sequences: jax.Array, positions: jax.Array) -> jax.Array:
         return self.page_table[sequences, positions // PAGE] * PAGE + positions % PAGE
+
+
+class StateSlots(NamedTuple):
+    """For each token of a step, the slot with the states before it, and the one that is to have those after it.
+
+    A sequence's tokens pass their states on, so a slot that several write ends with those of the last.
+    """
+
+    before: jax.Array
+    after: jax.Array

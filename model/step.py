@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from hloserve.model.kernels.interface import Kernels
-from hloserve.model.paging import AttentionSpec, Step
+from hloserve.model.paging import AttentionSpec, StateSlots, Step
 from hloserve.model.spec import WeightSpec
 from hloserve.model.weights.adapters import LowRank, Selection
 
@@ -42,16 +42,6 @@ class StepSpec:
     def state_bytes(self) -> int:
         """The size of all states of one sequence."""
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in self.states)
-
-
-class StateSlots(NamedTuple):
-    """For each token of a step, the slot with the states before it, and the one that is to have those after it.
-
-    A sequence's tokens pass their states on, so a slot that several write ends with those of the last.
-    """
-
-    before: jax.Array
-    after: jax.Array
 
 
 class Batch(NamedTuple):

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from hloserve.model.kernels.activations import CURVES, Activation
-from hloserve.model.kernels.interface import Norm, Residual
+from hloserve.model.kernels.interface import Norm, Recurrence, Residual
 from hloserve.model.kernels.scores import SCORE_CHANGES, PackedSpec, ScoreChange
+from hloserve.model.paging import StateSlots, Step
 from hloserve.model.spec import Routing
 from hloserve.model.weights.adapters import Selection
 from hloserve.model.weights.coded import CodedMatrix
@@ -278,6 +279,14 @@ def flash_packed(q: Any, k: Any, v: Any, starts: Any, spec: PackedSpec, changes:
         call.integers += [list(SCORE_CHANGES).index(name), table is not None and table.ndim == 2]
         call.floats.append(number)
         call.add_operands(table)
+    return call
+
+
+def recur(operands: Recurrence, step: Step, slots: StateSlots, states: Any) -> Call:
+    """See `Kernels.recur`. The first result must be in the memory of the first operand."""
+    call = Call("recur", [states.shape, operands.value.shape])
+    call.add_operands(states, *operands, step.positions, *slots, step.live)
+    call.integers.append(operands.value.shape[1])
     return call
 
 

@@ -19,9 +19,28 @@ from hloserve.model.errors import InputError
 from hloserve.model.kernels import calls
 from hloserve.model.kernels.activations import Activation, ActivationLike
 from hloserve.model.kernels.calls import Call, CpuMatrix, Epilogue, Layer
-from hloserve.model.kernels.interface import Attend, Experts, KernelName, Kernels, Linear, Norm, Projection, Residual
+from hloserve.model.kernels.interface import (
+    Attend,
+    Experts,
+    KernelName,
+    Kernels,
+    Linear,
+    Norm,
+    Projection,
+    Recurrence,
+    Residual,
+)
 from hloserve.model.kernels.scores import SCORE_CHANGES, PackedSpec, PagedChanges, ScoreChange
-from hloserve.model.paging import PAGE, Q8_0_CACHE, AttentionSpec, Limits, Step, StepShape, whole_table_shapes
+from hloserve.model.paging import (
+    PAGE,
+    Q8_0_CACHE,
+    AttentionSpec,
+    Limits,
+    StateSlots,
+    Step,
+    StepShape,
+    whole_table_shapes,
+)
 from hloserve.model.rope import Mixing, Rotations
 from hloserve.model.spec import Routing
 from hloserve.model.weights.adapters import Selection
@@ -48,7 +67,7 @@ Precision = Literal["float32", "usual", "coarse"]
 def library() -> ctypes.CDLL:
     """The native library, with its custom calls registered."""
     loaded = ctypes.CDLL(str(LIBRARY))
-    for handler in HANDLERS:
+    for handler in (*HANDLERS, "recur"):  # XLA owns its states, so no command buffer takes it.
         symbol = f"hloserve_{handler}"
         jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(loaded, symbol)), platform="cpu")
     loaded.hloserve_isa_name.restype = ctypes.c_char_p
@@ -143,6 +162,14 @@ class CpuKernels(Kernels):
         changes: Sequence[ScoreChange] = (),
     ) -> jax.Array:
         return self.run(calls.flash_packed(q, k, v, starts, spec, changes))[0]
+
+    def recur(
+        self, operands: Recurrence, step: Step, slots: StateSlots, states: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        call = calls.recur(operands, step, slots, states)
+        in_place = self.call(call.handler, [_floats(*shape) for shape in call.results], aliases={0: 0})
+        states, results = in_place(*call.operands, **self.attributes_of(call))
+        return results, states
 
     def linear(self, live: jax.Array, adapters: Selection | None = None) -> Linear:
         return _CpuLinear(self, live, adapters)

@@ -12,7 +12,7 @@ import numpy as np
 
 from hloserve.model.kernels.activations import ActivationLike
 from hloserve.model.kernels.scores import PackedSpec, PagedChanges, ScoreChange
-from hloserve.model.paging import AttentionSpec, Limits, Step, StepShape
+from hloserve.model.paging import AttentionSpec, Limits, StateSlots, Step, StepShape
 from hloserve.model.rope import Rotations
 from hloserve.model.spec import Routing
 from hloserve.model.weights.adapters import LowRank, Selection
@@ -66,6 +66,21 @@ class Residual(NamedTuple):
 
     stream: jax.Array
     scale: float = 1.0
+
+
+class Recurrence(NamedTuple):
+    """The operands of gated linear attention, of which Mamba-2 and the delta rules are cases.
+
+    Each head has a state [depth, width], which starts at zero. For each token its rows decay, it gains the outer
+    product of the key and the value, and it is read with the query. With a `rate`, the value is first replaced by that
+    share of its difference from what the decayed state gives for the key.
+    """
+
+    query: Any  # These three are [tokens, heads, depth],
+    key: Any
+    decay: Any
+    value: Any  # and these two [tokens, heads, width].
+    rate: Any = None
 
 
 class Linear(Protocol):
@@ -165,6 +180,12 @@ class Kernels(ABC):
         A row has its heads side by side, and those past the last text are undefined. A change's tensor is a table:
         [heads or 1, queries, keys], or [heads or 1, distances] with a key at the query's own position in the middle.
         """
+
+    def recur(
+        self, operands: Recurrence, step: Step, slots: StateSlots, states: jax.Array
+    ) -> tuple[jax.Array, jax.Array] | None:
+        """Each token's result, and the updated slots of states. None if these kernels leave it to XLA's loop."""
+        return None
 
     @abstractmethod
     def cache_shape(self, spec: AttentionSpec, pages: int) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from hlo.ir.workarounds import safe_options
 from hloserve.checkpoints.checkpoint import EncoderCheckpoint
 from hloserve.checkpoints.progress import with_progress
 from hloserve.model.encoder_step import Texts
@@ -52,7 +53,8 @@ class EncoderRunner:
             texts = Texts(tokens, positions, token_types, ids[4], wanted, wanted_count=ids[3, -1])
             return plan.step.run(plan.kernels, jax.tree.unflatten(structure, weights), texts)
 
-        function, sizes = jax.jit(step, compiler_options=dict(plan.kernels.compiler_options)), sizes or plan.sizes
+        function = jax.jit(step, compiler_options={**safe_options(device), **plan.kernels.compiler_options})
+        sizes = sizes or plan.sizes
         # An accelerator would otherwise multiply float32 in fewer bits.
         with (
             jax.default_matmul_precision("highest" if plan.format == "float32" else None),

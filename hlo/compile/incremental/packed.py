@@ -29,8 +29,8 @@ from hlo.ir.views import VIEWING, broadcast, scalar_of
 from hloserve.checkpoints.checkpoint import StoredTensor
 from hloserve.model.encoder_step import Texts
 from hloserve.model.kernels.interface import Kernels
-from hloserve.model.paging import Step
-from hloserve.model.step import Batch, Caches, StateSlots
+from hloserve.model.paging import StateSlots, Step
+from hloserve.model.step import Batch, Caches
 
 
 class PackedCalls:

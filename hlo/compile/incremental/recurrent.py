@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlo.compile.incremental.calls import Call, Context
-from hlo.compile.incremental.operations import call
+from hlo.compile.incremental.linear_attention import read_recurrence
+from hlo.compile.incremental.operations import call, compute
 from hlo.ir.graph import Node, Value
+from hloserve.model.kernels.interface import Recurrence
 from hloserve.model.step import StateSpec
 
 
@@ -40,8 +42,15 @@ def scan_call(node: Node, resident: Collection[Value], states: list[StateSpec]) 
     carried = node.operands[:count]
     states += [StateSpec(each.shape, _stored_type(each)) for each in carried]
 
+    recurrence = read_recurrence(node)
+
     def run(context: Context, *operands: jax.Array) -> list[jax.Array]:
         slots = context.batch.slots
+        if recurrence:
+            arrays = _for_all_tokens(recurrence, node, resident, operands)
+            if found := context.kernels.recur(arrays, context.batch.whole, slots, context.caches.states[first]):
+                results, context.caches.states[first] = found
+                return [results]
 
         def trip(token: jax.Array, loop: tuple[list[jax.Array], ...]) -> tuple[list[jax.Array], ...]:
             pools, outputs = loop
@@ -66,6 +75,24 @@ def scan_call(node: Node, resident: Collection[Value], states: list[StateSpec]) 
         return list(map(_restored, outputs, node.results))
 
     return Call(node.operands, node.results, run, has_cache=True, takes_rows=False)
+
+
+def _for_all_tokens(
+    recurrence: Recurrence, scan: Node, resident: Collection[Value], operands: Sequence[jax.Array]
+) -> Recurrence:
+    """The arrays of a trip's values, in the shapes that the kernel takes."""
+    trip = scan.regions[0]
+    *_, depth, width = trip.arguments[0].shape
+
+    def for_one(*own: jax.Array) -> Recurrence:
+        found = compute(list(filter(None, recurrence)), dict(zip(trip.arguments[1:], own, strict=True)))
+        query, key, decay = (each.reshape(-1, depth, width)[:, :, 0] for each in found[:3])
+        if not recurrence.rate:
+            return Recurrence(query, key, decay, found[3].reshape(-1, depth, width)[:, 0])
+        return Recurrence(query, key, decay, *(each.reshape(-1, width) for each in found[3:]))
+
+    with jax.enable_x64(True):
+        return jax.vmap(for_one, [None if each in resident else 0 for each in scan.operands[1:]])(*operands[1:])
 
 
 def _row(rows: jax.Array, index: jax.Array) -> jax.Array:

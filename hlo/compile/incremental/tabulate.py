@@ -10,6 +10,7 @@ from hlo.compile.incremental.operations import compute, require_known
 from hlo.compile.lowering.residents import Residents
 from hlo.ir.graph import Value, ancestors
 from hlo.ir.slice import on_cpu
+from hlo.ir.workarounds import safe_options
 
 
 class Tabulator:
@@ -41,8 +42,10 @@ class Tabulator:
             known = dict(zip(resident, given, strict=True))
             return function(lambda inputs: compute(values, known | inputs), *arrays)
 
-        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-            return jax.device_get(jax.jit(traced)([on_cpu(self.residents.array(each)) for each in resident], *arrays))
+        cpu = jax.devices("cpu")[0]
+        with jax.enable_x64(True), jax.default_device(cpu):
+            run = jax.jit(traced, compiler_options=safe_options(cpu))
+            return jax.device_get(run([on_cpu(self.residents.array(each)) for each in resident], *arrays))
 
 
 def _arguments_of(values: Sequence[Value]) -> Iterable[Value]:

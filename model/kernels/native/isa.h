@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "flash.h"
+#include "recurrence.h"
 #include "formats.h"
 #include "rows.h"
 
@@ -181,6 +182,7 @@ struct Isa {
   void (*merge)(const Partial* segments, int count, int width, float* out);          // A query's result.
   void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
   void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
+  void (*recur)(const HeadToken&);
   // Each is set if an Intake asks for it. A stride counts elements of `out`.
   void (*quantise_superblocks)(const float* x, int64_t count, QuantisedSuperblock* out, int64_t out_stride) = nullptr;
   void (*round_to_bfloat16)(Rounding, const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) = nullptr;

@@ -5,6 +5,7 @@
 #include "flash_tiles.h"
 #include "linear_tiles.h"
 #include "low_rank_tiles.h"
+#include "recurrence_tiles.h"
 #include "winograd_tiles.h"
 
 namespace hloserve {
@@ -13,7 +14,7 @@ namespace {
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQueryGroup <= kMaxQueries);
   return {name, kLanes, kQueryGroup, intake, quantise, multiply, multiply_rows, widen, map_row, finish<>, sum_window,
-          transform_patch, transform_sums, attend_block, store, attend, merge, shrink, expand};
+          transform_patch, transform_sums, attend_block, store, attend, merge, shrink, expand, recur};
 }
 
 }  // namespace

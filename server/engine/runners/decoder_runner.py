@@ -13,6 +13,7 @@ import numpy as np
 from jax.stages import Compiled, Lowered
 from rich.filesize import decimal
 
+from hlo.ir.workarounds import safe_options
 from hloserve.model import device_sampling, machine
 from hloserve.model.device_sampling import Draw, Mode
 from hloserve.model.devices import device_name, own_devices
@@ -98,7 +99,7 @@ class DecoderRunner:
         lowered = itertools.chain(map(self._dispatch.lower, self.programs), map(self._lower_chooser, self._choosers))
         # An accelerator would otherwise multiply float32 in fewer bits.
         precision = "highest" if self.plan.cache_dtype == np.float32 else None
-        options = dict(self.plan.kernels.compiler_options)
+        options = {**safe_options(self._peers.devices[0]), **self.plan.kernels.compiler_options}
         with ThreadPoolExecutor(machine.usable_threads()) as pool, jax.default_matmul_precision(precision):
             self._use(list(pool.map(lambda each: each.compile(options), lowered)))
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from hloserve.model import sharding
-from hloserve.model.paging import PAGE, Step, StepShape, pages_for, window_span
-from hloserve.model.step import Batch, Caches, Parameters, StateSlots
+from hloserve.model.paging import PAGE, StateSlots, Step, StepShape, pages_for, window_span
+from hloserve.model.step import Batch, Caches, Parameters
 from hloserve.model.weights.adapters import Selection
 from hloserve.model.weights.packed import Matrix
 from server.engine.plan import Plan

@@ -53,6 +53,19 @@ def recurrence(x):
     return x + jax.lax.scan(step, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
+def linear_attention(x, is_delta):
+    def step(state, token):
+        query, key, value = jnp.tanh(token @ INTO[:, :24]).reshape(-1, 3, 1, 8).swapaxes(0, 1)
+        state = state * jax.nn.sigmoid(query)[..., None]
+        if is_delta:
+            value = (value - (state * key[..., None]).sum(-2)) * 0.3
+        state = state + key[..., None] * value[..., None, :]
+        return state, (state * query[..., None]).sum(-2)
+
+    read = jax.lax.scan(step, jnp.zeros((len(x), 1, 8, 8)), x.swapaxes(0, 1))[1]
+    return x + read.swapaxes(0, 1)[:, :, 0] @ OUT_OF[:8]
+
+
 def convolution(x):
     taps = np.linspace(-1, 1, 3 * twisted.HIDDEN, dtype=np.float32).reshape(3, 1, -1)
     layout = "NWC", "WIO", "NWC"
@@ -105,6 +118,8 @@ TWISTS = MIXTURES | {
     "convolution": {"embedded": lambda x: convolution(x)},
     "running_mean": {"embedded": lambda x, at: jnp.cumsum(x, 1) / (at[:, None] + 1)},
     "recurrence": {"embedded": lambda x: recurrence(x)},
+    "linear_attention": {"embedded": lambda x: linear_attention(x, is_delta=False)},
+    "delta_rule": {"embedded": lambda x: linear_attention(x, is_delta=True)},
 }
 
 

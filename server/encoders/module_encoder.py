@@ -17,7 +17,7 @@ from hlo.run.model import Model
 from hloserve.checkpoints.checkpoint import EncoderCheckpoint
 from hloserve.checkpoints.sources import choose_tokenizer, find_tokenizer
 from hloserve.model.devices import platform_of
-from hloserve.model.errors import InputError, OutOfMemoryError, about
+from hloserve.model.errors import InputError, OutOfMemoryError
 from server.encoders.plan import plan_encoder
 from server.encoders.runner import EncoderRunner
 from server.encoders.text_function import NoEncoderError, TextFunction, may_encode, read_text_function
@@ -52,8 +52,7 @@ class ModuleEncoder:
         folders: list[Path] = [program.path / TEXT_SETTINGS, find_tokenizer(named) if named else program.path]
         settings = next((each for each in folders if each.is_dir()), folders[0])
         try:
-            with about(program.source):
-                return cls(source, read_text_function(function, program.source, tokenizer, settings))
+            return cls(source, read_text_function(function, program.source, tokenizer, settings))
         except NoEncoderError as error:
             logger.debug("It is no text encoder: %s", error)
             source.memo.remember("encoder", error)

@@ -150,7 +150,11 @@ class _Loader:
         is_fallback |= program is not module.program and self.has_step  # It has the weights of --weights.
         store, axis = WeightStore(self.device), self.batch_axes.get(program.name)
         common = program, store, axis, self.settings.options, service.metrics
+        stage = f"runs on {self.device.platform}"
+        has_run |= is_fallback and stage in module.memo.outcomes
         models, refused = make_models(*common, is_fallback=is_fallback, has_run=has_run, tuning=tuning)
+        if is_fallback and not has_run and program.name in models:
+            module.memo.remember(stage, True)
         if not models and not is_fallback:
             raise InputError(f"{program.path}: {next(iter(refused.values()))}{module.remark()}")
         if taken := (models | refused).keys() & (service.models | service.refused).keys():

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from hlo.compile.kernel import are_float32
+from hlo.ir.analyses.moves import is_per_element
 from hlo.ir.elementwise import reducer
-from hlo.ir.graph import Node, Value, constant_values
+from hlo.ir.graph import LAYOUT, Node, Value
 from hlo.ir.patterns import behind
 from hlo.ir.views import RESHAPES, Step, View, scalar_of, view_of
 from hloserve.model.kernels.interface import Recurrence
@@ -25,7 +26,11 @@ def read_recurrence(scan: Node) -> Recurrence | None:
     state, (updated, output) = trip.arguments[0], trip.results
     if not are_float32(state) or len(state.shape) < 2 or state.shape[_VALUES] < _LEAST_WIDTH:
         return None
-    given = constant_values(trip, trip.arguments[1:])
+    # These are computed for all tokens at once, where XLA's sums would round by the size of the step.
+    given = set(trip.arguments[1:])
+    for node in trip.nodes:
+        if given.issuperset(node.operands) and (is_per_element(node) or node.name in LAYOUT | {"constant"}):
+            given.update(node.results)
     if not (query := _reading(output, updated)) or query not in given:
         return None
     for decayed, gained in _orders(updated, "add"):

@@ -4,6 +4,7 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from hlo.compile.incremental.obstacle import NotIncrementalError
 from hlo.compile.incremental.roles import read_inputs
 from hlo.formats.sources import open_program
 from hloserve.model.errors import InputError
+from hloserve.model.kernels.cpu import CpuKernels
 from server import Engine
 from server.engine.options import Options
 from server.engine.plan import make_plan
@@ -55,15 +57,15 @@ def recurrence(x):
 
 def linear_attention(x, is_delta):
     def step(state, token):
-        query, key, value = jnp.tanh(token @ INTO[:, :24]).reshape(-1, 3, 1, 8).swapaxes(0, 1)
+        query, key, value = jnp.tanh(token).reshape(-1, 3, 2, 8).swapaxes(0, 1)
         state = state * jax.nn.sigmoid(query)[..., None]
         if is_delta:
             value = (value - (state * key[..., None]).sum(-2)) * 0.3
         state = state + key[..., None] * value[..., None, :]
         return state, (state * query[..., None]).sum(-2)
 
-    read = jax.lax.scan(step, jnp.zeros((len(x), 1, 8, 8)), x.swapaxes(0, 1))[1]
-    return x + read.swapaxes(0, 1)[:, :, 0] @ OUT_OF[:8]
+    read = jax.lax.scan(step, jnp.zeros((len(x), 2, 8, 8)), jnp.tile(x, 3).swapaxes(0, 1) * UP[0, :3, :16].ravel())[1]
+    return x + read.swapaxes(0, 1).reshape(x.shape)
 
 
 def convolution(x):
@@ -182,6 +184,14 @@ def test_a_mixture_reads_only_the_chosen_experts(name, tmp_path):
     )[2]
     stacks = [each for each in graph.tensors.values() if len(each.shape) == 3]
     assert sum(np.prod(each.shape) for each in stacks) == UP.size + DOWN.size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["linear_attention", "delta_rule"])
+def test_linear_attention_takes_its_kernel(name, tmp_path):
+    with mock.patch.object(CpuKernels, "recur", autospec=True, side_effect=CpuKernels.recur) as recur:
+        start(twisted.export(tmp_path / "model.jax", (1, LENGTH), **TWISTS[name])).close()
+    assert recur.called
 
 
 def test_a_symbolic_length_gives_its_whole_range(tmp_path):

@@ -13,8 +13,8 @@ import numpy as np
 import typer
 
 from benchmarks.peaks import build_peaks, measure_peaks
+from benchmarks.tracing import trace_loops
 from hloserve.checkpoints.sources import open_checkpoint
-from hloserve.model.kernels.tracing import trace_loops
 from hloserve.model.machine import usable_threads
 from hloserve.model.paging import PAGE, pages_for
 from server.engine.options import Options

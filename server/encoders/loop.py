@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from server.encoders.texts import Text
 from server.engine.metrics import EncoderMetrics
 from server.engine.request import GenerationError, QueueFullError, UnavailableError
 from server.engine.scheduling.timeshare import Timeshare
+from server.engine.step_thread import StepThread
 
 logger = logging.getLogger("hloserve")
 
@@ -38,17 +38,14 @@ class Job:
             self.future.set_exception(error) if error else self.future.set_result(self.vectors)
 
 
-class EncoderLoop:
+class EncoderLoop(StepThread):
     """An encoder's queue and thread. Other threads may call only `submit`, `stop` and `abandon`."""
 
     def __init__(self, runner: TextRunner, capacity: int, model: str, timeshare: Timeshare) -> None:
-        self._runner, self.capacity, self._timeshare = runner, capacity, timeshare
+        self._runner, self.capacity = runner, capacity
         self._jobs: deque[Job] = deque()
-        self._changed = threading.Condition()
-        self.is_running = True
         self.metrics = EncoderMetrics(model, self._waiting_texts)
-        self._thread = threading.Thread(target=self._run, name="hloserve-encoder", daemon=True)
-        self._thread.start()
+        super().__init__("encoder", timeshare)
 
     def submit(self, texts: Sequence[Text]) -> Future[list[np.ndarray]]:
         """Queues texts to be embedded. Cancelling the future drops the texts that have not run yet."""
@@ -64,15 +61,8 @@ class EncoderLoop:
             self._changed.notify()
         return job.future
 
-    def stop(self) -> None:
-        self.abandon("the encoder has stopped")
-        self._thread.join()
-
-    def abandon(self, reason: str, kind: type[GenerationError] = GenerationError) -> None:
-        """Fails every request, without waiting for the step to end."""
+    def _fail_all(self, reason: str, kind: type[GenerationError]) -> None:
         with self._changed:
-            self.is_running = False
-            self._changed.notify()
             for job in self._jobs:
                 job.end(kind(reason))
 
@@ -83,24 +73,9 @@ class EncoderLoop:
     def _drop_ended(self) -> None:
         self._jobs = deque(job for job in self._jobs if not job.future.done())
 
-    def _run(self) -> None:
-        try:
-            while self._await_work():
-                self._timeshare.take_turn(self)
-                self._step()
-        except Exception:
-            logger.exception("An encoder has died")
-        finally:
-            self._timeshare.rest(self)
-            self.abandon("the encoder has stopped")
-
-    def _await_work(self) -> bool:
-        with self._changed:
-            self._drop_ended()
-            while self.is_running and not self._jobs:
-                self._timeshare.rest(self)
-                self._changed.wait()
-        return self.is_running
+    def _has_work(self) -> bool:
+        self._drop_ended()
+        return bool(self._jobs)
 
     def _schedule(self) -> list[tuple[Job, Text]]:
         """Takes a text from each request in turn, until the next one does not fit. That one begins the next step."""

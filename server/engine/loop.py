@@ -1,7 +1,6 @@
 """The engine's one thread: schedule, run, deliver."""
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Collection
@@ -16,6 +15,7 @@ from server.engine.runners.runner import Launched, Runner
 from server.engine.scheduling.scheduler import Chunk, Scheduler, Sequence
 from server.engine.scheduling.timeshare import Timeshare
 from server.engine.speculation.drafter import Drafter
+from server.engine.step_thread import StepThread
 
 logger = logging.getLogger("hloserve")
 
@@ -28,21 +28,19 @@ class _Part(NamedTuple):
     first_row: int  # Of the step's logits.
 
 
-class Loop:
+class Loop(StepThread):
     """The engine's thread. `submit`, `stop` and `abandon` may be called from any other; the rest is its own."""
 
     def __init__(self, runner: Runner, max_queue: int, model: str, timeshare: Timeshare) -> None:
-        self._runner, self._timeshare = runner, timeshare
+        self._runner = runner
         self.capacity = runner.limits.max_batch + max_queue
         self.scheduler = Scheduler.within(self._runner.limits)
         self._drafter = Drafter(runner.draft, runner.limits) if runner.draft else None
         self._generations: dict[Sequence, Generation] = {}
         self._arrivals: deque[Generation] = deque()
-        self._changed = threading.Condition()
-        self.is_running = True
+        self._ahead: Launched | None = None  # The next step, if it is running already.
         self.metrics = Metrics(model, lambda: self.scheduler)
-        self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
-        self._thread.start()
+        super().__init__("engine", timeshare)
 
     def submit(self, generations: list[Generation]) -> None:
         """Queues all of the requests, or none."""
@@ -57,49 +55,24 @@ class Loop:
             self._arrivals += generations
             self._changed.notify()
 
-    def stop(self) -> None:
-        self._end()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def abandon(self, reason: str, kind: type[GenerationError] = GenerationError) -> None:
-        """Fails every request, without waiting for a step that may never end."""
-        self._end()
+    def _fail_all(self, reason: str, kind: type[GenerationError]) -> None:
         for generation in (*list(self._generations.values()), *list(self._arrivals)):
             generation.fail(reason, kind)
 
-    def _end(self) -> None:
-        with self._changed:
-            self.is_running = False
-            self._changed.notify()
-
-    def _run(self) -> None:
-        try:
-            ahead = None
-            while self._await_work():
-                self._timeshare.take_turn(self)
-                if chunks := ahead.chunks if ahead else self._schedule():
-                    ahead = self._step(chunks, ahead)
-        except Exception:
-            logger.exception("The engine has died")
-        finally:
-            self._timeshare.rest(self)
-            self.abandon("the engine has stopped")
-
-    def _await_work(self) -> bool:
+    def _has_work(self) -> bool:
         for generation in [each for each in self._generations.values() if each.outcome]:
             self.metrics.record_end(generation)  # Before the gauges show that it has gone.
             self.scheduler.remove(generation.sequence)
             del self._generations[generation.sequence]
-        with self._changed:
-            while self.is_running and not self._generations and not self._arrivals:
-                self._timeshare.rest(self)
-                self._changed.wait()
-            while self._arrivals:
-                generation = self._arrivals.popleft()
-                self._generations[generation.sequence] = generation
-                self.scheduler.add(generation.sequence)
-        return self.is_running
+        while self._arrivals:
+            generation = self._arrivals.popleft()
+            self._generations[generation.sequence] = generation
+            self.scheduler.add(generation.sequence)
+        return bool(self._generations)
+
+    def _step(self) -> None:
+        if chunks := self._ahead.chunks if self._ahead else self._schedule():
+            self._ahead = self._run_chunks(chunks, self._ahead)
 
     def _schedule(self) -> list[Chunk]:
         if self._drafter and not self.scheduler.may_admit:
@@ -113,7 +86,7 @@ class Loop:
     def _running(self) -> list[Generation]:
         return [self._generations[sequence] for sequence in self.scheduler.running]
 
-    def _step(self, chunks: Collection[Chunk], step: Launched | None) -> Launched | None:
+    def _run_chunks(self, chunks: Collection[Chunk], step: Launched | None) -> Launched | None:
         """Delivers a step, which may be running already. Returns the next, if that could be started meanwhile.
 
         A device is told how to choose a step's tokens only after the step before has been delivered. It is then still

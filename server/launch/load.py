@@ -149,7 +149,7 @@ class _Loader:
             tuning = tuning._replace(quant=None)
         is_fallback |= program is not module.program and self.has_step  # It has the weights of --weights.
         store, axis = WeightStore(self.device), self.batch_axes.get(program.name)
-        common = program, store, axis, self.settings.options, service.metrics
+        common = program, store, axis, self.settings.options, service.metrics, self.timeshare
         stage = f"runs on {self.device.platform}"
         has_run |= is_fallback and stage in module.memo.outcomes
         models, refused = make_models(*common, is_fallback=is_fallback, has_run=has_run, tuning=tuning)

@@ -8,6 +8,7 @@ from hlo.run.executable import Executable
 from hlo.run.model import Model, entry_functions
 from hloserve.model.errors import InputError, about
 from server.engine.options import Options
+from server.engine.scheduling.timeshare import Timeshare
 from server.modules.served import ModuleMetrics, ServedModel
 
 
@@ -17,6 +18,7 @@ def make_models(
     axis: int | None,
     options: Options,
     metrics: ModuleMetrics,
+    share: Timeshare,
     *,
     is_fallback: bool,
     has_run: bool = False,
@@ -44,7 +46,9 @@ def make_models(
             refused[name] = str(error)
             continue
         with about(name):
-            models[name] = ServedModel(name, model, axis if is_entry or not has_entry else None, options, metrics)
+            models[name] = ServedModel(
+                name, model, axis if is_entry or not has_entry else None, options, metrics, share
+            )
     if models:
         store.keep(
             weight for each in executables.values() if not each.is_fully_compiled for weight in each.function.weights

@@ -19,6 +19,7 @@ from hloserve.model.errors import InputError, OutOfMemoryError
 from server.engine.metrics import SECONDS, SIZES
 from server.engine.options import DEFAULT_BATCH, Options
 from server.engine.request import GenerationError, UnavailableError
+from server.engine.scheduling.timeshare import Timeshare
 from server.modules.batch_axis import BatchAxis
 from server.modules.worker import Reply, Task, Worker
 
@@ -64,7 +65,9 @@ class ModuleMetrics:
 class ServedModel:
     """One model of the protocol, with its queue, its batching and the state of its sequences."""
 
-    def __init__(self, name: str, model: Model, axis: int | None, options: Options, metrics: ModuleMetrics) -> None:
+    def __init__(
+        self, name: str, model: Model, axis: int | None, options: Options, metrics: ModuleMetrics, share: Timeshare
+    ) -> None:
         self.name, self.model, self.inputs, self.outputs = name, model, model.inputs, model.outputs
         self._max_batch = options.max_batch or DEFAULT_BATCH
         self._batch = None if axis is None else BatchAxis(model, axis, self._max_batch)
@@ -74,7 +77,9 @@ class ServedModel:
             self.outputs = self._batch.with_any_rows(model.outputs, are_inputs=False)
         self._index_ranges: dict[Executable, dict[str, ValidIndices]] = {}  # Found at the first request.
         self._states: defaultdict[int | None, OrderedDict[int | str, Arrays]] = defaultdict(OrderedDict)  # By key.
-        self.worker = Worker(self._batch.capacity if self._batch else 1, options.max_queue, metrics.recorder(name))
+        self.worker = Worker(
+            self._batch.capacity if self._batch else 1, options.max_queue, metrics.recorder(name), share
+        )
 
     async def infer(self, given: Arrays, step: SequenceStep | None, timeout: float) -> Arrays:
         """Queues a request and returns its outputs. `timeout` limits each run, not the time in the queue."""

@@ -1,13 +1,14 @@
 """One model's queue, and the thread that runs it."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from hlo.formats.inputs import Arrays
-from server.engine.request import QueueFullError
+from server.engine.request import GenerationError, QueueFullError, UnavailableError
+from server.engine.scheduling.timeshare import Timeshare
+from server.engine.step_thread import StepThread
 
 _PATIENCE = 0.5  # Of the last run's time. Clients that were in it are then about to send again.
 _LONGEST_WAIT = 0.02
@@ -27,17 +28,17 @@ class Task:
     future: Future[Arrays] = field(default_factory=Future)
 
 
-class Worker:
+class Worker(StepThread):
     """A thread that takes batches of up to `capacity` rows from a queue, and runs them."""
 
-    def __init__(self, capacity: int, max_queue: int, on_run: Callable[[list[Task]], None]) -> None:
+    longest_turn = 0.5  # A run cannot be cut into steps, and may have to compile first.
+
+    def __init__(self, capacity: int, max_queue: int, on_run: Callable[[list[Task]], None], share: Timeshare) -> None:
         self._capacity, self._max_queue, self._on_run = capacity, max_queue, on_run
         self._run_began: float | None = None
         self._waiting: list[Task] = []
-        self._changed, self._is_running = threading.Condition(), True
         self._expected, self._deadline = 0, 0.0
-        self._thread = threading.Thread(target=self._run, name="hloserve-module", daemon=True)
-        self._thread.start()
+        super().__init__("module", share)
 
     @property
     def busy_seconds(self) -> float:
@@ -47,6 +48,8 @@ class Worker:
 
     def submit(self, task: Task) -> Future[Arrays]:
         with self._changed:
+            if not self.is_running:
+                raise UnavailableError("the module has stopped")
             self._waiting = [each for each in self._waiting if not each.future.cancelled()]
             if len(self._waiting) >= self._max_queue + self._capacity:
                 raise QueueFullError(f"{len(self._waiting)} requests are waiting for this model; try again shortly")
@@ -54,20 +57,24 @@ class Worker:
             self._changed.notify()
         return task.future
 
-    def stop(self, seconds: float) -> bool:
-        """Stops the thread. Returns False if a run is still going after `seconds`."""
+    def _fail_all(self, reason: str, kind: type[GenerationError]) -> None:
         with self._changed:
-            self._is_running = False
-            self._changed.notify()
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+            tasks, self._waiting = self._waiting, []
+        for task in tasks:
+            if task.future.set_running_or_notify_cancel():
+                task.future.set_exception(kind(reason))
 
-    def _run(self) -> None:
-        while tasks := self._next_batch():
-            self._run_batch(tasks)
-            tasks.clear()  # Or their tensors would be held until the next request comes.
+    def _has_work(self) -> bool:
+        """A lone client never waits for others. Several do, briefly, or they would take turns in half batches."""
+        if 0 < len(self._waiting) < self._expected:
+            self._timeshare.rest(self)
+            patience = max(0.0, self._deadline - time.monotonic())
+            self._changed.wait_for(lambda: len(self._waiting) >= self._expected, patience)
+        return bool(self._waiting)
 
-    def _run_batch(self, tasks: list[Task]) -> None:
+    def _step(self) -> None:
+        if not (tasks := self._next_batch()):
+            return
         self._run_began = start = time.monotonic()
         live = [task for task in tasks if task.future.set_running_or_notify_cancel()]
         if live:
@@ -83,18 +90,11 @@ class Worker:
             (task.future.set_exception if isinstance(result, Exception) else task.future.set_result)(result)
 
     def _next_batch(self) -> list[Task]:
-        """Waits for the next tasks that can share a run. Empty once the worker is stopped.
-
-        A lone client never waits for others. Several do, briefly, or they would end up taking turns in half batches.
-        """
+        """The first task, and those that can share its run."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._is_running)
-            self._changed.wait_for(
-                lambda: len(self._waiting) >= self._expected, max(0.0, self._deadline - time.monotonic())
-            )
             tasks: list[Task] = []
             rows = 0
-            for task in self._waiting if self._is_running else ():
+            for task in self._waiting:
                 if not tasks or (task.key == tasks[0].key and rows + task.rows <= self._capacity):
                     tasks.append(task)
                     rows += task.rows

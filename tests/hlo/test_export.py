@@ -23,6 +23,7 @@ from hlo.verify.verifier import verify_file
 from hloserve.model.errors import InputError
 from server import Engine
 from server.engine.options import Options
+from server.engine.scheduling.timeshare import Timeshare
 from server.modules.register import make_models
 from server.modules.served import ModuleMetrics
 from tests import models
@@ -134,7 +135,8 @@ def test_a_flipped_bit_in_any_file_is_found(bundle, tmp_path):
 
 def test_what_was_verified_is_served_whatever_becomes_of_the_files(tiny, bundle, tmp_path):
     program = open_program(copy := shutil.copytree(bundle, tmp_path / "copy"))
-    models, _ = make_models(program, WeightStore(jax.devices()[0]), None, Options(), ModuleMetrics(), is_fallback=True)
+    store = WeightStore(jax.devices()[0])
+    models, _ = make_models(program, store, None, Options(), ModuleMetrics(), Timeshare(), is_fallback=True)
     with (copy / "data/final_norm").open("r+b") as file:
         file.seek(-64, 2)
         file.write(bytes(64))

@@ -162,7 +162,7 @@ Pool& pool() {
   return *pool;
 }
 
-// See model/kernels/tracing.py.
+// See benchmarks/tracing.py.
 struct Trace {
   double *next = nullptr, *end = nullptr;
 

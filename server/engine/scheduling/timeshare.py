@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable
 
-_LONGEST_WAIT_SECONDS = 10  # A step that never ends must not stop the other models.
+LONGEST_TURN_SECONDS = 10.0  # A step that never ends must not stop the other models.
 
 
 class Timeshare:
@@ -21,21 +21,31 @@ class Timeshare:
         self._seconds: dict[Hashable, float] = defaultdict(float)
         self._least_seconds = 0.0  # A model that was idle starts from here, so it cannot save up time.
         self._holder: Hashable | None = None
-        self._held_since = 0.0
+        self._held_since = self._held_until = 0.0
 
     @property
     def is_contended(self) -> bool:
         return len(self._busy) > 1
 
-    def take_turn(self, model: Hashable) -> None:
-        """Ends the model's last turn, and waits for its next. That lasts until it calls this again, or `rest`."""
+    def take_turn(self, model: Hashable, seconds: float = LONGEST_TURN_SECONDS) -> None:
+        """Ends the model's last turn, and waits for its next. That lasts until it calls this again, or `rest`.
+
+        After `seconds`, the others go on beside it.
+        """
         with self._changed:
             self._end_turn(model)
             self._seconds[model] = max(self._seconds[model], self._least_seconds)
             self._busy.add(model)
-            if not self._changed.wait_for(lambda: self._is_next(model), _LONGEST_WAIT_SECONDS):
-                self._busy.discard(self._holder)
+            while not self._is_next(model):
+                if self._holder is None:
+                    self._changed.wait()
+                elif (left := self._held_until - time.monotonic()) > 0:
+                    self._changed.wait(left)
+                else:
+                    self.rest(self._holder)
             self._holder, self._held_since = model, time.monotonic()
+            self._held_until = self._held_since + seconds
+            self._changed.notify_all()
 
     def rest(self, model: Hashable) -> None:
         """Ends the turn of a model that has no more work."""

@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks.tracing import trace_loops
 from hloserve.model import machine
 from hloserve.model.kernels import numa
 from hloserve.model.kernels.cpu import CpuKernels, instruction_sets, library
 from hloserve.model.kernels.interface import Projection
-from hloserve.model.kernels.tracing import trace_loops
 from hloserve.model.paging import AttentionSpec, Step, pages_for
 from hloserve.model.weights.formats import FORMATS
 from hloserve.model.weights.packed import PackedMatrix

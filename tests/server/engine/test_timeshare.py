@@ -11,13 +11,13 @@ def test_busy_models_get_equal_time_whatever_the_length_of_their_steps(monkeypat
 
     def work(model, seconds, until):
         while clock.now < until:
-            share.take_turn(model)
+            share.take_turn(model, seconds=1000)
             steps.append(model)
             clock.now += seconds
         share.rest(model)
 
     work("encoder", 50, until=10_000)  # Time alone is no debt.
-    share.take_turn("encoder")
+    share.take_turn("encoder", seconds=1000)
     steps.clear()
     decoder = threading.Thread(target=work, args=("decoder", 1, 11_000))
     decoder.start()
@@ -29,9 +29,8 @@ def test_busy_models_get_equal_time_whatever_the_length_of_their_steps(monkeypat
     assert steps.count("encoder") >= 9
 
 
-def test_a_step_that_never_ends_delays_the_others_once(monkeypatch):
-    monkeypatch.setattr(timeshare, "_LONGEST_WAIT_SECONDS", 0.01)
+def test_a_step_that_never_ends_delays_the_others_once():
     share = Timeshare()
-    share.take_turn("stuck")
+    share.take_turn("stuck", seconds=0.01)
     share.take_turn("other")
     assert not share.is_contended

@@ -26,7 +26,7 @@ _PYTEST = """
 import os, pathlib, sys, pytest, hloserve.model.kernels.cpu as cpu
 cpu.LIBRARY = pathlib.Path(sys.argv.pop(1))
 if "TSAN_OPTIONS" in os.environ:  # Every instruction set divides the work among threads in the same way.
-    cpu.instruction_sets = lambda every=cpu.instruction_sets: every()[:1]
+    cpu._supported_sets = lambda every=cpu._supported_sets: every()[:1]
 status = pytest.main()
 assert str(cpu.LIBRARY) in open("/proc/self/maps").read(), "no test used the kernels"
 sys.exit(status)

@@ -24,7 +24,7 @@ struct RecentFeatures {
 };
 
 // Linux lets a process use the tile registers only once it has asked, since they make its signal frames larger.
-[[maybe_unused]] bool may_use_tiles() {
+bool may_use_tiles() {
 #if defined(__linux__)
   constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
@@ -35,17 +35,12 @@ struct RecentFeatures {
 
 // Older compilers' __builtin_cpu_supports does not know these. The bits are in leaf 7 of CPUID.
 RecentFeatures recent_features() {
-#ifdef HLOSERVE_MODELLED
-  const bool can_model = __builtin_cpu_supports("avx512vnni");
-  return {can_model, can_model, can_model};
-#else
   constexpr unsigned kAvxVnniBit = 1 << 4, kBf16Bit = 1 << 5;  // Of eax in subleaf 1.
   constexpr unsigned kAmxBits = 1 << 22 | 1 << 24 | 1 << 25;  // Of edx in subleaf 0: bfloat16, tiles and int8.
   unsigned last_subleaf = 0, eax = 0, edx = 0, unused;
   __get_cpuid_count(7, 0, &last_subleaf, &unused, &unused, &edx);
   if (last_subleaf >= 1) __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
   return {(eax & kAvxVnniBit) != 0, (eax & kBf16Bit) != 0, (edx & kAmxBits) == kAmxBits && may_use_tiles()};
-#endif
 }
 
 void add_vector_sets(std::vector<Isa>& found) {

@@ -7,11 +7,7 @@ namespace hloserve {
 namespace {
 
 INLINE Ints dot_bytes(Ints sum, Ints bytes, Ints activations) {
-#ifdef HLOSERVE_MODELLED  // The same instruction in its AVX-512 encoding.
-  asm("vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(bytes), "x"(activations));
-#else
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(bytes), "x"(activations));
-#endif
   return sum;
 }
 

@@ -1,5 +1,6 @@
 """The kernels built for other processors and run under emulation or a model, and built with AddressSanitizer."""
 
+import ctypes
 import math
 import os
 import platform
@@ -17,25 +18,22 @@ from hloserve.model.kernels.cpu import instruction_sets
 from hloserve.model.weights.coded import pack_codes
 from hloserve.model.weights.formats import FORMATS
 from hloserve.model.weights.packed import pack_tiles
+from tests.model.kernels.modelled import MODELLED_SETS, write_modelled_sources
 from tests.model.quantised import product_error, random_tensor, through_q8_0
 
 ROOT = Path(__file__).parents[3]
 ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
-X86 = ("-DHLOSERVE_MODELLED=ON",) if platform.machine() == "x86_64" else ()
-MODELLED_SETS = ("amx", "amx_bf16", "avx512_bf16", "avx_vnni")  # See x86_model.h.
-VNNI_SETS = (*MODELLED_SETS, "avx512_requantised")
 
 
 class Processor(NamedTuple):
     isa: str
     emulator: tuple[str, ...] = ()
-    options: tuple[str, ...] = X86
+    options: tuple[str, ...] = ()
     faster_sets: tuple[str, ...] = ()  # That an emulated processor must be found to have.
 
 
 PROCESSORS = {
-    "this": Processor(next((each for each in instruction_sets() if each not in MODELLED_SETS), "portable")),
-    **{isa: Processor(isa) for isa in VNNI_SETS},
+    "this": Processor(next(iter(instruction_sets()), "portable")),
     "arm with bf16": Processor("neon_bf16", ("qemu-aarch64", "-cpu", "max"), ARM),
     "arm with i8mm": Processor("neon_i8mm", ("qemu-aarch64", "-cpu", "max"), ARM, ("neon_bf16",)),
     "neoverse-n1": Processor("neon_dot", ("qemu-aarch64", "-cpu", "neoverse-n1"), ARM),
@@ -43,7 +41,6 @@ PROCESSORS = {
     "haswell": Processor("avx2", ("qemu-x86_64", "-cpu", "Haswell")),
     "nehalem": Processor("portable", ("qemu-x86_64", "-cpu", "Nehalem")),
 }
-needs_vnni = pytest.mark.skipif("avx512_vnni" not in instruction_sets(), reason="the model needs AVX-512 with VNNI")
 
 
 def require(*programs):
@@ -56,17 +53,17 @@ def require(*programs):
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     @cache
-    def make(target, *options):
+    def make(target, *options, source=ROOT):
         folder = tmp_path_factory.mktemp("build")
         python = f"-DPython_EXECUTABLE={sys.executable}"
-        subprocess.run(["cmake", "-S", ROOT, "-B", folder, python, "-DHLOSERVE_TILE_RUNNER=ON", *options], check=True)
+        subprocess.run(["cmake", "-S", source, "-B", folder, python, *options], check=True)
         subprocess.run(["cmake", "--build", folder, "--target", target, "--parallel", "2"], check=True)
         return folder
 
     return make
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[needs_vnni] * (name in VNNI_SETS)) for name in PROCESSORS])
+@pytest.fixture(params=PROCESSORS)
 def processor(request):
     return PROCESSORS[request.param]
 
@@ -77,7 +74,7 @@ def run_tiles(processor, build):
     if emulator and platform.machine() != "x86_64":
         pytest.skip("other processors are emulated on x86-64")
     require("cmake", *emulator[:1], *["aarch64-linux-gnu-g++"] * (options == ARM))
-    program = build("run_tiles", "-DCMAKE_BUILD_TYPE=Release", *options) / "run_tiles"
+    program = build("run_tiles", "-DCMAKE_BUILD_TYPE=Release", "-DHLOSERVE_TILE_RUNNER=ON", *options) / "run_tiles"
 
     def run(arguments, arrays):
         data = b"".join(array.tobytes() for array in arrays)
@@ -149,12 +146,16 @@ def run_tests_with(library, chosen, names, **environment):
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
 
 
-@needs_vnni
 @pytest.mark.slow
-def test_the_handlers_on_the_modelled_sets(build):
-    require("cmake")
-    library = build("hloserve_kernels", "-DCMAKE_BUILD_TYPE=Release", *X86) / "libhloserve_kernels.so"
-    run_tests_with(library, " or ".join(MODELLED_SETS), ["test_cpu_linear.py", "test_experts.py"])
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="the model needs AVX2")
+def test_the_handlers_on_the_modelled_sets(build, tmp_path):
+    require("cmake", "g++")
+    options = "-DCMAKE_CXX_COMPILER=g++", "-DCMAKE_CXX_FLAGS=-O2 -Wno-psabi"
+    library = build("hloserve_kernels", *options, source=write_modelled_sources(tmp_path)) / "libhloserve_kernels.so"
+    (isa_name := ctypes.CDLL(library).hloserve_isa_name).restype = ctypes.c_char_p
+    assert tuple(isa_name(index).decode() for index in range(len(MODELLED_SETS))) == MODELLED_SETS
+    names = [each.name for each in Path(__file__).parent.glob("test_*.py") if each != Path(__file__)]
+    run_tests_with(library, " or ".join([*MODELLED_SETS, "requantised"]), names)
 
 
 @pytest.mark.slow

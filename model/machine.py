@@ -6,6 +6,9 @@ import math
 import os
 import re
 import resource
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +24,8 @@ _HELD_IN_GROUP = {
     "memory": re.compile(r"^total_(?:rss|shmem) (\d+)", re.M),
 }
 _CODE_BYTES = 256 << 20  # Of mapped files, so much is taken for the libraries, whose pages are needed again at once.
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
+_TRIM_SECONDS = 1  # A page that is given back must be faulted in again, which this keeps rare.
 
 # How the system, C++, XLA and PyO3 word an allocation that failed.
 _FAILED_ALLOCATION = re.compile("cannot allocate memory|bad_alloc|out of memory|PyObject pointer is null", re.I)
@@ -68,8 +73,30 @@ def free_memory() -> int:
 def return_freed_memory() -> None:
     """Gives the system back what is held only by Python's cycles, or by the C library for later use."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+    if trim := _malloc_trim():
         trim(0)
+
+
+def share_one_heap() -> None:
+    """Has the threads that start from now on allocate from one heap, unless MALLOC_ARENA_MAX says otherwise.
+
+    glibc gives threads heaps of their own, and keeps up to 64 MiB at the end of each that not even a trim returns. A
+    server would creep up to the sum of their peaks. A lower threshold would have each run fault its buffers in anew.
+    """
+    if _malloc_trim() and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def keep_returning_freed_memory() -> None:
+    """Starts a thread that regularly gives the system back what the C library holds for later use."""
+
+    def run(trim: Callable[[int], int]) -> None:
+        while True:
+            time.sleep(_TRIM_SECONDS)
+            trim(0)
+
+    if trim := _malloc_trim():
+        threading.Thread(target=run, args=(trim,), name="hloserve-trim", daemon=True).start()
 
 
 def out_of_memory(error: BaseException) -> str | None:
@@ -93,6 +120,10 @@ def numa_nodes() -> list[Node]:
         for link in (CPU_ROOT / f"cpu{cpu}").glob("node[0-9]*"):
             nodes.setdefault(int(link.name.removeprefix("node")), []).append(cpu)
     return [Node(number, nodes[number]) for number in sorted(nodes)]
+
+
+def _malloc_trim() -> Callable[[int], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 
 def _mapping_limits() -> dict[str, int]:

@@ -11,6 +11,7 @@ import typer
 
 from hlo.command import DeviceOption, TokenizerOption, TuneOption, WeightsOption, option
 from hlo.compile.options import Tuning
+from hloserve.model import machine
 from hloserve.model.errors import InputError
 from server import logs
 from server.cli.options import (
@@ -151,6 +152,7 @@ def serve(
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # A server has its GPU to itself, and JAX would take 75%.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if not replicas:
+        machine.share_one_heap()  # Before the imports, which start threads.
         gc.disable()  # The imports make no garbage, and looking for it takes a tenth of their time.
         from server.launch.http import serve
 

@@ -16,6 +16,7 @@ import fastapi
 import uvicorn
 
 from hlo.formats.inputs import listing
+from hloserve.model import machine
 from hloserve.model.errors import InputError
 from server import logs
 from server.api.app import create_app
@@ -56,6 +57,7 @@ def serve(settings: Settings) -> None:
             _on_signal(drain)
             load(service, settings, peers := find_peers(settings.options, settings.cluster))
             gc.freeze()  # A full collection over JAX's objects would stall every request for tens of milliseconds.
+            machine.keep_returning_freed_memory()
             announce(service)
             announce_address(settings.host, listener.getsockname()[1])
             while thread.is_alive() and not service.is_draining and not peers.is_asked_to_stop:

@@ -41,6 +41,7 @@ class Replica:
         self._settings = settings
         load(self._service, settings, find_peers(settings.options))
         gc.freeze()
+        machine.keep_returning_freed_memory()
         announce(self._service)
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -1,3 +1,7 @@
+import platform
+import subprocess
+import sys
+
 import pytest
 
 from hloserve.model import machine
@@ -59,3 +63,31 @@ def test_numa_nodes_have_the_processors_in_the_affinity_mask(tmp_path, monkeypat
 def test_free_memory_counts_the_other_processes_of_a_container_but_not_its_files(cgroups, own, files):
     cgroups(own, files)
     assert machine.free_memory() == 1_000_000 - 5
+
+
+FREES_ON_THREADS = """
+import concurrent.futures, threading, time, psutil
+from hloserve.model import machine
+
+def hold(_):
+    buffer = b"x" * (16 << 20)
+    together.wait()
+
+machine._TRIM_SECONDS = 0.01
+machine.share_one_heap()
+machine.keep_returning_freed_memory()
+bytes(30 << 20)  # Once so large a buffer has been freed, glibc takes smaller ones from its heaps.
+together, process, deadline = threading.Barrier(3), psutil.Process(), time.monotonic() + 10
+before = process.memory_info().rss
+with concurrent.futures.ThreadPoolExecutor(3) as pool:
+    list(pool.map(hold, range(3)))
+    while (growth := process.memory_info().rss - before) > 8 << 20:
+        assert time.monotonic() < deadline, growth
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries have other allocators")
+def test_what_threads_have_freed_goes_back_to_the_system(monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    subprocess.run([sys.executable, "-c", FREES_ON_THREADS], check=True)

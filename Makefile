@@ -47,7 +47,7 @@ test-tsan: $(VENV)/.installed-dev  ## The same under ThreadSanitizer, with one i
 fuzz: $(VENV)/.installed-dev  ## Random graphs, tuned and not, against NumPy. ARGS is their number and the first seed.
 	$(BIN)/python -m tests.hlo.compile.fuzzer $(or $(ARGS),20000)
 
-soak: $(VENV)/.installed-dev  ## 50,000 requests of every kind, with bad clients among them.
+soak: $(VENV)/.installed-dev  ## 60,000 requests of every kind, with bad clients among them.
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(VENV)/.installed-dev

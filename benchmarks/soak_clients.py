@@ -81,32 +81,11 @@ def _lasting(value: Any) -> Any:
     return list(map(_lasting, value)) if isinstance(value, list) else value
 
 
-class Clients:
-    def __init__(self, port: int, infer_timeout: float) -> None:
-        self._port, self.silent = port, list[socket.socket]()
-        self._questions = [question(random.Random(f"question {index}")) for index in range(QUESTIONS)]
-        self._answers = list(map(self.ask, self._questions))
-        self._rows = np.random.default_rng(0).standard_normal((16, 1, WIDTH), np.float32)
-        self._products = [self._infer_binary(row) for row in self._rows]
-        start = time.perf_counter()
-        self.ask(Question("/v2/models/loop/infer", tensor([10**7], "INT32")))
-        self._overdue_steps = min(2**31 - 1, int(10**7 * 2 * infer_timeout / (time.perf_counter() - start)))
+class Caller:
+    """The ways to make a request of one server."""
 
-    def mixture(self) -> dict[Callable[[random.Random], str], int]:
-        """How many of every thousand requests each client makes."""
-        return {
-            self.repeat: 560,
-            self.ask_anew: 200,
-            self.infer_in_a_batch: 80,
-            self.send_malformed: 60,
-            self.name_the_wrong_model: 10,
-            self.leave_early: 70,
-            self.leave_a_large_schema: 8,
-            self.send_a_gzip_bomb: 4,
-            self.fall_silent: 4,
-            self.stop_reading: 3,
-            self.send_a_large_tensor: 1,
-        }
+    def __init__(self, port: int) -> None:
+        self._port = port
 
     def post(
         self, path: str, data: bytes, headers: dict[str, str] | None = None
@@ -130,6 +109,48 @@ class Clients:
         if any("error" in event or event.get("type") == "response.failed" for event in map(json.loads, lines)):
             raise Fault(f"a stream of {asked.path} ended with an error")
         return sorted(json.dumps(_lasting(json.loads(line))) for line in lines)  # Choices may interleave.
+
+    def send(self, path: str, body: Any, sent: int | None = None) -> socket.socket:
+        """The first `sent` bytes of a request, whose reply is not read."""
+        data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self._port), 300)
+        connection.sendall(
+            (b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(data), data))[:sent]
+        )
+        return connection
+
+    def leave(self, rng: random.Random, path: str, body: Any) -> str:
+        with self.send(path, body):
+            time.sleep(rng.random() / 10)
+        return "left"
+
+
+class Clients(Caller):
+    def __init__(self, port: int, infer_timeout: float) -> None:
+        super().__init__(port)
+        self.silent = list[socket.socket]()
+        self._questions = [question(random.Random(f"question {index}")) for index in range(QUESTIONS)]
+        self._answers = list(map(self.ask, self._questions))
+        self._rows = np.random.default_rng(0).standard_normal((16, 1, WIDTH), np.float32)
+        self._products = [self._infer_binary(row) for row in self._rows]
+        start = time.perf_counter()
+        self.ask(Question("/v2/models/loop/infer", tensor([10**7], "INT32")))
+        self._overdue_steps = min(2**31 - 1, int(10**7 * 2 * infer_timeout / (time.perf_counter() - start)))
+
+    def mixture(self) -> dict[Callable[[random.Random], str], int]:
+        """How many of every thousand requests each client makes."""
+        return {
+            self.repeat: 560,
+            self.ask_anew: 200,
+            self.infer_in_a_batch: 80,
+            self.send_malformed: 60,
+            self.name_the_wrong_model: 10,
+            self.leave_early: 70,
+            self.leave_a_large_schema: 8,
+            self.send_a_gzip_bomb: 4,
+            self.fall_silent: 4,
+            self.stop_reading: 3,
+            self.send_a_large_tensor: 1,
+        }
 
     def repeat(self, rng: random.Random) -> str:
         index = rng.randrange(QUESTIONS)
@@ -174,16 +195,12 @@ class Clients:
             ),
             ("/v1/embeddings", {"input": [text(rng, 8)] * 500}),
         ]
-        with self.send(*rng.choice(long_requests)):
-            time.sleep(rng.random() / 10)
-        return "left"
+        return self.leave(rng, *rng.choice(long_requests))
 
     def leave_a_large_schema(self, rng: random.Random) -> str:
         properties = {f"{index} {rng.random()}": {"type": "string", "maxLength": 50} for index in range(200)}
         format = {"type": "json_schema", "json_schema": {"schema": {"type": "object", "properties": properties}}}
-        with self.send("/v1/completions", {"prompt": "a", "response_format": format}):
-            time.sleep(rng.random() / 10)
-        return "left"
+        return self.leave(rng, "/v1/completions", {"prompt": "a", "response_format": format})
 
     def fall_silent(self, rng: random.Random) -> str:
         """The soak checks that the server closes these."""
@@ -199,14 +216,6 @@ class Clients:
     def outrun_the_timeout(self) -> str:
         self.expect((503, 504), "/v2/models/loop/infer", tensor([self._overdue_steps], "INT32"))
         return "timed out"
-
-    def send(self, path: str, body: Any, sent: int | None = None) -> socket.socket:
-        """The first `sent` bytes of a request, whose reply is not read."""
-        data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self._port), 300)
-        connection.sendall(
-            (b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(data), data))[:sent]
-        )
-        return connection
 
     def _infer_binary(self, row: np.ndarray) -> np.ndarray:
         entry = {

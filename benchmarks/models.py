@@ -2,17 +2,18 @@
 
 import json
 import subprocess
+import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from hlo.export.presets import PRESETS
+from hlo.export.transformers_model import export_language_model
 from hloserve.checkpoints.formats.gguf_config import WEIGHT_NAMES
 from hloserve.checkpoints.matching import name_in_file
 from hloserve.checkpoints.sources import open_checkpoint, open_tokenizer
 from hloserve.checkpoints.tokenizer import Tokenizer
-from hloserve.checkpoints.tokenizers.huggingface import store_tokenizer
 from hloserve.model.spec import ModelSpec
 from hloserve.model.weights.formats import FORMATS
 
@@ -20,7 +21,7 @@ DEFAULT_CACHE = Path.home() / ".cache" / "hloserve-benchmarks"
 HUB_IDS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
 HUB_IDS["granite"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HUB_IDS["gpt2"] = "openai-community/gpt2"  # Of no family, so only the peers take its GGUF file.
-RANDOM = ("hybrid", "mixture")  # Of no family either. hloserve takes the checkpoint of that name beside the file.
+RANDOM = ("hybrid", "mixture")  # Of no family either. hloserve takes the bundle of that name beside the file.
 
 
 def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
@@ -129,10 +130,11 @@ def _write_gpt2(path: Path) -> None:
 def _write_random(path: Path, name: str) -> None:
     from benchmarks.random_models import CONFIGS, q8_0_writer, write_checkpoint
 
-    folder, config, tokenizer = path.with_name(name), CONFIGS[name], open_tokenizer(HUB_IDS["135M"])
-    write_checkpoint(folder, config)
-    store_tokenizer(folder, tokenizer)
-    writer = q8_0_writer(path, folder, config)
+    config, tokenizer = CONFIGS[name], open_tokenizer(HUB_IDS["135M"])
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        write_checkpoint(Path(folder), config)
+        export_language_model(folder, path.with_name(name), tokenizer=HUB_IDS["135M"])
+        writer = q8_0_writer(path, Path(folder), config)
     _add_tokenizer(writer, tokenizer, config.vocab_size, "smollm")
     _finish(writer)
 

@@ -59,8 +59,8 @@ class Hloserve:
     def start(self, file: Path, size: Size) -> Iterator[Running]:
         sizes = "--threads", size.threads, "--max-batch", size.clients, "--max-context", size.context
         name, _, format = file.stem.partition("-")
-        traced = {"gpt2": HUB_IDS["gpt2"]} | {each: file.with_name(each) for each in RANDOM}
-        source = [traced[name], "--quant", format] if name in traced else [file]
+        traced = {"gpt2": [HUB_IDS["gpt2"]]} | {each: [file.with_name(each), "--execute-module"] for each in RANDOM}
+        source = [*traced[name], "--quant", format] if name in traced else [file]
         with contextlib.ExitStack() as stack:
             with self._environment():
                 server = stack.enter_context(servers.hloserve(*source, *sizes, "--no-speculate"))

@@ -169,7 +169,8 @@ def soak(folder: Path, requests: int, concurrency: int) -> bool:
         print(
             f"{name} grew by at most {' and '.join(f'{each:.1%}' for each in growths(readings))} after the first tenth"
         )
-    return max(growths(memory)) <= MOST_GROWTH and not any(outcome.startswith("FAULT") for outcome in outcomes)
+    # What a request has only just freed is no growth, and would let a high first reading hide some.
+    return max(growths(rested)) <= MOST_GROWTH and not any(outcome.startswith("FAULT") for outcome in outcomes)
 
 
 def main(requests: int = 60_000, concurrency: int = 64) -> None:

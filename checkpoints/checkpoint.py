@@ -82,6 +82,7 @@ class Pipeline:
     prompts: Mapping[str, str]  # By name.
     default_prompt: str
     messages: Messages | None = None
+    gives_probabilities: bool = False  # Whether its scores have been through a softmax or a sigmoid already.
 
     @property
     def task(self) -> Literal["embed", "rerank", "classify"]:

@@ -37,9 +37,9 @@ async def predict(body: PredictBody, http: fastapi.Request, model: str | None = 
         return encoder.reader.from_mixed(inputs, truncation)
 
     logits, _ = await run_texts(http, encoder, "inputs", list(map("".join, inputs)), read)
-    replies = []
+    replies, is_raw = [], body.raw_scores or encoder.pipeline.gives_probabilities
     for own in np.array(logits, np.float64):
-        scores = own if body.raw_scores else sigmoid(own) if len(own) == 1 else np.exp(own - np.logaddexp.reduce(own))
+        scores = own if is_raw else sigmoid(own) if len(own) == 1 else np.exp(own - np.logaddexp.reduce(own))
         order = np.argsort(-own, kind="stable").tolist()
         replies.append([{"label": encoder.pipeline.labels[index], "score": scores[index]} for index in order])
     return json_reply(replies if batch else replies[0])

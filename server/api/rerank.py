@@ -102,6 +102,6 @@ async def _score(
     )
     vectors, tokens = await run_texts(http, encoder, field, [body.query, *texts], read)
     logits = np.concatenate(vectors, dtype=np.float64)
-    is_raw = body.raw_scores or body.use_activation is False
+    is_raw = body.raw_scores or body.use_activation is False or encoder.pipeline.gives_probabilities
     scores = logits if is_raw else sigmoid(logits)  # Each service gives 0 to 1.
     return [(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()], tokens

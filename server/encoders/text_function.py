@@ -1,11 +1,14 @@
 """Tells whether a module's function is a text encoder, and what its inputs and its output are."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hlo.compile.incremental.derive import longest_text
 from hlo.compile.incremental.roles import PER_TOKEN, Inputs, is_vocabulary, read_inputs
+from hlo.compile.input_analyses import InputAnalyses
 from hlo.formats.program import Function, Slot
+from hlo.ir.graph import DYNAMIC_LAYOUT, WHOLE_VIEWS
+from hlo.ir.patterns import behind
 from hlo.ir.tensors import ANY
 from hloserve.checkpoints.checkpoint import TextEncoder
 from hloserve.checkpoints.formats.sentence_transformers import (
@@ -20,6 +23,8 @@ from server.engine.whole.inputs import require_texts
 
 _OPEN_LENGTH = 512  # For a symbolic length that nothing bounds.
 _MOST_UNNAMED_LABELS = 31  # An output for each text that is wider, and whose name says nothing, is an embedding.
+_PADDING_TOKENS = "<pad>", "[PAD]"  # For a bare vocabulary.
+_MOVES = WHOLE_VIEWS | DYNAMIC_LAYOUT | {"slice"}
 _SCORE_WORDS, _EMBEDDING_WORDS = ("logit", "score", "label"), ("embed",)
 
 
@@ -32,17 +37,15 @@ class TextFunction(NamedTuple):
     inputs: Inputs
     output: Slot
     encoder: TextEncoder
+    padding_id: int
 
     @property
     def is_pooled(self) -> bool:
         return _is_pooled(self.output, self.inputs)
 
     @property
-    def padding_id(self) -> int:
-        tokenizer = self.encoder.tokenizer
-        return (
-            tokenizer.backend and tokenizer.backend.token_to_id(tokenizer.template_tokens.get("pad_token", ""))
-        ) or 0
+    def width(self) -> int:
+        return _width(self.output, self.inputs)
 
 
 def may_encode(function: Function) -> bool:
@@ -60,6 +63,10 @@ def read_text_function(function: Function, name: str, tokenizer: Tokenizer, sett
         require_texts(inputs)
         if others := [slot for slot, role in inputs.roles.items() if role not in (*PER_TOKEN, "token_types")]:
             raise InputError(f"it takes {others[0].name}, which no text has")
+        if lists := [
+            x for x, role in inputs.roles.items() if role != "positions" and x.type.shape != inputs.tokens.type.shape
+        ]:
+            raise InputError(f"{lists[0].name} is not shaped as its tokens are")
         vocabulary = max(inputs.vocabularies, default=tokenizer.size or 0)
         output = _find_output(function, inputs, vocabulary)
     except InputError as error:
@@ -75,17 +82,42 @@ def read_text_function(function: Function, name: str, tokenizer: Tokenizer, sett
 
     meant, length = read_max_length(settings), inputs.tokens.type.shape[-1]
     if length == ANY:
+        from hlo.compile.incremental.derive import longest_text  # A start that derives nothing does without it.
+
         length = longest_text(function, inputs, meant) or meant or _OPEN_LENGTH
+    tables = [inputs.purposes[slot.name].table_rows for slot, role in inputs.roles.items() if role == "positions"]
+    length = min([length, *(rows for each in tables for rows in each)])
     types = [inputs.purposes[slot.name].table_rows for slot, role in inputs.roles.items() if role == "token_types"]
+    pipeline = read_pipeline(settings, width, labels, is_pooled=is_pooled)
     encoder = TextEncoder(
         name=name,
         tokenizer=tokenizer,
-        pipeline=read_pipeline(settings, width, labels, is_pooled=is_pooled),
+        pipeline=replace(pipeline, gives_probabilities=bool(labels) and _is_probability(function, output)),
         vocabulary=vocabulary,
         max_length=min(length, meant or length),
         has_token_types=any(min(rows, default=2) > 1 for rows in types),
     )
-    return TextFunction(function, inputs, output, encoder)
+    return TextFunction(function, inputs, output, encoder, _padding_id(tokenizer, inputs))
+
+
+def _padding_id(tokenizer: Tokenizer, inputs: Inputs) -> int:
+    names = tokenizer.template_tokens.get("pad_token", ""), *_PADDING_TOKENS
+    found = [tokenizer.backend.token_to_id(name) for name in names if tokenizer.backend]
+    if (id := next((each for each in found if each is not None), None)) is not None:
+        return id
+    if inputs.tokens.type.shape[-1] != ANY and "padding_mask" not in inputs.roles.values():
+        raise InputError("it has a fixed length and no mask, and its tokenizer names no pad_token to fill it with")
+    return 0
+
+
+def _is_probability(function: Function, output: Slot) -> bool:
+    """Whether a softmax or a sigmoid is the last thing that it computes."""
+    node = behind(InputAnalyses(function).graph.results[function.outputs.index(output)], _MOVES).node
+    if not node or node.name != "divide":
+        return bool(node and node.name == "logistic")
+    total = behind(node.operands[1], _MOVES).node
+    terms = [behind(each, _MOVES).node for each in total.operands] if total and total.name in ("add", "reduce") else []
+    return any(each and each.name == "exponential" for each in terms)
 
 
 def _find_output(function: Function, inputs: Inputs, vocabulary: int) -> Slot:

@@ -6,6 +6,7 @@ import numpy as np
 
 from hlo.ir.tensors import ANY
 from hlo.run.model import Model
+from hloserve.model.errors import InputError
 from hloserve.model.pooling import pool, pooled_tokens
 from server.encoders.text_function import TextFunction
 from server.encoders.texts import Text
@@ -39,7 +40,7 @@ class WholeRunner:
         output = np.asarray(self._model(arrays).outputs[self._text.output.name], np.float32)
         if self._text.is_pooled:
             return output.reshape(batch, -1)[0]
+        if (states := output.reshape(batch, -1, self._text.width)[0]).shape[0] != length:
+            raise InputError(f"it gives {len(states)} vectors for {length} tokens")
         tokens = pooled_tokens(len(text.tokens), text.unpooled, pipeline.modes)
-        return pool(
-            output.reshape(batch, length, -1)[0, tokens.start : tokens.stop], tokens, pipeline.modes, pipeline.stages
-        )
+        return pool(states[tokens.start : tokens.stop], tokens, pipeline.modes, pipeline.stages)

@@ -41,8 +41,10 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     given = settings.weights, settings.tokenizer, settings.execute_module, settings.inputs
     modules = [ModuleSource(program, settings.options, *given) for program in programs]
     is_alone = len(settings.sources) == 1
-    encoders = {each: found for each in modules if (found := ModuleEncoder.find(each, takes_tokenizer=is_alone))}
-    packed = {each: checkpoint for each, found in encoders.items() if (checkpoint := found.packed(loader.device))}
+    encoders = {
+        each: found for each in modules if (found := ModuleEncoder.find(each, loader.device, takes_tokenizer=is_alone))
+    }
+    packed = {each: checkpoint for each, found in encoders.items() if (checkpoint := found.packed())}
     others = [each for each in modules if each not in encoders]
     loader.start_checkpoints([*checkpoints, *packed.values()], is_beside_modules=bool(others))
     reasons = loader.start_generating(others) if others and not service.engine else ""

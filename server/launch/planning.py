@@ -88,9 +88,9 @@ def open_checkpoints(
 
 def plan_module(source: ModuleSource, is_alone: bool) -> LanguageModel | EncoderCheckpoint:
     """The model that would be run for a module, with nothing loaded or compared."""
-    if not (encoder := ModuleEncoder.find(source, takes_tokenizer=is_alone)):
+    if not (encoder := ModuleEncoder.find(source, None, takes_tokenizer=is_alone)):
         return source.to_plan()
-    if not (packed := encoder.packed(None)):
+    if not (packed := encoder.packed()):
         raise InputError(f"{source.program.source} would run as the module itself, for which there is no plan")
     return packed
 

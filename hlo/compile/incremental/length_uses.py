@@ -113,18 +113,22 @@ class LengthUses:
             axes = gather_numbers(node).start_index_map
             spans = node.numbers("slice_sizes") or self.sizes.numbers.get(node.operands[2], shape)
         is_table = self.other_axes(table) > 0
+        # A start is clamped so that the slice fits. That of a `real_dynamic_slice` has been clamped already.
+        moving = [x for x in axes if is_open(spans[x]) or (is_table and is_open(shape[x]))]
+        limits = {axis: shape[axis] - spans[axis] for axis in moving if node.name != "real_dynamic_slice"}
         starts = [number for each in indices for number in self.sizes.numbers.get(each, [])]
         if len(starts) == len(axes) and table not in self.counts:
-            pairs = zip(axes, starts, strict=True)
-            return all(
-                not is_open(x) or (not is_table and (x + 1, spans[axis]) == (shape[axis], 1)) for axis, x in pairs
-            )
-        if not self.counts.isdisjoint([table, *indices]):
+
+            def stays(axis: int, start: Size) -> bool:
+                if is_open(start):
+                    return not is_table and (start + 1, spans[axis]) == (shape[axis], 1)
+                return start == 0 or is_at_most(start, limits.get(axis, start))
+
+            return all(map(stays, axes, starts))
+        if not self.counts.isdisjoint([table, *indices]) or (moving and not limits):
             return False
-        # An index past the end is clamped to it.
         bounds = [self._bounds.get(each) for each in indices]
-        limits = [shape[axis] - spans[axis] for axis in axes if is_table and is_open(shape[axis])]
-        return all(each and is_at_most(each.high, limit) for each in bounds for limit in limits)
+        return all(each and is_at_most(each.high, limit) for each in bounds for limit in limits.values())
 
     def _writes_to_the_end(self, node: Node) -> bool:
         """Whether a part whose size is open is written up to the end, so that no token is left out for being last."""
@@ -135,6 +139,10 @@ class LengthUses:
             places = {axis: own for own, axis in scatter_update_axes(node).items()}
         starts = {0, *(number for each in indices for number in self.sizes.numbers.get(each, []))}
         shape, part = self.sizes.shape(whole), self.sizes.shape(update)
+        if node.name == "dynamic_update_slice":  # A part of a fixed size is moved back to fit a short text.
+            fixed = set(self.open_axes(whole)) - set(self.open_axes(update))
+            if any(self.sizes.numbers.get(indices[axis]) != [0] for axis in fixed):
+                return False
         return all(axis in places and shape[places[axis]] - part[axis] in starts for axis in self.open_axes(update))
 
     def _looks_only_back(self, node: Node, windows: Mapping[int, tuple[Size, Size, Size]]) -> bool:

@@ -16,6 +16,7 @@ from hlo.ir.xla import to_device
 from hloserve.model.errors import InputError
 
 _TOKENS = 150  # That are compared, where the module leaves a choice. They take several pages and several steps.
+_FEW_TOKENS = 8
 _MOST_CALLS = 40  # Of a module that has its own cache.
 
 
@@ -30,17 +31,18 @@ def reference_logits(
     function: Function, inputs: Inputs, signature: Signature, context: int, vocabulary: int, device: jax.Device
 ) -> tuple[list[int], list[Expected]]:
     """A random text, and logits of its tokens. They are computed in float32 even if the module has fewer bits."""
-    reading, ids = signature.reading, min([vocabulary, *inputs.vocabularies])
-    if reading.shortest:
-        length = min(reading.length, max(_TOKENS, reading.shortest))
+    reading, ids, shorter = signature.reading, min([vocabulary, *inputs.vocabularies]), dict[int, Signature]()
+    for length in (each for each in (_TOKENS, _FEW_TOKENS) if reading.shortest and each < reading.length):
         with suppress(InputError):  # It may take only some lengths.
-            signature = with_signature(function, inputs, Reading(length, has_cache=False, slots=length))
-    return _run(signature, context, ids, vocabulary, device)
+            shorter[length] = with_signature(function, inputs, Reading(length, has_cache=False, slots=length))
+    runs = [_run(each, context, ids, vocabulary, device) for each in ({_TOKENS: signature} | shorter).values()]
+    return runs[0][0], [row for _, rows in runs for row in rows]
 
 
 def _run(
     signature: Signature, context: int, ids: int, vocabulary: int, device: jax.Device
 ) -> tuple[list[int], list[Expected]]:
+    """A shorter text is the start of a longer one."""
     reading = signature.reading
     graph, length = widen(signature.graph), signature.reading.length
     calls = max(1, min(_MOST_CALLS, _TOKENS // length, context // length)) if reading.has_cache else 1

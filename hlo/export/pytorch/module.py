@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from hlo.export.examples import check_axes, coarsest_float, inputs_to_check, name_arguments
 from hlo.export.pytorch.program import as_numpy, as_torch, read_program
+from hlo.export.pytorch.table_limits import within_tables
 from hlo.export.traced import Case, OpenAxes, Traced, refusal
 from hlo.ir.tensors import ANY
 from hloserve.model.errors import InputError
@@ -33,7 +34,7 @@ def trace_module(
         kwargs = {name: kwargs[name] for name in order if name in kwargs} | kwargs
     else:
         program, module = export_module(model, args, kwargs, axes), model
-    traced = read_program(program, axes)
+    traced = within_tables(read_program(program, axes))
     leaves, tree = pytree.tree_flatten((args, kwargs))
     tensors = [each for each in leaves if torch.is_tensor(each)]
     _run(module, args, kwargs)  # A program checks its inputs itself.

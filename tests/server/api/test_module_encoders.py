@@ -1,6 +1,7 @@
 """Modules that take texts: JAX functions against JAX on each text alone, and exports against transformers."""
 
 import logging
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -136,6 +137,47 @@ def test_a_saved_model_keeps_the_pooling_of_its_tokenizers_folder(tmp_path):
         vectors = encoder.loop.submit(encoder.reader.from_strings(SCRIPTS, None, None)).result()
     assert encoder.kernels != "the module itself"
     np.testing.assert_allclose(vectors, [saved.states(text)[0] for text in SCRIPTS], atol=1e-4)
+
+
+class Bag(torch.nn.Module):
+    """No attention shows what its mask means, it has 16 positions, and it ends in a softmax."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = torch.nn.Embedding(VOCABULARY, 3), torch.nn.Embedding(16, 3)
+
+    def forward(self, ids, padding_mask):
+        kept = (~padding_mask)[..., None]
+        return ((self.words(ids) * self.places(torch.arange(ids.shape[1])) * kept).sum(1) / 4).softmax(-1)
+
+
+@pytest.mark.slow
+def test_a_saved_module_keeps_pytorchs_mask_its_table_of_positions_and_its_softmax(tokenizer, tmp_path, serving):
+    model, ids = Bag(), torch.tensor([transformers.AutoTokenizer.from_pretrained(tokenizer).encode("the fox")] * 2)
+    axes = {name: {0: "batch", 1: "length"} for name in ("ids", "padding_mask")}
+    hlo.save(model, (ids, ids == 0), tmp_path / "bundle", dynamic_axes=axes, tokenizer=tokenizer)
+    with loaded(tmp_path / "bundle") as service, serving(service) as http:
+        reply = http.post("/predict", json={"inputs": "the fox"}).json()
+        assert "is 16 tokens" in http.post("/predict", json={"inputs": "a " * 15}).text
+    expected = model(ids, ids == 0)[0].detach().sort(descending=True).values
+    np.testing.assert_allclose([each["score"] for each in reply], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "shapes", "reason"),
+    [
+        (lambda ids: jnp.pad(TABLE[ids], ((0, 0), (1, 0), (0, 0))), ["batch, length"], "gives 8 vectors for 7"),
+        (lambda ids, lengths: TABLE[ids].sum(1) / lengths[:, None], [(1, LENGTH), (1,)], None),
+    ],
+)
+def test_a_module_that_texts_do_not_fit_takes_none(function, shapes, reason, tokenizer, tmp_path):
+    path = twisted.save(tmp_path / "model.jax", function, *map(twisted.tokens_of, shapes))
+    with (
+        pytest.raises(InputError, match=reason) if reason else nullcontext(),
+        loaded(path, tokenizer=str(tokenizer)) as service,
+    ):
+        assert not service.encoders
 
 
 ARCHITECTURES = {

@@ -64,7 +64,9 @@ def linear_attention(x, is_delta):
         state = state + key[..., None] * value[..., None, :]
         return state, (state * query[..., None]).sum(-2)
 
-    read = jax.lax.scan(step, jnp.zeros((len(x), 2, 8, 8)), jnp.tile(x, 3).swapaxes(0, 1) * UP[0, :3, :16].ravel())[1]
+    read = jax.lax.scan(step, jnp.zeros((x.shape[0], 2, 8, 8)), jnp.tile(x, 3).swapaxes(0, 1) * UP[0, :3, :16].ravel())[
+        1
+    ]
     return x + read.swapaxes(0, 1).reshape(x.shape)
 
 
@@ -305,6 +307,10 @@ def far(x, positions, length):
     return x * jnp.where((positions >= 160) & (length >= 300), 4, 1)
 
 
+def windows_of(table, size):
+    return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(table, start, size))(jnp.array([10, 11]))
+
+
 def last_row_apart(x):
     return jnp.concatenate([x[:, :-1], 2 * x[:, -1:]], 1)
 
@@ -320,6 +326,8 @@ USES_OF_THE_LENGTH = {
     "positions from the end": {"scores": lambda x, q, k: far(x, q, k[::-1])},
     "an index that is clamped": {"positions": lambda x: x.at[x + 200].get(mode="clip")},
     "a count that is folded": {"scores": lambda x: x + jnp.arange(x.shape[-1] ** 2).reshape(x.shape[-2:]) % 2},
+    "a write that is moved back": {"embedded": lambda x: jax.lax.dynamic_update_slice(x, 0 * x[:, :1], (0, 20, 0))},
+    "slices that are moved back": {"positions": lambda x: windows_of(jnp.arange(515), x.shape[0]).sum(0)},
     "a last row apart": {"embedded": lambda x: last_row_apart(x)},
     "a last row padded": {"embedded": lambda x: jnp.pad(x[:, :-1], ((0, 0), (0, 1), (0, 0)))},
     "a last row left": {"embedded": lambda x: x.at[:, :-1].set(2 * x[:, :-1])},
@@ -330,7 +338,7 @@ USES_OF_THE_LENGTH = {
 
 @pytest.mark.parametrize("name", some_slow(USES_OF_THE_LENGTH, quick=["the last position"]))
 def test_a_graph_that_computes_with_its_length_has_no_step(name, tmp_path):
-    shape = twisted.tokens_of("batch, length", ["length >= 2"])
+    shape = twisted.tokens_of("batch, length", ["length >= 2", "length <= 512"])
     with pytest.raises(NotIncrementalError, match="with the length of the text"):
         derived_spec(twisted.export(tmp_path / "model.jax", shape, **USES_OF_THE_LENGTH[name]), 512)
 

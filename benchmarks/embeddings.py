@@ -42,6 +42,7 @@ def main(
     model: str = "sentence-transformers/all-MiniLM-L6-v2",
     peer_python: str = typer.Option(sys.executable, help="An interpreter that has sentence-transformers[onnx]."),
     batch_size: int = typer.Option(32, help="The peer's. This is its default."),
+    export: str | None = typer.Option(None, help="A bundle of the same model, to serve from its graph as well."),
     quant: str | None = None,
     count: int = 1000,
     rounds: int = 5,
@@ -59,14 +60,18 @@ def main(
             )
             for backend in ("torch", "onnx")
         }
-        server = stack.enter_context(servers.hloserve(model, *(["--quant", quant] if quant else [])))
+        options = ["--quant", quant] if quant else []
+        sources = {"hloserve": model} | ({"hloserve, from the graph": export} if export else {})
+        own = {name: stack.enter_context(servers.hloserve(source, *options)) for name, source in sources.items()}
         if not all("ready\n" in iter(peer.stdout.readline, "") for peer in peers.values()):
             raise RuntimeError("sentence-transformers did not start")
-        embed(server, texts[:64])
-        seconds: dict[str, list[float]] = {name: [] for name in ("hloserve", *peers)}
+        for server in own.values():
+            embed(server, texts[:64])
+        seconds: dict[str, list[float]] = {name: [] for name in (*own, *peers)}
         for _ in range(rounds):
-            taken, vectors, tokens = embed(server, texts)
-            seconds["hloserve"].append(taken)
+            for name, server in own.items():
+                taken, vectors, tokens = embed(server, texts)
+                seconds[name].append(taken)
             for backend, peer in peers.items():
                 print(file=peer.stdin, flush=True)
                 seconds[backend].append(float(peer.stdout.readline()))

@@ -1,6 +1,5 @@
 """Loads a model with transformers' own code, and never with a repository's code or pickles."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ def load_model(
         raise InputError("it holds an adapter; merge that into its model first")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # It lists the weights of unused heads.
+    transformers.logging.set_verbosity_error()  # It would list the weights of unused heads, and kernels that it lacks.
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _ask_for_floats(config)

@@ -125,7 +125,8 @@ def _widen(model: PreTrainedModel) -> dict[str, str]:
     names = {}
     for path, module in list(model.named_modules()):
         tensors = [*module.named_parameters(path, False, False), *module.named_buffers(path, False, False)]
-        if not any(module.children()):  # A loop over experts would otherwise widen the whole stack for each.
+        # A loop over experts would otherwise widen the whole stack for each.
+        if all(next(child.parameters(), None) is None for child in module.children()):
             module.forward = parametrize.cached()(module.forward)
         for name, tensor in tensors:
             own = name.rpartition(".")[2]

@@ -11,10 +11,11 @@ from hloserve.model.errors import InputError
 from server.api.adapter_folder import AdapterFolder
 from server.api.choosing import Tasks, choose_model
 from server.chat.turn import Chat
+from server.encoders.loop import EncoderLoop
 from server.encoders.served import ServedEncoder
 from server.engine.engine import Engine
+from server.engine.loop import Loop
 from server.engine.options import INFER_TIMEOUT
-from server.engine.step_thread import StepThread
 from server.modules.served import ModuleMetrics, ServedModel
 
 STOPPING = "the server is stopping"
@@ -73,7 +74,7 @@ class Service:
         return [self.engine, *self.further_engines] if self.engine else []
 
     @property
-    def loops(self) -> list[StepThread]:
+    def loops(self) -> list[Loop | EncoderLoop]:
         """The threads of the models that take texts."""
         return [*(each.loop for each in self.engines), *(each.loop for each in self.encoders.values())]
 

@@ -40,19 +40,13 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     checkpoints = open_served_checkpoints(sources, settings)
     given = settings.weights, settings.tokenizer, settings.execute_module, settings.inputs
     modules = [ModuleSource(program, settings.options, *given) for program in programs]
-    is_alone = len(settings.sources) == 1
-    encoders = {
-        each: found for each in modules if (found := ModuleEncoder.find(each, loader.device, takes_tokenizer=is_alone))
-    }
-    packed = {each: checkpoint for each, found in encoders.items() if (checkpoint := found.packed())}
+    encoders = loader.start_text_models(checkpoints, modules)
     others = [each for each in modules if each not in encoders]
-    loader.start_checkpoints([*checkpoints, *packed.values()], is_beside_modules=bool(others))
     reasons = loader.start_generating(others) if others and not service.engine else ""
-    for module in modules:
-        if module in encoders and module not in packed:
-            loader.start_whole_encoder(encoders[module])
-        loader.serve_tensors(module, is_fallback=module in packed, has_run=module in packed)
-    _check_outcome(service, settings, reasons, has_step=loader.has_step, takes_tokenizer=is_alone and bool(encoders))
+    for module in others:
+        loader.serve_tensors(module)
+    takes_tokenizer = len(settings.sources) == 1 and bool(encoders)
+    _check_outcome(service, settings, reasons, has_step=loader.has_step, takes_tokenizer=takes_tokenizer)
     service.is_loaded = True
 
 
@@ -86,7 +80,23 @@ class _Loader:
     has_step: bool = False  # Whether an engine runs a model a token at a time.
     served: set[ModuleSource] = field(default_factory=set)  # The modules that take tensors already.
 
-    def start_checkpoints(self, checkpoints: Sequence[AnyCheckpoint], *, is_beside_modules: bool) -> None:
+    def start_text_models(self, checkpoints: list[AnyCheckpoint], modules: list[ModuleSource]) -> list[ModuleSource]:
+        """Starts the checkpoints and the modules that are encoders, which share one plan. Returns those modules."""
+        is_alone = len(self.settings.sources) == 1
+        found = (ModuleEncoder.find(each, self.device, takes_tokenizer=is_alone) for each in modules)
+        encoders = [(each, each.packed()) for each in found if each]
+        packed = [checkpoint for _, checkpoint in encoders if checkpoint]
+        self._start_checkpoints([*checkpoints, *packed], is_beside_modules=len(encoders) < len(modules))
+        for module, checkpoint in encoders:
+            if checkpoint:
+                self.serve_tensors(module.source, is_fallback=True, has_run=True)
+            else:
+                encoder, runner = module.text.encoder, WholeRunner(self._whole_model(module.source), module.text)
+                served = ServedEncoder(encoder, runner, self.settings.options, self.timeshare)
+                self.service.encoders[encoder.name] = served
+        return [module.source for module, _ in encoders]
+
+    def _start_checkpoints(self, checkpoints: Sequence[AnyCheckpoint], *, is_beside_modules: bool) -> None:
         if not checkpoints:
             return
         options = self.settings.options
@@ -104,10 +114,6 @@ class _Loader:
                 assert isinstance(each, Checkpoint)
                 self.start_engine(each, plan.memory, whole.draft if plan.draft else None)
         self.memory = whole.memory - whole.total_bytes
-
-    def start_whole_encoder(self, found: ModuleEncoder) -> None:
-        encoder, runner = found.text.encoder, WholeRunner(self._whole_model(found.source), found.text)
-        self.service.encoders[encoder.name] = ServedEncoder(encoder, runner, self.settings.options, self.timeshare)
 
     def start_engine(self, model: LanguageModel, memory: int | None, draft: Checkpoint | None = None) -> None:
         """Starts a decoder's engine. Only the first decoder gets the adapters and the draft model."""

@@ -17,6 +17,7 @@ from hloserve.model.errors import InputError
 
 _TOKENS = 150  # That are compared, where the module leaves a choice. They take several pages and several steps.
 _FEW_TOKENS = 8
+_MOST_GATHERED = 2**28  # Elements, which limit the tokens.
 _MOST_CALLS = 40  # Of a module that has its own cache.
 
 
@@ -31,11 +32,19 @@ def reference_logits(
     function: Function, inputs: Inputs, signature: Signature, context: int, vocabulary: int, device: jax.Device
 ) -> tuple[list[int], list[Expected]]:
     """A random text, and logits of its tokens. They are computed in float32 even if the module has fewer bits."""
-    reading, ids, shorter = signature.reading, min([vocabulary, *inputs.vocabularies]), dict[int, Signature]()
-    for length in (each for each in (_TOKENS, _FEW_TOKENS) if reading.shortest and each < reading.length):
-        with suppress(InputError):  # It may take only some lengths.
-            shorter[length] = with_signature(function, inputs, Reading(length, has_cache=False, slots=length))
-    runs = [_run(each, context, ids, vocabulary, device) for each in ({_TOKENS: signature} | shorter).values()]
+    reading, ids = signature.reading, min([vocabulary, *inputs.vocabularies])
+
+    def shortened(length: int) -> Signature | None:
+        if reading.shortest and length < reading.length:
+            with suppress(InputError):  # It may take only some lengths.
+                return with_signature(function, inputs, Reading(length, has_cache=False, slots=length))
+        return None
+
+    # Run as it is written, a mixture copies a matrix for each expert of each token.
+    gathered = max((node.result.type.size for node in signature.graph.nodes if node.name == "gather"), default=0)
+    most = max(2 * _FEW_TOKENS, _MOST_GATHERED * reading.length // max(gathered, 1))
+    signatures = shortened(min(_TOKENS, most)) or signature, shortened(_FEW_TOKENS)
+    runs = [_run(each, context, ids, vocabulary, device) for each in signatures if each]
     return runs[0][0], [row for _, rows in runs for row in rows]
 
 

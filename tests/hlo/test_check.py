@@ -17,7 +17,6 @@ from jax import lax
 from hlo.check import backends
 from hloserve.model.errors import InputError
 from tests.commands import hloserve
-from tests.hlo.test_verify import some_slow
 from tests.hlo.test_workarounds import HAS_ALL_FAULTS
 
 RANDOM = np.random.default_rng(0)
@@ -73,7 +72,8 @@ def test_every_backend_agrees_on_a_layer(tmp_path):
 
 
 @pytest.mark.skipif(not HAS_ALL_FAULTS, reason="a newer XLA may be right by itself")
-@pytest.mark.parametrize("name", some_slow(FAULTS, quick=["nested_windows"]))
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_a_buried_fault_of_xla_is_reduced(tmp_path, name):
     function, inputs, operation = FAULTS[name]
     arguments = *write(tmp_path, function, inputs, padding=144), "--backend", "xla:cpu", "--json"

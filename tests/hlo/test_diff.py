@@ -18,6 +18,7 @@ from hlo.formats.tracing import lower_with_constants
 from tests.commands import hloserve
 from tests.hlo import diff_mutations
 from tests.hlo.mutations import dump_text
+from tests.hlo.test_verify import some_slow
 
 WIDTH, LAYERS = 12, 3
 
@@ -444,7 +445,7 @@ def test_verify_against_compares_any_two_modules(tmp_path):
     assert (same.exit_code, other.exit_code, json.loads(other.stdout)["first_mismatch"]["line"]) == (0, 1, line)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", some_slow(range(8), quick=[0, 1, 2, 4]))
 def test_random_edits_are_judged_as_float64_judges_them(seed, tmp_path):
     (tmp_path / "gpt2.mlir").write_text(dump_text("hf_gpt2"))
     judgement = diff_mutations.judge(seed, {tmp_path / "gpt2.mlir": 1})

@@ -46,6 +46,7 @@ def test_refusals_have_the_cause_and_the_cure(shared, name):
         hloserve("run", shared / f"{name}.mlir", "--random-inputs")
 
 
+@pytest.mark.slow
 def test_every_other_module_runs(shared, subtests):
     """tests/hlo/compile runs them tuned."""
     for file in (shared / "modules").glob("*.mlir*"):
@@ -81,6 +82,7 @@ def test_inspecting_the_7b_dump(shared):
     assert (len(main["inputs"]), round(main["bytes"]["inputs"] / 1e9, 1)) == (359, 35.5)
 
 
+@pytest.mark.slow
 def test_every_public_dump_opens(shared):
     files = (shared / "public_dumps").glob("*.mlir")
     found = {file.stem: json.loads(hloserve("inspect", file, "--json").stdout)["functions"][0] for file in files}

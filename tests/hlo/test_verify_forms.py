@@ -157,7 +157,7 @@ def test_a_family_that_is_named_must_be_the_one():
     assert "of no known family" in verify_text(dump_text("hf_gpt2"), family="auto").error
 
 
-@pytest.mark.parametrize("kind", some_slow(families.FAMILIES, quick=["mixtral"]))
+@pytest.mark.parametrize("kind", some_slow(families.FAMILIES, quick=["qwen3"]))
 def test_a_bundle_of_any_family_is_verified_and_served_as_transformers_runs_it(kind, tmp_path):
     saved = families.save_random(tmp_path / "model", kind)
     write_bundle(open_checkpoint(saved.folder), tmp_path / "bundle", format=None, batch=1, length=4, slots=60)

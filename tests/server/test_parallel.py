@@ -97,6 +97,7 @@ def test_two_processes_give_the_tokens_of_one_and_stop_together(tiny):
         assert (first.wait(60), second.wait(60)) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_still_lets_requests_finish(tiny):
     body = {"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True, "stream": True}
     with two_processes(tiny.folder) as (first, second, http):
@@ -108,7 +109,7 @@ def test_a_signal_to_every_process_still_lets_requests_finish(tiny):
         assert (len(events), events[-1], first.wait(60), second.wait(60)) == (201, "data: [DONE]", 0, 0)
 
 
-@pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("loss", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_a_lost_peer_fails_health_and_the_request_in_flight(tiny, loss):
     with two_processes(tiny.folder) as (first, second, http):
         second.send_signal(loss)

@@ -302,6 +302,7 @@ def test_the_plan_covers_all_the_models(tiny, embedder, reranker, second):
     assert (fits(*sources), fits(*sources[::3])) == (False, True)
 
 
+@pytest.mark.slow
 def test_an_encoder_in_4_bits(embedder, serving):
     with loaded(embedder.folder, quant="q4_0") as service, serving(service) as http:
         assert 0.9 < embed(http, SCRIPTS[0])[0] @ embedder.embedding(SCRIPTS[0]) < 0.99999

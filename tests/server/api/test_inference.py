@@ -222,6 +222,7 @@ def test_the_key_guards_models_and_not_health(start, tmp_path):
         assert [http.get(path).status_code for path in ("/v2/health/ready", "/v2/models/m")] == [200, 401]
 
 
+@pytest.mark.slow
 def test_a_core_ml_encoder_is_served_through_its_buckets(start, tmp_path):
     indices = encoders.random_indices(layers=1)
     ids = np.random.default_rng(1).standard_normal((1, 20, encoders.WIDTH)).astype(np.float16)
@@ -312,6 +313,7 @@ def test_a_module_that_averages_over_all_tokens_is_not_causal(start, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_a_core_ml_program_generates_by_itself_within_its_range(start, tmp_path):
     saved, tokens = programs.write_llama(tmp_path), list(range(3, 36))
     with start(tmp_path / "llama.mlmodelc", execute_module=True) as http:
@@ -341,6 +343,7 @@ def test_a_function_does_not_take_another_modules_name(start, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_the_real_bundles_generate_by_themselves(start, shared):
     case = np.load(shared / "exports/hf_gpt2_tiny.io.npz")
     with start(shared / "exports/hf_gpt2_tiny") as http:

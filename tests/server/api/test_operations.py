@@ -149,7 +149,7 @@ def test_no_request_from_the_openapi_document_gets_a_5xx(tiny_http):
     schema = schemathesis.openapi.from_url(f"{tiny_http.base_url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations() if result.ok().method == "post"]
     # This server has only a decoder. `make test-schemathesis` tries the other routes too.
-    operations = [each for each in operations if not re.search("embed|rerank|infer", each.path)]
+    operations = [each for each in operations if not re.search("embed|rerank|predict|infer", each.path)]
     assert len(operations) == 12
     for operation in operations:
         for mode in schemathesis.GenerationMode:

@@ -41,6 +41,7 @@ def test_a_module_that_is_no_causal_language_model_is_refused(function, reason, 
         Engine(twisted.save(tmp_path / "model.jax", function, np.zeros((1, 6), np.int32)))
 
 
+@pytest.mark.slow
 def test_inputs_are_told_apart_by_their_uses_in_any_order(tmp_path):
     def function(is_padding, at, ids):
         twists = {"seen": lambda x: x & ~is_padding[:, None, None], "positions": lambda x: at[0]}

@@ -28,6 +28,5 @@ class ChatTexts:
         """The tokens that follow the last string, whatever that is."""
         samples = (self.render((word,) * strings, prompt) for word in ("a", "b"))
         first, second = (self._tokenizer.encode(each, add_special_tokens=False)[::-1] for each in samples)
-        return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))][
-            ::-1
-        ]
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+        return [token for token, _ in shared][::-1]

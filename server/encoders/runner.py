@@ -89,8 +89,8 @@ def start_encoder_runner(checkpoint: EncoderCheckpoint, plan: EncoderPlan, devic
     if type(plan.kernels) is not XlaKernels and not check_encoder(plan.kernels, FORMATS[plan.format], device).passed:
         logger.warning("The %s disagree with plain XLA, so %s uses that.", plan.kernels.name, checkpoint.name)
         plan = replace(plan, kernels=XlaKernels())
-    runner, token = EncoderRunner(checkpoint, plan, device), np.full(1, checkpoint.padding_id == 0, np.int32)
-    if not np.isfinite(runner.run([Text(token, np.zeros(1, np.int8))])).all():
+    runner = EncoderRunner(checkpoint, plan, device)
+    if not np.isfinite(runner.run([Text(np.zeros(1, np.int32), np.zeros(1, np.int8))])).all():
         raise InputError(f"the outputs of {checkpoint.name} are not finite; its weights hold NaN, or are too large")
     return runner
 

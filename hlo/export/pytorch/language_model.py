@@ -3,7 +3,7 @@
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hlo.export.pytorch.text_model import TextFunction, trace_text_model
+from hlo.export.pytorch.text_model import TextWrapper, trace_text_model
 from hlo.export.traced import Case, Traced
 from hlo.ir.error import relative_error
 from hloserve.checkpoints.tokenizer import Tokenizer
@@ -12,7 +12,7 @@ from hloserve.model.errors import InputError
 _SEES_AHEAD = 1e-2  # The change in a token's logits, from later tokens, that is beyond any rounding.
 
 
-class _Logits(TextFunction):
+class _Logits(TextWrapper):
     def forward(self, tokens: Tensor) -> dict[str, Tensor]:
         return {"logits": self.model(input_ids=tokens, use_cache=False, return_dict=True).logits}
 

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from hlo.export.pytorch.loading import load_auto_tokenizer, load_model, load_tokenizer
-from hlo.export.pytorch.text_model import TextFunction, longest_context, trace_text_model
+from hlo.export.pytorch.text_model import TextWrapper, longest_context, trace_text_model
 from hlo.export.traced import Traced
 from hlo.ir.tensors import ANY
 from hloserve.checkpoints.formats import sentence_transformers
@@ -18,7 +18,7 @@ from hloserve.checkpoints.tokenizers.encoders import add_lower_casing
 from hloserve.model.errors import InputError
 
 
-class _Output(TextFunction):
+class _Output(TextWrapper):
     def __init__(self, model: transformers.PreTrainedModel, name: str, *, has_token_types: bool) -> None:
         super().__init__(model)
         self.name, self.inputs = name, ("tokens", "token_types") if has_token_types else ("tokens",)
@@ -28,7 +28,7 @@ class _Output(TextFunction):
         return {self.name: self.model(input_ids=tokens, return_dict=True, **types)[self.name]}
 
 
-class _NextTokenScore(TextFunction):
+class _NextTokenScore(TextWrapper):
     """A language model's head is cut down to the tokens that the score reads."""
 
     def __init__(self, model: transformers.PreTrainedModel, score: LogitScore) -> None:
@@ -47,7 +47,7 @@ class _NextTokenScore(TextFunction):
 def trace_encoder(folder: Path, dtype: str | None, tokenizer: str | None, max_context: int | None) -> Traced:
     """The bundle takes no padding, and no text longer than the model is meant for. Pooling is left to the server."""
     own = load_auto_tokenizer(folder)
-    module: TextFunction
+    module: TextWrapper
     if score := sentence_transformers.read_logit_score(folder):
         module = _NextTokenScore(load_model(folder, dtype), score)
     else:

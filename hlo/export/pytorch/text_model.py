@@ -41,7 +41,7 @@ _TEXT = (
 )
 
 
-class TextFunction(nn.Module):
+class TextWrapper(nn.Module):
     """A model as a function of token ids. Its subclasses say what it gives."""
 
     inputs: tuple[str, ...] = ("tokens",)  # The names of its arguments. Any second one has the tokens' types.
@@ -60,7 +60,7 @@ class _Widened(nn.Module):
 
 
 @patch.object(PreTrainedModel, "dtype", torch.float32)  # Or a model would round to the type that it is stored in.
-def trace_text_model(module: TextFunction, tokenizer: Tokenizer, max_context: int | None) -> Traced:
+def trace_text_model(module: TextWrapper, tokenizer: Tokenizer, max_context: int | None) -> Traced:
     """Traces the model, which is changed to compute in float32. Its cases are PyTorch's results for a text."""
     model, axes = module.model, dict.fromkeys(module.inputs, _AXES)
     allowed = Limits(most=longest_context(model, max_context))
@@ -120,7 +120,7 @@ def longest_context(model: PreTrainedModel, asked: int | None) -> int:
 def _widen(model: PreTrainedModel) -> dict[str, str]:
     """Makes each 16-bit weight a float32 one whenever it is read, so that it is stored and held as it is.
 
-    Returns each weight's name in the model, by the name that a trace of a `TextFunction` gives it.
+    Returns each weight's name in the model, by the name that a trace of a `TextWrapper` gives it.
     """
     names = {}
     for path, module in list(model.named_modules()):
@@ -144,13 +144,13 @@ def _text(tokenizer: Tokenizer, embedding: nn.Module) -> list[int]:
     return [each % getattr(embedding, "num_embeddings", sys.maxsize) for each in ids]
 
 
-def _inputs(module: TextFunction, text: list[int], batch: int, length: int) -> dict[str, Tensor]:
+def _inputs(module: TextWrapper, text: list[int], batch: int, length: int) -> dict[str, Tensor]:
     tokens = torch.tensor(list(islice(cycle(text), batch * length))).reshape(batch, length)
     second_half = (torch.arange(length) > length // 2).long().repeat(batch, 1)
     return dict(zip(module.inputs, (tokens, second_half), strict=False))
 
 
-def _case(module: TextFunction, text: list[int], batch: int, length: int) -> Case:
+def _case(module: TextWrapper, text: list[int], batch: int, length: int) -> Case:
     try:
         with torch.no_grad():
             (output,) = map(as_numpy, module(**_inputs(module, text, batch, length)).values())
@@ -164,7 +164,7 @@ def _case(module: TextFunction, text: list[int], batch: int, length: int) -> Cas
     return Case({name: each.numpy() for name, each in inputs.items()}, [output], _noise(module, inputs, output))
 
 
-def _noise(module: TextFunction, inputs: dict[str, Tensor], output: np.ndarray) -> np.ndarray:
+def _noise(module: TextWrapper, inputs: dict[str, Tensor], output: np.ndarray) -> np.ndarray:
     """A bound on how far rounding moves each row of the output, from a run in which each layer's result is shaken."""
     generator = torch.Generator().manual_seed(0)
 

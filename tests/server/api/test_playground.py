@@ -58,6 +58,8 @@ def send(scripted, page):
         page.fill("#prompt", question)
         page.press("#prompt", "Enter")
         expect(page.locator("#send")).to_be_enabled()
+        if page.input_value("#mode") == "chat":  # Formatting trails the stream, and replaces the answer's elements.
+            expect(page.locator(".assistant .plain:not(:empty)")).to_have_count(0)
 
     return send
 

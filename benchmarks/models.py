@@ -3,6 +3,7 @@
 import json
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -25,7 +26,10 @@ RANDOM = ("hybrid", "mixture")  # Of no family either. hloserve takes the bundle
 
 
 def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
-    """`name` is a model and a format, such as 1.7B-q4_k_m. 7B is Llama-2-7B's shape with random weights."""
+    """`name` is a model and a format, such as 1.7B-q4_k_m.
+
+    7B is Llama-2-7B's shape with random weights. `shallow` is two layers of 135M's shape, with a context of 16,384.
+    """
     size, _, format = name.partition("-")
     path = cache / f"{name}.gguf"
     if path.exists():
@@ -33,7 +37,10 @@ def gguf_file(name: str, llama_cpp: Path, cache: Path) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     if size == "7B":
-        _write_random_7b(partial, format)
+        _write_random_llama(partial, PRESETS["llama2-7b"].config, format)
+    elif size == "shallow":
+        spec = open_checkpoint(HUB_IDS["135M"]).spec
+        _write_random_llama(partial, replace(spec, layers=spec.layers[:2], max_positions=16_384), format)
     elif size in RANDOM and format == "q8_0":
         _write_random(partial, size)
     elif size == "gpt2" and format == "f16":
@@ -139,8 +146,8 @@ def _write_random(path: Path, name: str) -> None:
     _finish(writer)
 
 
-def _write_random_7b(path: Path, format: str) -> None:
-    spec, rng = PRESETS["llama2-7b"].config, np.random.default_rng(0)
+def _write_random_llama(path: Path, spec: ModelSpec, format: str) -> None:
+    rng = np.random.default_rng(0)
     writer, type = _writer(path, spec, HUB_IDS["135M"]), FORMATS[format].ggml_type
     for name, (shape, *_) in spec.weights.items():
         if len(shape) == 1:

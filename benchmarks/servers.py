@@ -28,9 +28,10 @@ class Server:
     seconds_to_ready: float
 
     @contextlib.contextmanager
-    def post(self, path: str, body: dict[str, Any]) -> Iterator[http.client.HTTPResponse]:
+    def post(self, path: str, body: dict[str, Any] | bytes) -> Iterator[http.client.HTTPResponse]:
+        content = body if isinstance(body, bytes) else json.dumps(body)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=1800)) as connection:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            connection.request("POST", path, content, {"Content-Type": "application/json"})
             reply = connection.getresponse()
             if reply.status != 200:
                 raise RuntimeError(f"{self.process.args!r} answered {reply.status}: {reply.read()!r}")
@@ -80,6 +81,10 @@ def random_prompts(rng: random.Random, clients: int, length: int) -> list[list[i
 
 def hloserve(*arguments: object) -> contextlib.AbstractContextManager[Server]:
     return _running([sys.executable, "-m", "server", *arguments])
+
+
+def echo() -> contextlib.AbstractContextManager[Server]:
+    return _running([sys.executable, "-m", "benchmarks.echo"])
 
 
 def llama_server(

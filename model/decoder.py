@@ -4,9 +4,9 @@ The blocks are handed their linear layers and their attention. The verifier pass
 cache; the server passes tuned kernels and a paged one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,13 @@ from hloserve.model.weights.packed import Matrix, take_rows
 
 Cache = TypeVar("Cache")
 Weights = Mapping[str, Matrix]  # By role. A weight that the spec does not call for is absent.
+
+
+class Rows(NamedTuple):
+    """Some of a step's tokens, and the linear layers for just those."""
+
+    indices: jax.Array
+    linear: Linear
 
 
 class RMSNorm(nnx.Module):
@@ -68,8 +75,13 @@ class Attention(nnx.Module):
         self.output = Dense(weights, "wo", "bo")
         self.add = ResidualAdd(spec, layer, weights.get("attention_post_norm"))
 
-    @jax.named_scope("attention")
     def __call__(self, x: jax.Array, cache: Cache, linear: Linear, attend: Attend[Cache]) -> tuple[jax.Array, Cache]:
+        mixed, cache = self.mix(x, cache, linear, attend)
+        return self.finish(x, mixed, linear), cache
+
+    @jax.named_scope("attention")
+    def mix(self, x: jax.Array, cache: Cache, linear: Linear, attend: Attend[Cache]) -> tuple[jax.Array, Cache]:
+        """The heads' results side by side, and the updated cache."""
         q, k, v = linear.project(x, self.norm.get(), [self.q.get(), self.k.get(), self.v.get()])
         if (q_norm := self.q_norm.get()) and (k_norm := self.k_norm.get()):
             q, k = linear.normalise(q, q_norm), linear.normalise(k, k_norm)
@@ -77,8 +89,12 @@ class Attention(nnx.Module):
             q, k, v = (jnp.clip(part, -self.clip, self.clip) for part in (q, k, v))
         q, k, v = (part.reshape(*x.shape[:-1], -1, self.head_dim) for part in (q, k, v))  # [..., heads, head_dim]
         mixed, cache = attend(q, k, v, cache)
-        mixed = mixed.reshape(*x.shape[:-1], -1)
-        return self.add(x, partial(linear.accumulate, mixed, self.output.get()), linear), cache
+        return mixed.reshape(*x.shape[:-1], -1), cache
+
+    @jax.named_scope("attention")
+    def finish(self, x: jax.Array, mixed: jax.Array, linear: Linear) -> jax.Array:
+        """Projects the heads' results, and adds them to the stream."""
+        return self.add(x, partial(linear.accumulate, mixed, self.output.get()), linear)
 
 
 class FeedForward(nnx.Module):
@@ -159,14 +175,28 @@ class Decoder(nnx.Module):
         self, tokens: jax.Array, caches: Sequence[Cache], linear: Linear, attends: Sequence[Attend[Cache]]
     ) -> tuple[jax.Array, list[Cache]]:
         """The last hidden states and the updated caches. Callers apply `head` to the rows they need."""
-        return self.layers(self.embedding(tokens), caches, linear, attends)
+        return _through(self.blocks, self.embedding(tokens), caches, linear, attends)
 
-    def layers(
-        self, x: jax.Array, caches: Sequence[Cache], linear: Linear, attends: Sequence[Attend[Cache]]
+    def logits(
+        self, x: jax.Array, caches: Sequence[Cache], linear: Linear, attends: Sequence[Attend[Cache]], wanted: Rows
     ) -> tuple[jax.Array, list[Cache]]:
-        updated = []
-        for block, cache, attend in zip(self.blocks, caches, attends, strict=True):
-            x, cache = block.attention(x, cache, linear, attend)
-            x = block.feed_forward(x, linear)
-            updated.append(cache)
-        return x, updated
+        """The logits of some rows of the embeddings `x`, and the updated caches.
+
+        Once the last layer has their keys and values, nothing reads the other rows. So they go no further.
+        """
+        *blocks, last = self.blocks
+        x, updated = _through(blocks, x, caches[:-1], linear, attends[:-1])
+        mixed, cache = last.attention.mix(x, caches[-1], linear, attends[-1])
+        x = last.attention.finish(x[wanted.indices], mixed[wanted.indices], wanted.linear)
+        return self.head(last.feed_forward(x, wanted.linear), wanted.linear), [*updated, cache]
+
+
+def _through(
+    blocks: Iterable[Block], x: jax.Array, caches: Sequence[Cache], linear: Linear, attends: Sequence[Attend[Cache]]
+) -> tuple[jax.Array, list[Cache]]:
+    updated = []
+    for block, cache, attend in zip(blocks, caches, attends, strict=True):
+        x, cache = block.attention(x, cache, linear, attend)
+        x = block.feed_forward(x, linear)
+        updated.append(cache)
+    return x, updated

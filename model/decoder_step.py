@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from hloserve.model import sharding
-from hloserve.model.kernels.interface import Attend, Kernels
+from hloserve.model.kernels.interface import Attend, Kernels, Linear
 from hloserve.model.paging import AttentionSpec
 from hloserve.model.rope import rope_table
 from hloserve.model.spec import LayerSpec, ModelSpec
 from hloserve.model.step import Batch, Caches, Parameters, StepSpec
-from hloserve.model.weights.adapters import SUFFIX
+from hloserve.model.weights.adapters import SUFFIX, Selection
 from hloserve.model.weights.shards import shard_spec
 
 
@@ -63,20 +63,21 @@ class DecoderStep:
         return {**weights, **{name: jax.device_put(np.asarray(x) + offset, x.device) for name, x in norms.items()}}
 
     def run(self, kernels: Kernels, parameters: Parameters, caches: Caches, batch: Batch) -> tuple[jax.Array, Caches]:
-        from hloserve.model.decoder import Decoder  # It brings Flax, which a start from cached programs does without.
+        from hloserve.model.decoder import Decoder, Rows  # Flax, which a start from cached programs does without.
+
+        def linear(live: jax.Array, adapters: Selection | None) -> Linear:
+            own = kernels.linear(live, adapters)
+            return own if self.devices == 1 else sharding.ShardedLinear(own)
 
         low_ranks: dict[str, Any] = {name + SUFFIX: low_rank for name, low_rank in batch.low_ranks.items()}
         model = Decoder(replace(self.own, norm_offset=0.0), low_ranks | dict(parameters.weights))
-        linear, adapters = kernels.linear(batch.whole.live, batch.adapters), batch.adapters
-        if self.devices == 1:
-            x = model.embedding(batch.tokens)
-        else:
-            x, linear = sharding.embed(model, batch.tokens, self.own.vocab_size), sharding.ShardedLinear(linear)
+        tokens, adapters, rows = batch.tokens, batch.adapters, batch.logit_rows
+        x = model.embedding(tokens) if self.devices == 1 else sharding.embed(model, tokens, self.own.vocab_size)
         if adapters and (low_rank := batch.low_ranks.get("embedding")):
-            x += low_rank.look_up(batch.tokens, adapters) * self.whole.embedding_scale
-        hidden, pages = model.layers(x, caches.pages, linear, self._attends(kernels, parameters.tables, batch))
-        adapters = adapters._replace(chosen=adapters.chosen[batch.logit_rows]) if adapters else None
-        logits = model.head(hidden[batch.logit_rows], kernels.linear(batch.logit_count, adapters))
+            x += low_rank.look_up(tokens, adapters) * self.whole.embedding_scale
+        wanted = Rows(rows, linear(batch.logit_count, adapters and adapters._replace(chosen=adapters.chosen[rows])))
+        attends = self._attends(kernels, parameters.tables, batch)
+        logits, pages = model.logits(x, caches.pages, linear(batch.whole.live, adapters), attends, wanted)
         return logits if self.devices == 1 else sharding.whole_logits(logits, self.whole.vocab_size), Caches(pages, [])
 
     def _attends(self, kernels: Kernels, tables: list[jax.Array], batch: Batch) -> list[Attend[jax.Array]]:

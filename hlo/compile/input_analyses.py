@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from hlo.formats.program import Function
 from hlo.ir.analyses.axes import FollowedAxis
-from hlo.ir.analyses.inputs import Purpose, find_purpose
+from hlo.ir.analyses.inputs import Purpose, find_purposes
 from hlo.ir.builder import without_effects
 from hlo.ir.graph import Graph, Value
 from hlo.ir.passes.pipeline import flatten, straighten
@@ -24,8 +24,8 @@ class InputAnalyses:
 
     def purposes(self) -> dict[str, Purpose]:
         """What each input is for. One that the module never gets has no uses."""
-        found = {name: find_purpose(self.graph, each, self._inputs.values()) for name, each in self._inputs.items()}
-        return dict.fromkeys(self._passed, Purpose()) | found
+        found = find_purposes(self.graph, list(self._inputs.values()))
+        return dict.fromkeys(self._passed, Purpose()) | dict(zip(self._inputs, found, strict=True))
 
     def ranked_sizes(self) -> list[int]:
         """The sizes of the axes that it takes an argmax along."""

@@ -1,6 +1,9 @@
 """What each input of a function is for, by what the graph does with it. Names and order say too little."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from hlo.ir.algebra.ranges import Range
@@ -34,36 +37,48 @@ class Purpose(NamedTuple):
     picks: bool = False  # Whether it indexes what another input's integers have given.
 
 
-def find_purpose(graph: Graph, argument: Value, inputs: Collection[Value]) -> Purpose:
-    """`inputs` has the arguments that callers pass. The others are weights."""
-    own = _made_from(graph, [argument])
-    alone = own - _made_from(graph, [each for each in inputs if each is not argument])
-    nodes = [node for node in graph.nodes if node.results and node.result in alone]
-    computed = _made_from(graph, [each for each in inputs if each is not argument and each.type.is_integer])
-    counted = _made_from(graph, [argument], stop=LOOKUPS | PRODUCTS)
+def find_purposes(graph: Graph, inputs: Sequence[Value]) -> list[Purpose]:
+    """The uses of each of the arguments that callers pass. The other arguments are weights.
+
+    A dump may pass hundreds of weights too, so the whole graph is walked once, and not for each input.
+    """
+    sources = _sources(graph, inputs)
+    integers = sum(1 << index for index, each in enumerate(inputs) if each.type.is_integer)
+    nodes_by_sources: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.results:
+            nodes_by_sources[sources[node.results[0]]].append(node)
     writes = [node for node in graph.nodes if node.name in WRITES and node.result.type.is_float]
-    lookups = (node for node in graph.nodes if node.name in LOOKUPS and node.operands[0] in computed)
-    return Purpose(
-        frozenset(rows for node in nodes for rows in _table_rows(node, own)),
-        any(map(_takes_an_angle, nodes)),
-        mask_values(graph, argument),
-        is_written=any(behind(node.operands[0], LAYOUT | {"convert"}) is argument for node in writes),
-        places_a_write=any(x in counted and x.type.is_integer for node in writes for x in node.operands[1:]),
-        bounds_a_count=any(_compares_with_a_count(node, counted) for node in graph.nodes if node.name == "compare"),
-        picks=any(not counted.isdisjoint(node.operands[1:]) for node in lookups),
-    )
+    lookups = [node for node in graph.nodes if node.name in LOOKUPS]
+    comparisons = [node for node in graph.nodes if node.name == "compare"]
+
+    def purpose(argument: Value, bit: int) -> Purpose:
+        nodes = nodes_by_sources[bit]  # Those that depend on no other input.
+        own = {argument, *(result for node in nodes for result in node.results)}
+        counted = _made_from(graph, argument, stop=LOOKUPS | PRODUCTS)
+        in_others = (node for node in lookups if sources[node.operands[0]] & integers & ~bit)
+        return Purpose(
+            frozenset(rows for node in nodes for rows in _table_rows(node, own)),
+            any(map(_takes_an_angle, nodes)),
+            mask_values(graph, argument),
+            is_written=any(behind(node.operands[0], LAYOUT | {"convert"}) is argument for node in writes),
+            places_a_write=any(x in counted and x.type.is_integer for node in writes for x in node.operands[1:]),
+            bounds_a_count=any(_compares_with_a_count(node, counted) for node in comparisons),
+            picks=any(not counted.isdisjoint(node.operands[1:]) for node in in_others),
+        )
+
+    return [purpose(argument, 1 << index) for index, argument in enumerate(inputs)]
 
 
 def mask_values(graph: Graph, argument: Value) -> MaskValues | None:
     """What the input holds if it is a mask: one value makes sure that a score is masked, and the other does not."""
     if argument.type.dtype.kind in "cO":
         return None
-    own = _made_from(graph, [argument], stop=PRODUCTS | {"exponential"})
-    terms = [term for node in graph.nodes for term in _score_terms(graph, node, own)]
+    own = _made_from(graph, argument, stop=PRODUCTS | {"exponential"})
+    users = {node for value in own for node in graph.users.get(value, ())}
+    terms = [term for node in users for term in _score_terms(graph, node, own)]
     # Any float is low when it is given a low value. An activation is told from a term by going into a product too.
-    may_be_term = argument.type.is_float and not any(
-        node.name in PRODUCTS and not own.isdisjoint(node.operands) for node in graph.nodes
-    )
+    may_be_term = argument.type.is_float and not any(node.name in PRODUCTS for node in users)
     for values in (each for each in MASK_VALUES if each.hidden >= 0 or may_be_term):
         numbers = values.seen, -HUGE if values.hidden < 0 else values.hidden
         seen, hidden = (Ranges({argument: Range.at(each)}, are_reals=True) for each in numbers)
@@ -72,12 +87,23 @@ def mask_values(graph: Graph, argument: Value) -> MaskValues | None:
     return None
 
 
-def _made_from(graph: Graph, arguments: Collection[Value], stop: Collection[str] = ()) -> set[Value]:
-    """The values that depend on the arguments' elements, without passing any of the operations in `stop`."""
-    found = set(arguments)
+def _sources(graph: Graph, inputs: Sequence[Value]) -> dict[Value, int]:
+    """For each value, the inputs whose elements it depends on, as a bit for each."""
+    sources = defaultdict(int, {argument: 1 << index for index, argument in enumerate(inputs)})
     for node in graph.nodes:
-        if node.name not in SIZE_QUERIES and node.name not in stop and not found.isdisjoint(node.operands):
-            found.update(node.results)
+        if node.name not in SIZE_QUERIES:
+            sources.update(dict.fromkeys(node.results, reduce(or_, (sources[each] for each in node.operands), 0)))
+    return sources
+
+
+def _made_from(graph: Graph, argument: Value, stop: Collection[str]) -> set[Value]:
+    """The values that depend on the argument's elements, without passing any of the operations in `stop`."""
+    found, pending = {argument}, [argument]
+    while pending:
+        for node in graph.users.get(pending.pop(), ()):
+            if node.name not in SIZE_QUERIES and node.name not in stop and found.isdisjoint(node.results):
+                found.update(node.results)
+                pending += node.results
     return found
 
 

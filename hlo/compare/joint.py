@@ -96,6 +96,10 @@ class JointGraph:
         """Whether both modules compute the pair by the same operations, so that nothing need be run."""
         return self.merged[pair.left] is self.merged[pair.right]
 
+    def is_shared(self, value: Value) -> bool:
+        """Whether the other module computes this value of one side too, by the same operations."""
+        return self.merged[value] in self.shared
+
     def values(self, pair: Pair) -> list[Value]:
         return [self.merged[pair.left], self.merged[pair.right]]
 

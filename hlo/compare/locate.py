@@ -1,35 +1,29 @@
-"""Traces a difference between two values back to the first operation that causes it.
+"""The locator: traces a difference between two values back to the first operation that causes it.
 
-From the two values, the search walks back through both modules. Where they have the same operation, it follows the
+It walks back from the two values, through both modules at once. Where they have the same operation, it follows the
 operands that differ. Where they do not, each side goes back by itself through the values that have no counterpart in
-the other. Counterparts are found by their sketches, which do not depend on layout.
+the other.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from hlo.compare.joint import Pair, WideSide, all_values
+from hlo.compare.counterparts import Counterparts
+from hlo.compare.intermediates import Intermediates
+from hlo.compare.joint import JointGraph, Pair, WideSide
 from hlo.compare.place import Divergence, Place
 from hlo.compare.probes import Trial
-from hlo.compare.sketch import Sketch, distances, together
-from hlo.compare.trials import NOISE_MARGIN, Trials
+from hlo.compare.trials import Trials
 from hlo.compare.uses import VIEWS
-from hlo.ir.error import relative_error
-from hlo.ir.graph import LAYOUT, Graph, Node, Origin, Value, ancestors
-from hlo.ir.interpreter import Interpreter, Observer, depths
+from hlo.ir.graph import Node, Origin, Value
+from hlo.ir.interpreter import depths
 from hlo.ir.patterns import behind
-from hlo.ir.slice import Array
-
-_FLOOR = 1e-12  # Below that of the outputs, since a difference may grow on its way there.
 
 
 def locate(trials: Trials, pair: Pair, trial: Trial) -> Divergence:
-    return _Search(trials, pair, trial).run()
+    """Where the modules part, for a pair that differs on this trial. The trial is run again."""
+    return _Locator(trials.joint, Intermediates(trials, pair, trial)).walk_back(pair.left, pair.right)
 
 
 class _Operands(NamedTuple):
@@ -44,227 +38,161 @@ class _Operands(NamedTuple):
         return self.excess > 1
 
 
-class _Search:
-    """Runs the failing trial once more to sketch the intermediate values, and then walks back over the sketches."""
+class _Misuse(NamedTuple):
+    """An operation that both modules have, and that is given the wrong operand in one."""
 
-    def __init__(self, trials: Trials, pair: Pair, trial: Trial) -> None:
-        self._joint = joint = trials.joint
-        self._pair, values, load = pair, joint.values(pair), trials.loader(trial)
-        nodes = ancestors(values)
-        apart = [node for node in nodes if node.result not in joint.shared]
-        self._wanted = {*values, *(each for node in apart for each in (*node.operands, *node.results))}
-        self._wanted |= {node.result for node in nodes if behind(node.result, VIEWS).node and node.name not in VIEWS}
-        self._sketches = self._record(values, load, None)
-        self._noise: dict[Value, float] = defaultdict(float)
-        if not self._wanted.isdisjoint(trials.jitter.dtypes):
-            jittered = trials.jitter.new_run(load, 0)
-            for value, moved in self._record(values, jittered.load, jittered.observe).items():
-                noise = relative_error(moved.sample, self._sketches[value].sample)
-                self._noise[value] = float(np.nan_to_num(noise, posinf=0))
-        self._depth = depths(joint.left.graph.nodes) | depths(joint.right.graph.nodes)
-        self._counterparts = {
-            joint.left: _Counterparts(self, joint.left, joint.right),
-            joint.right: _Counterparts(self, joint.right, joint.left),
-        }
+    left: Place
+    right: Place
+    cause: str
 
-    def _record(
-        self, values: list[Value], load: Callable[[Value], Array], move: Observer | None
-    ) -> dict[Value, Sketch]:
-        """Computes the values, and returns the sketches of the wanted ones on the way."""
-        sketches: dict[Value, Sketch] = {}
 
-        def keep(value: Value, array: Array) -> Array:
-            if value in self._wanted:
-                sketches[value] = Sketch.of(array)
-            return array
+class _Locator:
+    def __init__(self, joint: JointGraph, intermediates: Intermediates) -> None:
+        self._joint, self._intermediates = joint, intermediates
+        self._depths = depths(joint.left.graph.nodes) | depths(joint.right.graph.nodes)
+        self._left_counterparts = Counterparts(joint, joint.left, intermediates)
+        self._right_counterparts = Counterparts(joint, joint.right, intermediates)
 
-        def observe(node: Node, operands: Sequence[jax.Array], results: Sequence[jax.Array]) -> Sequence[Array]:
-            moved = (move and move(node, operands, results)) or results
-            return [keep(*each) for each in zip(node.results, moved, strict=True)]
-
-        Interpreter(observe).run(values, lambda argument: keep(argument, load(argument)))
-        return sketches
-
-    def sketch(self, value: Value) -> Sketch | None:
-        return self._sketches.get(self._joint.merged[value])
-
-    def noise(self, value: Value) -> float:
-        return self._noise[self._joint.merged[value]]
-
-    def is_shared(self, value: Value) -> bool:
-        return self._joint.merged[value] in self._joint.shared
-
-    def run(self) -> Divergence:
-        left, right, seen = self._pair.left, self._pair.right, set()
-        while (left, right) not in seen:
-            seen.add((left, right))
-            if not (ours := left.node) or not (theirs := right.node):
-                break
-            if _forms_differ(left, right):
-                left, right = self._walk_back(left, self._joint.left), self._walk_back(right, self._joint.right)
-            elif operands := self._differing_operands(ours, theirs):
-                if found := self._blame_use(left, right, operands.left, operands.right):
-                    return found
+    def walk_back(self, left: Value, right: Value) -> Divergence:
+        """Steps back from two values that differ, until it finds a misuse or neither side moves any more."""
+        visited = set()
+        while left.node and right.node and (left, right) not in visited:
+            visited.add((left, right))
+            if _operations_differ(left, right):
+                left = self._earliest_unmatched(left, self._left_counterparts)
+                right = self._earliest_unmatched(right, self._right_counterparts)
+            elif operands := self._operands_to_follow(left.node, right.node):
+                if misuse := self._find_misuse(left.node, right.node, operands):
+                    return self._divergence(left, right, *misuse)
                 left, right = operands.left, operands.right
-        ours, theirs = _first_differing(left.node, right.node)
-        places = [Place.of(self._joint.left.graph, ours), Place.of(self._joint.right.graph, theirs)]
-        cause = f"the left has {places[0].operation}, and the right {places[1].operation}"
-        if places[0].operation == places[1].operation:
-            cause = f"this {places[0].operation} gives other values"
-        return self._divergence(left, right, places, cause)
+        return self._blame_operations(left, right)
 
-    def _differing_operands(self, left: Node, right: Node) -> _Operands | None:
-        """The operands to follow back from two equal operations whose results differ.
-
-        Of those that differ it is the pair with the longest history. If none does, it is the pair that comes nearest.
-        """
-
-        def paired(theirs: Sequence[Value]) -> list[_Operands]:
-            return [_Operands(a, b, self._excess(a, b)) for a, b in zip(left.operands, theirs, strict=True)]
-
-        def mismatches(pairs: list[_Operands]) -> tuple[int, int]:
-            return sum(each.differ for each in pairs), sum(_forms_differ(each.left, each.right) for each in pairs)
-
-        pairs = min(map(paired, right.operand_orders), key=mismatches)
-        if differing := [each for each in pairs if each.differ]:
-            return max(differing, key=lambda each: self._depth_of(each.right))
-        unequal = [each for each in pairs if self._joint.merged[each.left] is not self._joint.merged[each.right]]
-        return max(unequal, key=lambda each: each.excess, default=None)
-
-    def _depth_of(self, value: Value) -> int:
-        return self._depth.get(value.node, 0) if value.node else 0
-
-    def _blame_use(self, left: Value, right: Value, ours: Value, theirs: Value) -> Divergence | None:
-        """The divergence if the operation behind `left` and `right` is at fault, for taking another operand.
-
-        None if the fault lies further back, in how the operands `ours` and `theirs` are computed.
-        """
-        assert left.node
-        assert right.node
-        places = [
-            Place(_entering(node, operand), node.name) for node, operand in ((left.node, ours), (right.node, theirs))
-        ]
-        kinds = [each.node and each.node.name for each in (ours, theirs)]
-        if kinds == ["constant", "constant"]:
-            uses = [len(side.graph.users[x]) for side, x in ((self._joint.left, ours), (self._joint.right, theirs))]
-            return None if uses[0] == uses[1] else self._divergence(left, right, places, "it is given another constant")
-        if theirs.node and kinds[1] != "constant" and not self._is_in_left(theirs):
-            return None
-        if ours.node and any(self._excess(each, theirs) <= 1 for each in ours.node.operands):
-            places[0] = Place(ours.node.origin, ours.node.name)
-            return self._divergence(left, right, places, f"the right lacks the {ours.node.name} before it")
-        return self._divergence(left, right, places, "it is given another operand")
-
-    def _is_in_left(self, value: Value) -> bool:
-        """Whether the left makes the same value by the same operation."""
-        alike = (each for each in self._counterparts[self._joint.right].alike(value) if not _forms_differ(each, value))
-        return self.is_shared(value) or any(self._excess(each, value) <= 1 for each in alike)
-
-    def _walk_back(self, value: Value, side: WideSide) -> Value:
+    def _earliest_unmatched(self, value: Value, counterparts: Counterparts) -> Value:
         """Goes back through one module, to the earliest value that has no counterpart in the other."""
-        counterparts, joint = self._counterparts[side], self._joint
-        while value.node and not counterparts.exist_for(value):
-            computed = [each for each in value.node.operands if each.node and joint.merged[each] not in joint.constants]
-            unmatched = [each for each in computed if not counterparts.exist_for(each)]
+        while value.node and not counterparts.is_matched(value):
+            computed = filter(self._is_computed_from_arguments, value.node.operands)
+            unmatched = [operand for operand in computed if not counterparts.is_matched(operand)]
             if not unmatched:
                 break
-            value = max(unmatched, key=self._depth_of)
+            value = max(unmatched, key=self._depth)
         return value
 
-    def _error(self, left: Value, right: Value) -> float:
-        if self._joint.merged[left] is self._joint.merged[right]:
-            return 0.0
-        if not (ours := self.sketch(left)) or not (theirs := self.sketch(right)):
-            return np.inf
-        apart = float(distances(ours.moments, theirs.moments))
-        return max(apart, relative_error(theirs.sample, ours.sample)) if left.shape == right.shape else apart
+    def _operands_to_follow(self, left: Node, right: Node) -> _Operands | None:
+        """For one operation whose results differ: the deepest operands that differ, or else those that come nearest."""
+        pairs = self._pair_operands(left, right)
+        if differing := [each for each in pairs if each.differ]:
+            return max(differing, key=lambda each: self._depth(each.right))
+        merged = self._joint.merged
+        not_identical = [each for each in pairs if merged[each.left] is not merged[each.right]]
+        return max(not_identical, key=lambda each: each.excess, default=None)
 
-    def _excess(self, left: Value, right: Value) -> float:
-        """The error between two values, element by element, as a multiple of its tolerance."""
-        error = self._error(left, right) if left.shape == right.shape else np.inf
-        return error / (_FLOOR + NOISE_MARGIN * (self.noise(left) + self.noise(right)))
+    def _pair_operands(self, left: Node, right: Node) -> list[_Operands]:
+        """Those of a commutative operation are paired in the order in which they match best."""
 
-    def _divergence(self, left: Value, right: Value, places: Sequence[Place], cause: str) -> Divergence:
+        def in_order(right_operands: Sequence[Value]) -> list[_Operands]:
+            pairs = zip(left.operands, right_operands, strict=True)
+            return [_Operands(*pair, excess=self._intermediates.excess(*pair)) for pair in pairs]
+
+        def mismatches(pairs: list[_Operands]) -> tuple[int, int]:
+            in_values = sum(each.differ for each in pairs)
+            in_operations = sum(_operations_differ(each.left, each.right) for each in pairs)
+            return in_values, in_operations
+
+        return min(map(in_order, right.operand_orders), key=mismatches)
+
+    def _find_misuse(self, left: Node, right: Node, operands: _Operands) -> _Misuse | None:
+        """None if the two nodes take the right operands, and the fault lies further back in how those are computed."""
+        left_place, right_place = _place_of_use(left, operands.left), _place_of_use(right, operands.right)
+        if _is_constant(operands.left) and _is_constant(operands.right):
+            left_users = self._joint.left.graph.users[operands.left]
+            right_users = self._joint.right.graph.users[operands.right]
+            if len(left_users) == len(right_users):  # Then it is one constant, whose value was changed.
+                return None
+            return _Misuse(left_place, right_place, "it is given another constant")
+        is_computed = operands.right.node and not _is_constant(operands.right)
+        if is_computed and not self._left_also_computes(operands.right):
+            return None
+        extra = operands.left.node
+        if extra and any(self._intermediates.agree(before, operands.right) for before in extra.operands):
+            return _Misuse(Place(extra.origin, extra.name), right_place, f"the right lacks the {extra.name} before it")
+        return _Misuse(left_place, right_place, "it is given another operand")
+
+    def _left_also_computes(self, right: Value) -> bool:
+        """Whether the left module makes the same value somewhere, by the same operation."""
+        return self._joint.is_shared(right) or any(
+            not _operations_differ(left, right) and self._intermediates.agree(left, right)
+            for left in self._right_counterparts.of(right)
+        )
+
+    def _blame_operations(self, left: Value, right: Value) -> Divergence:
+        """The divergence where the operations that make these two values are themselves at fault."""
+        left_node, right_node = _innermost_difference(left.node, right.node)
+        left_place = Place.of(self._joint.left.graph, left_node)
+        right_place = Place.of(self._joint.right.graph, right_node)
+        if left_place.operation == right_place.operation:
+            cause = f"this {left_place.operation} gives other values"
+        else:
+            cause = f"the left has {left_place.operation}, and the right {right_place.operation}"
+        return self._divergence(left, right, left_place, right_place, cause)
+
+    def _divergence(self, left: Value, right: Value, left_place: Place, right_place: Place, cause: str) -> Divergence:
         weight = self._own_weight(self._joint.right, right) or self._own_weight(self._joint.left, left)
-        return Divergence(places[0], places[1], cause, self._error(left, right), weight)
+        return Divergence(left_place, right_place, cause, self._intermediates.error(left, right), weight)
 
     def _own_weight(self, side: WideSide, value: Value) -> str | None:
-        """The name of a weight that the value's operation takes, and that the other module does not have."""
-        for operand in value.node.operands if value.node else [value]:
-            leaf = behind(operand, VIEWS)
-            if not leaf.node and side.sources[leaf].is_own and not self.is_shared(leaf):
-                return side.sources[leaf].name
+        """The name of a weight that the value is or that its operation takes, and that the other module lacks."""
+        operands = value.node.operands if value.node else [value]
+        for operand in operands:
+            viewed = behind(operand, VIEWS)
+            if not viewed.node and side.sources[viewed].is_own and not self._joint.is_shared(viewed):
+                return side.sources[viewed].name
         return None
 
+    def _is_computed_from_arguments(self, value: Value) -> bool:
+        return value.node is not None and self._joint.merged[value] not in self._joint.constants
 
-class _Counterparts:
-    """Tells whether the other module has a value with the same elements as one of this module's, in any order."""
-
-    def __init__(self, search: _Search, side: WideSide, other: WideSide) -> None:
-        self._search = search
-        self._wholes = _wholes(search, side.graph)
-        theirs = {value: sketch.moments for value in all_values(other.graph) if (sketch := search.sketch(value))}
-        candidates = [*theirs.items(), *_wholes(search, other.graph).items()]
-        self._values = [value for value, _ in candidates]
-        self._moments = np.array([moments for _, moments in candidates]).reshape(-1, 6)
-        self._noise = np.array([search.noise(value) for value, _ in candidates])
-        self._found: dict[Value, bool] = {}
-
-    def exist_for(self, value: Value) -> bool:
-        if value not in self._found:
-            self._found[value] = self._look(value)
-        return self._found[value]
-
-    def alike(self, value: Value, moments: np.ndarray | None = None) -> list[Value]:
-        """The other module's values with the moments of this one, or with those that are given."""
-        if not (sketch := self._search.sketch(value)):
-            return []
-        apart = distances(sketch.moments if moments is None else moments, self._moments)
-        close = apart <= _FLOOR + NOISE_MARGIN * (self._noise + self._search.noise(value))
-        return [self._values[index] for index in np.flatnonzero(close)]
-
-    def _look(self, value: Value) -> bool:
-        if not value.node or self._search.is_shared(value) or not self._search.sketch(value):
-            return True
-        if self.alike(value) or (value in self._wholes and self.alike(value, self._wholes[value])):
-            return True
-        return value.node.name in LAYOUT and all(map(self.exist_for, value.node.operands))
+    def _depth(self, value: Value) -> int:
+        return self._depths.get(value.node, 0) if value.node else 0
 
 
-def _wholes(search: _Search, graph: Graph) -> dict[Value, np.ndarray]:
-    """For each device's share of a value, the moments of all the shares together."""
-    groups: list[list[Node]] = []
-    for node in (node for node in graph.nodes if node.origin.device is not None and search.sketch(node.result)):
-        last = groups[-1][-1].origin if groups else None
-        if not last or last.site != node.origin.site or (last.device or 0) >= (node.origin.device or 0):
-            groups.append([])
-        groups[-1].append(node)
-    wholes = {}
-    for group in groups:
-        moments = together([sketch.moments for node in group if (sketch := search.sketch(node.result))])
-        wholes.update({node.result: moments for node in group})
-    return wholes
+def _is_constant(value: Value) -> bool:
+    return value.node is not None and value.node.name == "constant"
 
 
-def _forms_differ(left: Value, right: Value) -> bool:
+def _operations_differ(left: Value, right: Value) -> bool:
     """Whether two values are made by different operations, or from operands of different types."""
-    ours, theirs = (each.node and (each.node.form, [x.type for x in each.node.operands]) for each in (left, right))
-    return ours != theirs
+
+    def operation(node: Node | None) -> Hashable:
+        return node and (node.form, tuple(operand.type for operand in node.operands))
+
+    return operation(left.node) != operation(right.node)
 
 
-def _entering(node: Node, operand: Value) -> Origin:
-    """The node's own place, or that of the call through which the operand reaches it."""
-    origin, outer = node.origin, operand.node.origin.calls if operand.node else ()
-    while origin.calls and origin.calls != outer[len(outer) - len(origin.calls) :]:
+def _place_of_use(node: Node, operand: Value) -> Place:
+    """The node's own line, or that of the inlined call through which the operand reaches it."""
+    origin = node.origin
+    operand_calls = operand.node.origin.calls if operand.node else ()
+    # Leaves one call after another, until it is in a function that the operand is made in too.
+    while origin.calls and origin.calls != operand_calls[-len(origin.calls) :]:
         origin = Origin(origin.calls[0], origin.calls[1:], origin.device)
-    return origin
+    return Place(origin, node.name)
 
 
-def _first_differing(left: Node | None, right: Node | None) -> tuple[Node | None, Node | None]:
+def _innermost_difference(left: Node | None, right: Node | None) -> tuple[Node | None, Node | None]:
     """The first nodes that differ inside the regions of two otherwise equal nodes, or else those two themselves."""
-    if left and right and left.form != right.form and left.form[:3] == right.form[:3]:  # type: ignore[index]
-        for ours, theirs in zip(left.regions, right.regions, strict=False):
-            for a, b in zip_longest(ours.nodes, theirs.nodes):
-                if not a or not b or a.form != b.form:
-                    return _first_differing(a, b) if a and b else (a or left, b or right)
+    if not left or not right or not _differ_only_in_regions(left, right):
+        return left, right
+    for left_region, right_region in zip(left.regions, right.regions, strict=False):
+        for left_inner, right_inner in zip_longest(left_region.nodes, right_region.nodes):
+            if not left_inner or not right_inner:
+                return left_inner or left, right_inner or right
+            if left_inner.form != right_inner.form:
+                return _innermost_difference(left_inner, right_inner)
     return left, right
+
+
+def _differ_only_in_regions(left: Node, right: Node) -> bool:
+    def without_regions(node: Node) -> tuple:
+        return node.kind, dict(node.attributes), [result.ir_type for result in node.results]
+
+    return left.form != right.form and without_regions(left) == without_regions(right)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from hlo.ir.magnitudes import HUGE
 
+MOMENTS = 6  # How many a sketch has.
 _SAMPLE = 1024
 
 

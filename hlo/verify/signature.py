@@ -23,6 +23,7 @@ SCALAR_ROLES = (
     "constant",  # Any other scalar whose value came with the module.
 )
 SHARED_ROLES = ("tokens", "positions", "start", "logit_position", "mask", "padding_mask", *ROPE_ROLES, *SCALAR_ROLES)
+EXTRA = "extra"  # The role of a weight that no family has.
 CACHE_ROLES = ("keys", "values")
 CACHE_OF = {"wk": "keys", "wv": "values"}  # The cache that each projection's results are written to.
 

@@ -16,8 +16,8 @@ from hlo.verify.layouts import is_matrix, is_quantised_type, weight_shape
 from hlo.verify.recognise.bind import Binding
 from hlo.verify.recognise.blocks import Block
 from hlo.verify.recognise.places import BlockPart
-from hlo.verify.recognise.roles import EXTRA, Use
-from hlo.verify.signature import CACHE_ROLES, SHARED_ROLES, Port
+from hlo.verify.recognise.roles import Use
+from hlo.verify.signature import CACHE_ROLES, EXTRA, SHARED_ROLES, Port
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from hlo.verify.recognise.blocks import Blocks, assemble
 from hlo.verify.recognise.flow import PRODUCTS, Flow, trace_flow
 from hlo.verify.recognise.places import Place, place_nodes
 from hlo.verify.recognise.plain import PlainForm, make_plain, straight_graph
-from hlo.verify.recognise.roles import EXTRA, RoleFinder, Use
+from hlo.verify.recognise.roles import Use, find_uses
 from hlo.verify.recognise.sizes import Sizes, infer_sizes
 from hlo.verify.recognise.stages import Fingerprints, Stage, cut_stages
 from hlo.verify.runner import is_narrow
-from hlo.verify.signature import CACHE_OF, ROPE_ROLES, SHARED_ROLES, Port, Signature
+from hlo.verify.signature import CACHE_OF, EXTRA, ROPE_ROLES, SHARED_ROLES, Port, Signature
 from hloserve.model.families.nearest import majority
 from hloserve.model.spec import LayerSpec, ModelSpec, Rope
 
@@ -148,7 +148,7 @@ def bind(plain: PlainForm, signature: Signature | None = None) -> Binding:
         raise MismatchError(blocks.finding)
     stages = cut_stages(blocks, sizes)
     places = place_nodes(blocks, stages)
-    uses = [] if signature else list(RoleFinder(blocks.flow, sizes, places).uses())
+    uses = [] if signature else find_uses(blocks.flow, sizes, places)
     weights = {index: each for index, each in plain.weights.items() if not each.missing}
     signature = signature or Signature(
         config=sizes.config,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from hlo.ir.graph import LOOKUPS, WRITES, Graph, Node, Value
+from hlo.ir.graph import LOOKUPS, WHOLE_VIEWS, WRITES, Graph, Node, Value
 from hlo.verify.layouts import is_quantised_type
 from hloserve.model.errors import InputError
 
@@ -45,6 +45,13 @@ class Product:
         return self.nodes[0]
 
 
+class Consumer(NamedTuple):
+    """A node that computes with a value."""
+
+    node: Node
+    operand: int  # Which of its operands the value is.
+
+
 @dataclass
 class Flow:
     """What each value of a graph is made from."""
@@ -62,6 +69,16 @@ class Flow:
     def nodes(self) -> list[Node]:
         """The nodes that depend on the embedding."""
         return [node for node in self.graph.nodes if node.result in self.sources]
+
+    def consumers(self, value: Value) -> list[Consumer]:
+        """The nodes that compute with the value, however it was reshaped on the way."""
+        found = []
+        for node in self.graph.users.get(value, ()):
+            if node.name in WHOLE_VIEWS:
+                found += self.consumers(node.result)
+            else:
+                found.append(Consumer(node, node.operands.index(value)))
+        return found
 
     def activation_operand(self, node: Node, by: Product | None = None) -> Value:
         """The node's first operand that carries activations, or the first that carries those of the product `by`."""

@@ -1,23 +1,26 @@
-"""Infers each argument's role from the place where it meets the activations."""
+"""The role of each argument, inferred from the places where it meets the activations.
+
+A layer's own weights and caches are told here. `shared_roles` tells the arguments that all layers may use.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from hlo.ir.graph import WHOLE_VIEWS, WRITES, Node, Value, ancestors
-from hlo.ir.views import scalar_of
+from hlo.ir.graph import WRITES, Node, Value
 from hlo.verify.layouts import is_quantised_type
 from hlo.verify.recognise.flow import Flow, Product
 from hlo.verify.recognise.places import Place
+from hlo.verify.recognise.shared_roles import integer_role, mask_role, rope_role, scalar_role
 from hlo.verify.recognise.sizes import Sizes
-from hlo.verify.signature import CACHE_OF, SHARED_ROLES, Port
+from hlo.verify.signature import CACHE_OF, EXTRA, SHARED_ROLES, Port
 
-EXTRA = "extra"  # A weight that no family has.
-_NORMS = {"attention": "attention_norm", "feed-forward": "ffn_norm", "head": "final_norm"}
+_NORM_BEFORE = {"attention": "attention_norm", "feed-forward": "ffn_norm", "head": "final_norm"}
 # The roles of vectors that multiply a product's result, or are added to it, by the role of that product.
-_GAINS = {"wq": "q_norm", "wk": "k_norm", "wo": "attention_post_norm", "w_down": "ffn_post_norm"}
-_BIASES = {f"w{name}": f"b{name}" for name in ("q", "k", "v", "o", "_gate", "_up", "_down")}
+_GAIN_AFTER = {"wq": "q_norm", "wk": "k_norm", "wo": "attention_post_norm", "w_down": "ffn_post_norm"}
+_BIAS_AFTER = {"wq": "bq", "wk": "bk", "wv": "bv", "wo": "bo", "w_gate": "b_gate", "w_up": "b_up", "w_down": "b_down"}
+_CACHE_UPDATES = WRITES | {"concatenate", "select"}
 
 
 class Use(NamedTuple):
@@ -29,140 +32,101 @@ class Use(NamedTuple):
     port: Port  # With no role if that cannot be told.
 
 
-class RoleFinder:
-    """Lists every use of every argument. `bind` then takes a vote among each argument's uses."""
+def find_uses(flow: Flow, sizes: Sizes, places: dict[Node, Place]) -> list[Use]:
+    """Every use of every argument, in the order of the graph. `bind` then takes a vote among an argument's uses."""
+    meetings = list(_find_meetings(flow, places))
+    finder = _PortFinder(flow, sizes, meetings)
+    return [Use(each.argument, each.node, each.place, finder.port(each)) for each in meetings]
 
-    def __init__(self, flow: Flow, sizes: Sizes, places: dict[Node, Place]) -> None:
-        self._flow, self._sizes, self._places = flow, sizes, places
-        self._meetings = [
-            (argument, operand, node)
-            for node in places
-            if node.result not in flow.side_inputs
-            for operand in node.operands
-            for argument in sorted(flow.side_inputs.get(operand, ()), key=lambda argument: argument.index)
-        ]
-        self._after: dict[Value, set[str]] = defaultdict(set)  # The products whose results each argument meets.
-        for argument, _, node in self._meetings:
-            if role := places[node].after:
-                self._after[argument].add(role.name)
+
+class _Meeting(NamedTuple):
+    """A node that computes activations, and an argument that one of its other operands is made from."""
+
+    argument: Value
+    operand: Value
+    node: Node
+    place: Place
+
+
+def _find_meetings(flow: Flow, places: dict[Node, Place]) -> Iterator[_Meeting]:
+    for node, place in places.items():
+        if node.result in flow.side_inputs:  # An integer, which carries no activations.
+            continue
+        for operand in node.operands:
+            for argument in sorted(flow.side_inputs.get(operand, ()), key=lambda each: each.index):
+                yield _Meeting(argument, operand, node, place)
+
+
+class _PortFinder:
+    """Says what each meeting suggests. It must be asked in order, since a product's first factor is its scales."""
+
+    def __init__(self, flow: Flow, sizes: Sizes, meetings: list[_Meeting]) -> None:
+        self._flow, self._sizes = flow, sizes
         self._scales: dict[Product, Value] = {}
+        # For each argument, the roles of the products whose results it meets anywhere.
+        self._products_met: dict[Value, set[str]] = defaultdict(set)
+        for meeting in meetings:
+            if meeting.place.after:
+                self._products_met[meeting.argument].add(meeting.place.after.name)
 
-    def uses(self) -> Iterator[Use]:
-        for argument, operand, node in self._meetings:
-            place = self._places[node]
-            if not (port := self._matrix(argument, node, place)):
-                role = self._role(argument, operand, node)
-                port = Port(argument.type, role, None if role in SHARED_ROLES else place.block.layer)
-            yield Use(argument, node, place, port)
+    def port(self, meeting: _Meeting) -> Port:
+        if port := self._matrix_port(meeting):
+            return port
+        role = self._role(meeting)
+        layer = None if role in SHARED_ROLES else meeting.place.block.layer
+        return Port(meeting.argument.type, role, layer)
 
-    def consumers(self, value: Value) -> list[tuple[Node, int]]:
-        """The nodes that compute with the value, however it was reshaped on the way, and as which operand."""
-        found = []
-        for node in self._flow.graph.users.get(value, ()):
-            found += self.consumers(node.result) if node.name in WHOLE_VIEWS else [(node, node.operands.index(value))]
-        return found
-
-    def _past_constants(self, value: Value, end: Node) -> list[tuple[Node, int]]:
-        """Its consumers, or for one that only changes it by a known number before `end`, that one's."""
-        found = []
-        for node, index in self.consumers(value):
-            are_known = all(scalar_of(each) is not None for at, each in enumerate(node.operands) if at != index)
-            is_passed = node is not end and node.name in ("multiply", "divide", "negate", "reverse") and are_known
-            found += self._past_constants(node.result, end) if is_passed else [(node, index)]
-        return found
-
-    def _matrix(self, argument: Value, node: Node, place: Place) -> Port | None:
-        """The port of an argument that is a product's weight, or its scales or zeros.
-
-        Scales may be applied before the product or after it.
-        """
-        if not place.after or not (weight := (product := place.block.products[place.after]).weight):
+    def _matrix_port(self, meeting: _Meeting) -> Port | None:
+        """The port of an argument that is a product's weight, or the scales or zeros of a quantised one."""
+        argument, _, node, place = meeting
+        if not place.after:
+            return None
+        product = place.block.products[place.after]
+        if not product.weight:
             return None
         port = Port(argument.type, place.after.name, place.block.layer, place.after.expert)
-        if argument is weight and node in product.nodes:
+        is_operand_of_product = node in product.nodes
+        if is_operand_of_product and argument is product.weight:
             return port
-        if not is_quantised_type(weight.type) or not (argument.type.is_float or is_quantised_type(argument.type)):
+
+        may_dequantise = argument.type.is_float or is_quantised_type(argument.type)
+        if not is_quantised_type(product.weight.type) or not may_dequantise:
             return None
-        if node in product.nodes and any(each.name == "subtract" for each, _ in self.consumers(argument)):
+        if is_operand_of_product and any(each.node.name == "subtract" for each in self._flow.consumers(argument)):
             return replace(port, part="zeros")
-        is_factor = node in product.nodes or node.name == "multiply"
-        if is_factor and self._scales.setdefault(product, argument) is argument:  # Only the first factor is the scales.
-            return replace(port, part="scales")
+        # Scales may be applied before the product or after it. A later factor is something else, such as a norm's gain.
+        if is_operand_of_product or node.name == "multiply":
+            first_factor = self._scales.setdefault(product, argument)
+            if argument is first_factor:
+                return replace(port, part="scales")
         return None
 
-    def _role(self, argument: Value, operand: Value, node: Node) -> str | None:
-        place, type = self._places[node], argument.type
-        after = place.after and place.after.name
+    def _role(self, meeting: _Meeting) -> str | None:
+        """The role of an argument that is no part of a matrix, or None if it cannot be told."""
+        argument, operand, node, place = meeting
+        type, products_met = argument.type, self._products_met[argument]
         if argument is self._flow.tokens:
             return "tokens"
         if type.is_integer:
-            return self._integer_role(argument, place)
-        if type.size == 1 and not (type.dtype.kind == "c" or len(type.shape) > 1):
-            return "true" if type.dtype == bool else self._scalar_role(argument, node, place)
-        if after == "scores":
-            return self._mask_role(argument)
-        if {"wq", "wk"} <= self._after[argument]:
-            return self._rope_role(argument, operand)
-        if not type.is_float:
-            return None
-        if not after:
-            return _NORMS[place.block.kind] if type.size == self._sizes.config.hidden_size else EXTRA
-        if after in CACHE_OF and (node.name in WRITES | {"concatenate", "select"} or len(type.shape) > 2):
-            return CACHE_OF[after] if self._sizes.cache_slots(type.size) else None
-        return (_GAINS if node.name in ("multiply", "divide") else _BIASES).get(after, EXTRA)
+            return integer_role(self._flow, self._sizes, argument, place, products_met)
+        is_real_scalar = type.size == 1 and len(type.shape) <= 1 and type.dtype.kind != "c"
+        if is_real_scalar:
+            return scalar_role(self._flow, argument, node, place)
+        if place.after and place.after.name == "scores":
+            return mask_role(self._sizes, argument)
+        if {"wq", "wk"} <= products_met:  # Only RoPE applies one tensor to both.
+            return rope_role(self._sizes, argument, operand)
+        return self._vector_or_cache_role(meeting) if type.is_float else None
 
-    def _integer_role(self, argument: Value, place: Place) -> str | None:
-        sizes, shape, size = self._sizes, argument.type.shape, argument.type.size
-        if size == 1 and self._only_wraps_negative_indices(argument):
-            return "index_wrap"
-        is_summed = any(node.name == "reduce_window" for node, _ in self.consumers(argument))  # Into positions.
-        if is_summed or not self._after[argument] & {"wq", "wk", "wv"}:
-            if place.block.kind == "head" and size in (1, sizes.batch):
-                return "logit_position"
-            if shape in ((sizes.batch, sizes.slots), (sizes.batch, sizes.length)) and shape[-1] > 1:
-                return "padding_mask"
-        if shape[-1:] == (sizes.length,) and size in (sizes.length, sizes.batch * sizes.length):
-            return "positions"
-        return "start" if size in (1, sizes.batch) else None
-
-    def _only_wraps_negative_indices(self, argument: Value) -> bool:
-        """Whether the argument is only ever the `size` in select(index < 0, index + size, index)."""
-        return all(
-            node.name == "add"
-            and all((user.name, index) == ("select", 1) for user, index in self.consumers(node.result))
-            for node, _ in self.consumers(argument)
-        )
-
-    def _scalar_role(self, argument: Value, node: Node, place: Place) -> str | None:
-        consumers, after = self._past_constants(argument, node), place.after and place.after.name
-        names, is_direct = {each.name for each, _ in consumers}, any(each is node for each, _ in consumers)
-        if place.part.endswith("norm"):
-            return "epsilon" if node.name == "add" and is_direct else None
-        if after == "scores" and "select" in names:
-            operand = next(index for each, index in consumers if each.name == "select")
-            return "mask_open" if operand == 1 else "mask_closed"
-        if after in ("wq", "wk", "scores") and names <= {"multiply", "divide"}:
-            if is_direct:
-                return "scale"
-            return "mask_closed" if after == "scores" else "rope_scale"
-        return "embedding_scale" if after == "embedding" and names == {"multiply"} else None
-
-    def _rope_role(self, argument: Value, operand: Value) -> str | None:
-        type, head_dim = argument.type, self._sizes.config.head_dim
-        if not type.is_inexact or type.shape[-1] > head_dim:
-            return None
-        if type.dtype.kind == "c":
-            return "rope_table"
-        if any(each.name in ("cosine", "sine", "exponential") for each in ancestors([operand])):
-            return "rope_frequencies" if 2 * type.size <= head_dim else None
-        if type.shape[-2:] == (head_dim // 2, 2) and len(type.shape) > 2:
-            return "rope_cos_sin"
-        return "rope_cos"  # A table of sines looks the same. `bind` and `conventions` decide between them.
-
-    def _mask_role(self, argument: Value) -> str | None:
-        sizes, shape = self._sizes, argument.type.shape
-        if len(shape) < 2 or shape[-1] < sizes.slots:
-            return EXTRA if argument.type.is_float else None
-        if shape[-2] == sizes.length or shape[-2] >= sizes.slots:
-            return "mask"
-        return "padding_mask" if shape == (sizes.batch, sizes.slots) else None
+    def _vector_or_cache_role(self, meeting: _Meeting) -> str | None:
+        """The role of a norm's gain, a bias or a cache."""
+        type, node, place = meeting.argument.type, meeting.node, meeting.place
+        if not place.after:
+            return _NORM_BEFORE[place.block.kind] if type.size == self._sizes.config.hidden_size else EXTRA
+        product = place.after.name
+        # The gain of a norm on k has at most an axis of heads and one within a head.
+        may_be_cache = node.name in _CACHE_UPDATES or len(type.shape) > 2
+        if product in CACHE_OF and may_be_cache:
+            return CACHE_OF[product] if self._sizes.cache_slots(type.size) else None
+        roles = _GAIN_AFTER if node.name in ("multiply", "divide") else _BIAS_AFTER
+        return roles.get(product, EXTRA)

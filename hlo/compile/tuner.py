@@ -15,7 +15,8 @@ from jaxlib import xla_client
 from hlo.compile.cache import MAX_BYTES, Cache, as_array, describe_target
 from hlo.compile.coverage import measure_coverage
 from hlo.compile.digest import digest
-from hlo.compile.lowering.lower import Held, Parts, lower
+from hlo.compile.lowering.arguments import Held, Parts
+from hlo.compile.lowering.lower import lower
 from hlo.compile.lowering.quantise import quantise
 from hlo.compile.lowering.residents import Residents, Source
 from hlo.compile.options import Tuning

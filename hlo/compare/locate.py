@@ -56,13 +56,16 @@ class _Locator:
     def walk_back(self, left: Value, right: Value) -> Divergence:
         """Steps back from two values that differ, until it finds a misuse or neither side moves any more."""
         visited = set()
-        while left.node and right.node and (left, right) not in visited:
+        while (left, right) not in visited:
             visited.add((left, right))
+            left_node, right_node = left.node, right.node
+            if not left_node or not right_node:  # An argument.
+                break
             if _operations_differ(left, right):
                 left = self._earliest_unmatched(left, self._left_counterparts)
                 right = self._earliest_unmatched(right, self._right_counterparts)
-            elif operands := self._operands_to_follow(left.node, right.node):
-                if misuse := self._find_misuse(left.node, right.node, operands):
+            elif operands := self._operands_to_follow(left_node, right_node):
+                if misuse := self._find_misuse(left_node, right_node, operands):
                     return self._divergence(left, right, *misuse)
                 left, right = operands.left, operands.right
         return self._blame_operations(left, right)

@@ -81,13 +81,16 @@ def _open_format(path: Path, name: str, is_config_only: bool) -> Checkpoint | En
     )
 
 
-def find_tokenizer(source: str | Path) -> Path:
+def open_tokenizer(source: str | Path) -> Tokenizer:
+    """Opens a tokenizer's own file, or that of a checkpoint, whose weights are not needed."""
+    return _read_any_tokenizer(_find_tokenizer(source), source)
+
+
+def _find_tokenizer(source: str | Path) -> Path:
     return _existing(source) or hub.fetch_tokenizer(str(source))
 
 
-def open_tokenizer(source: str | Path) -> Tokenizer:
-    """Opens a tokenizer's own file, or that of a checkpoint, whose weights are not needed."""
-    path = find_tokenizer(source)
+def _read_any_tokenizer(path: Path, source: str | Path) -> Tokenizer:
     if (path / orbax_folder.MANIFEST).exists():
         tokenizer = orbax_folder.open_orbax(path, str(source)).tokenizer
     elif path.suffix == ".model" and path.is_file():
@@ -106,14 +109,24 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
 
 
 def choose_tokenizer(own: Tokenizer, source: str | Path | None) -> Tokenizer:
-    """The tokenizer of `source`, or without one the model's own.
+    """The tokenizer of `source`, or without one the model's own."""
+    return _in_place_of(own, open_tokenizer(source)) if source else own
+
+
+def choose_tokenizer_with_folder(own: Tokenizer, source: str | Path | None) -> tuple[Tokenizer, Path | None]:
+    """The same, and the folder if `source` is one, here or on the hub. It may have an encoder's settings."""
+    if not source:
+        return own, None
+    path = _find_tokenizer(source)
+    return _in_place_of(own, _read_any_tokenizer(path, source)), path if path.is_dir() else None
+
+
+def _in_place_of(own: Tokenizer, given: Tokenizer) -> Tokenizer:
+    """The given tokenizer, with what it cannot know taken from the model's own.
 
     A bare vocabulary does not know how the model ends a turn, so that much of the model's own is kept. The model's
     defaults for generating are those of its weights, so the tokenizer's count only where it has none.
     """
-    if not source:
-        return own
-    given = open_tokenizer(source)
     return replace(
         given,
         end_ids=given.end_ids | own.end_ids,

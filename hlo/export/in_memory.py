@@ -9,7 +9,7 @@ from typing import Any
 from hlo.export.checked import Check, write_checked
 from hlo.export.jax_function import trace_function
 from hlo.export.traced import OpenAxes, Traced
-from hloserve.checkpoints.sources import choose_tokenizer, find_tokenizer
+from hloserve.checkpoints.sources import choose_tokenizer_with_folder
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.errors import InputError
 
@@ -18,8 +18,7 @@ def export_object(model: Any, inputs: Any, out: Path, axes: OpenAxes, tokenizer:
     """`inputs` are a tuple of positional arguments, a mapping of named ones, or the only argument."""
     kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
     args = () if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
-    chosen = choose_tokenizer(Tokenizer(), tokenizer)
-    settings = folder if tokenizer and (folder := find_tokenizer(tokenizer)).is_dir() else None
+    chosen, settings = choose_tokenizer_with_folder(Tokenizer(), tokenizer)
     return write_checked(
         lambda: replace(_trace(model, args, kwargs, axes), tokenizer=chosen, text_settings=settings), out
     )

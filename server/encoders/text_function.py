@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hlo.compile.incremental.roles import PER_TOKEN, Inputs, is_vocabulary, read_inputs
 from hlo.compile.input_analyses import InputAnalyses
 from hlo.formats.program import Function, Slot
-from hlo.ir.graph import DYNAMIC_LAYOUT, WHOLE_VIEWS
+from hlo.ir.graph import DYNAMIC_LAYOUT, WHOLE_VIEWS, Value
 from hlo.ir.patterns import behind
 from hlo.ir.tensors import ANY
 from hloserve.checkpoints.checkpoint import TextEncoder
@@ -33,11 +33,13 @@ class NoEncoderError(InputError):
 
 
 class TextFunction(NamedTuple):
+    """A module's function, with what it takes to run it on texts."""
+
     function: Function
     inputs: Inputs
     output: Slot
     encoder: TextEncoder
-    padding_id: int
+    padding_id: int  # What fills a text up to a fixed length.
 
     @property
     def is_pooled(self) -> bool:
@@ -57,47 +59,68 @@ def may_encode(function: Function) -> bool:
 
 
 def read_text_function(function: Function, name: str, tokenizer: Tokenizer, settings: Path) -> TextFunction:
-    """`settings` is a folder, which may have sentence-transformers' files."""
+    """`settings` is a folder, which may have sentence-transformers' files.
+
+    Raises NoEncoderError if the function is none, and another InputError if those files or the tokenizer do not suit.
+    """
     try:
-        inputs = read_inputs(function, is_encoder=True)
-        require_texts(inputs)
-        if others := [slot for slot, role in inputs.roles.items() if role not in (*PER_TOKEN, "token_types")]:
-            raise InputError(f"it takes {others[0].name}, which no text has")
-        if lists := [
-            x for x, role in inputs.roles.items() if role != "positions" and x.type.shape != inputs.tokens.type.shape
-        ]:
-            raise InputError(f"{lists[0].name} is not shaped as its tokens are")
+        analyses = InputAnalyses(function)
+        inputs = read_inputs(function, is_encoder=True, analyses=analyses)
+        _require_only_texts(inputs)
         vocabulary = max(inputs.vocabularies, default=tokenizer.size or 0)
         output = _find_output(function, inputs, vocabulary)
     except InputError as error:
         raise NoEncoderError(str(error)) from error
-    is_pooled, width = _is_pooled(output, inputs), _width(output, inputs)
-
-    labels = read_labels(settings) if is_pooled and not _is_named(output, _EMBEDDING_WORDS) else ()
-    are_scores = _is_named(output, _SCORE_WORDS) or (
-        width <= _MOST_UNNAMED_LABELS and not _is_named(output, _EMBEDDING_WORDS)
-    )
-    if len(labels) != width:
-        labels = numbered_labels(width) if is_pooled and are_scores else ()
-
-    meant, length = read_max_length(settings), inputs.tokens.type.shape[-1]
-    if length == ANY:
-        from hlo.compile.incremental.derive import longest_text  # A start that derives nothing does without it.
-
-        length = longest_text(function, inputs, meant) or meant or _OPEN_LENGTH
-    tables = [inputs.purposes[slot.name].table_rows for slot, role in inputs.roles.items() if role == "positions"]
-    length = min([length, *(rows for each in tables for rows in each)])
-    types = [inputs.purposes[slot.name].table_rows for slot, role in inputs.roles.items() if role == "token_types"]
-    pipeline = read_pipeline(settings, width, labels, is_pooled=is_pooled)
+    labels = _labels(output, inputs, settings)
+    max_length = _max_length(function, inputs, read_max_length(settings))
+    pipeline = read_pipeline(settings, _width(output, inputs), labels, is_pooled=_is_pooled(output, inputs))
+    result = analyses.graph.results[function.outputs.index(output)]
     encoder = TextEncoder(
         name=name,
         tokenizer=tokenizer,
-        pipeline=replace(pipeline, gives_probabilities=bool(labels) and _is_probability(function, output)),
+        pipeline=replace(pipeline, gives_probabilities=bool(labels) and _is_probability(result)),
         vocabulary=vocabulary,
-        max_length=min(length, meant or length),
-        has_token_types=any(min(rows, default=2) > 1 for rows in types),
+        max_length=max_length,
+        has_token_types=any(min(rows, default=2) > 1 for rows in _table_rows(inputs, "token_types")),
     )
     return TextFunction(function, inputs, output, encoder, _padding_id(tokenizer, inputs))
+
+
+def _require_only_texts(inputs: Inputs) -> None:
+    require_texts(inputs)
+    for slot, role in inputs.roles.items():
+        if role not in (*PER_TOKEN, "token_types"):
+            raise InputError(f"it takes {slot.name}, which no text has")
+    for slot, role in inputs.roles.items():
+        if role != "positions" and slot.type.shape != inputs.tokens.type.shape:
+            raise InputError(f"{slot.name} is not shaped as its tokens are")
+
+
+def _labels(output: Slot, inputs: Inputs, settings: Path) -> tuple[str, ...]:
+    """The labels of a text's scores: those of the settings, or else numbered ones. An embedding has none."""
+    if not _is_pooled(output, inputs):
+        return ()
+    width, is_named_embedding = _width(output, inputs), _is_named(output, _EMBEDDING_WORDS)
+    if not is_named_embedding and len(labels := read_labels(settings)) == width:
+        return labels
+    are_scores = _is_named(output, _SCORE_WORDS) or (width <= _MOST_UNNAMED_LABELS and not is_named_embedding)
+    return numbered_labels(width) if are_scores else ()
+
+
+def _max_length(function: Function, inputs: Inputs, configured: int | None) -> int:
+    """The least of the function's own length, the rows of its tables of positions, and the length in its settings."""
+    length = inputs.tokens.type.shape[-1]
+    if length == ANY:
+        from hlo.compile.incremental.derive import longest_text  # A start that derives nothing does without it.
+
+        length = longest_text(function, inputs, configured) or configured or _OPEN_LENGTH
+    positions = [rows for tables in _table_rows(inputs, "positions") for rows in tables]
+    return min(length, configured or length, *positions)
+
+
+def _table_rows(inputs: Inputs, role: str) -> list[frozenset[int]]:
+    """For each input of this role, the rows of the tables that it indexes."""
+    return [inputs.purposes[slot.name].table_rows for slot, own in inputs.roles.items() if own == role]
 
 
 def _padding_id(tokenizer: Tokenizer, inputs: Inputs) -> int:
@@ -110,9 +133,9 @@ def _padding_id(tokenizer: Tokenizer, inputs: Inputs) -> int:
     return 0
 
 
-def _is_probability(function: Function, output: Slot) -> bool:
-    """Whether a softmax or a sigmoid is the last thing that it computes."""
-    node = behind(InputAnalyses(function).graph.results[function.outputs.index(output)], _MOVES).node
+def _is_probability(result: Value) -> bool:
+    """Whether a softmax or a sigmoid is the last step in computing it."""
+    node = behind(result, _MOVES).node
     if not node or node.name != "divide":
         return bool(node and node.name == "logistic")
     total = behind(node.operands[1], _MOVES).node

@@ -24,43 +24,49 @@ _EXACT, _ROUNDED = 5e-3, 0.1
 _MARKS_THE_TEXT, _, _MARKS_THE_PADDING = MASK_VALUES
 
 
-def settle_masks(text: TextFunction, device: jax.Device) -> dict[str, MaskValues]:
-    """What to pass in each mask whose meaning the graph does not show. Raises InputError if texts cannot be run.
+class Trials:
+    """The trials of one module on one device. They share the module, which is loaded only if one of them runs."""
 
-    A mask is taken to mark the text, unless it then hides all of it.
-    """
-    inputs, model = text.inputs, _untuned(text, device)
-    unknown = [
-        x.name for x, role in inputs.roles.items() if role == "padding_mask" and not inputs.purposes[x.name].mask
-    ]
-    for values in (_MARKS_THE_TEXT, _MARKS_THE_PADDING):
-        masks = dict.fromkeys(unknown, values)
-        one, other = WholeRunner(model, with_masks(text, masks)).run(_random_texts(text, [_SHORT, _SHORT]))
-        if not unknown or (np.isfinite([one, other]).all() and (one != other).any()):
-            return masks
-    raise InputError(f"its result does not depend on the text, whatever is passed as {unknown[0]}")
+    def __init__(self, device: jax.Device) -> None:
+        self.device = device
+        self._untuned: Model | None = None
+
+    def settle_masks(self, text: TextFunction) -> dict[str, MaskValues]:
+        """What to pass in each mask whose meaning the graph does not show. Raises InputError if texts cannot be run.
+
+        A mask is taken to mark the text, unless it then hides all of it.
+        """
+        padding_masks = [slot.name for slot, role in text.inputs.roles.items() if role == "padding_mask"]
+        unknown = [name for name in padding_masks if not text.inputs.purposes[name].mask]
+        for values in (_MARKS_THE_TEXT, _MARKS_THE_PADDING):
+            masks = dict.fromkeys(unknown, values)
+            one, other = self._run_module(with_masks(text, masks), _random_texts(text, [_SHORT, _SHORT]))
+            if not unknown or (np.isfinite([one, other]).all() and (one != other).any()):
+                return masks
+        raise InputError(f"its result does not depend on the text, whatever is passed as {unknown[0]}")
+
+    def compare_packing(
+        self, text: TextFunction, packed: EncoderCheckpoint, threads: int | None, *, is_exact: bool
+    ) -> None:
+        """Raises InputError if packed texts have other results than the module gives for each."""
+        texts = _random_texts(text, [_LONG, _SHORT])
+        expected = self._run_module(text, texts)
+        self._untuned = None  # There need not be room for its weights beside the step's.
+        plan = plan_encoder(packed, Options(threads=threads), platform_of(self.device))
+        found = EncoderRunner(packed, plan, self.device, [sum(len(each.tokens) for each in texts) + 1]).run(texts)
+        error = relative_error(np.concatenate(found), np.concatenate(expected), average=True)
+        if not error <= (_EXACT if is_exact and self.device.platform == "cpu" else _ROUNDED):
+            raise InputError(f"the step that was derived from it differs from it by {error:.2g}")
+
+    def _run_module(self, text: TextFunction, texts: list[Text]) -> list[np.ndarray]:
+        if self._untuned is None:
+            self._untuned = Model([Executable(text.function, WeightStore(self.device), tuning=None)])
+        return WholeRunner(self._untuned, text).run(texts)
 
 
 def with_masks(text: TextFunction, masks: dict[str, MaskValues]) -> TextFunction:
     settled = {name: text.inputs.purposes[name]._replace(mask=values) for name, values in masks.items()}
     return text._replace(inputs=text.inputs._replace(purposes={**text.inputs.purposes, **settled}))
-
-
-def compare_packing(
-    text: TextFunction, packed: EncoderCheckpoint, device: jax.Device, threads: int | None, *, is_exact: bool
-) -> None:
-    """Raises InputError if packed texts have other results than the module gives for each."""
-    texts = _random_texts(text, [_LONG, _SHORT])
-    expected = WholeRunner(_untuned(text, device), text).run(texts)
-    plan = plan_encoder(packed, Options(threads=threads), platform_of(device))
-    found = EncoderRunner(packed, plan, device, [sum(len(each.tokens) for each in texts) + 1]).run(texts)
-    error = relative_error(np.concatenate(found), np.concatenate(expected), average=True)
-    if not error <= (_EXACT if is_exact and device.platform == "cpu" else _ROUNDED):
-        raise InputError(f"the step that was derived from it differs from it by {error:.2g}")
-
-
-def _untuned(text: TextFunction, device: jax.Device) -> Model:
-    return Model([Executable(text.function, WeightStore(device), None)])
 
 
 def _random_texts(text: TextFunction, lengths: list[int]) -> list[Text]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from hlo.compile.weight_store import WeightStore
+from hlo.formats.program import Program
 from hlo.run.model import Model
 from hloserve.checkpoints.checkpoint import Checkpoint, DerivedModel, EncoderCheckpoint, LanguageModel
 from hloserve.checkpoints.sources import choose_tokenizer
@@ -38,8 +39,7 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     loader = _Loader(service, settings, peers, own_devices(peers.devices)[0], batch_axes)
     service.device = device_name(loader.device)
     checkpoints = open_served_checkpoints(sources, settings)
-    given = settings.weights, settings.tokenizer, settings.execute_module, settings.inputs
-    modules = [ModuleSource(program, settings.options, *given) for program in programs]
+    modules = [_module_source(program, settings) for program in programs]
     encoders = loader.start_text_models(checkpoints, modules)
     others = [each for each in modules if each not in encoders]
     reasons = loader.start_generating(others) if others and not service.engine else ""
@@ -48,6 +48,17 @@ def load(service: Service, settings: Settings, peers: Peers) -> None:
     takes_tokenizer = len(settings.sources) == 1 and bool(encoders)
     _check_outcome(service, settings, reasons, has_step=loader.has_step, takes_tokenizer=takes_tokenizer)
     service.is_loaded = True
+
+
+def _module_source(program: Program, settings: Settings) -> ModuleSource:
+    return ModuleSource(
+        program,
+        settings.options,
+        weights=settings.weights,
+        tokenizer=settings.tokenizer,
+        is_forced=settings.execute_module,
+        inputs=settings.inputs,
+    )
 
 
 def open_served_checkpoints(sources: Sequence[str], settings: Settings) -> list[AnyCheckpoint]:
@@ -84,17 +95,17 @@ class _Loader:
         """Starts the checkpoints and the modules that are encoders, which share one plan. Returns those modules."""
         is_alone = len(self.settings.sources) == 1
         found = (ModuleEncoder.find(each, self.device, takes_tokenizer=is_alone) for each in modules)
-        encoders = [(each, each.packed()) for each in found if each]
-        packed = [checkpoint for _, checkpoint in encoders if checkpoint]
+        encoders = [each for each in found if each]
+        packed = [each.packed for each in encoders if each.packed]
         self._start_checkpoints([*checkpoints, *packed], is_beside_modules=len(encoders) < len(modules))
-        for module, checkpoint in encoders:
-            if checkpoint:
+        for module in encoders:
+            if module.packed:
                 self.serve_tensors(module.source, is_fallback=True, has_run=True)
             else:
                 encoder, runner = module.text.encoder, WholeRunner(self._whole_model(module.source), module.text)
                 served = ServedEncoder(encoder, runner, self.settings.options, self.timeshare)
                 self.service.encoders[encoder.name] = served
-        return [module.source for module, _ in encoders]
+        return [module.source for module in encoders]
 
     def _start_checkpoints(self, checkpoints: Sequence[AnyCheckpoint], *, is_beside_modules: bool) -> None:
         if not checkpoints:
@@ -102,18 +113,18 @@ class _Loader:
         options = self.settings.options
         if is_beside_modules and all(isinstance(each, EncoderCheckpoint) for each in checkpoints):
             options = replace(options, quant=None, dtype=None)  # A module may be a decoder; see `plan_server`.
-        whole = plan_server(checkpoints, options, platform_of(self.device), free_memory(self.peers))
-        if whole.shortfall:
-            raise InputError(whole.shortfall)
+        server_plan = plan_server(checkpoints, options, platform_of(self.device), free_memory(self.peers))
+        if server_plan.shortfall:
+            raise InputError(server_plan.shortfall)
         for each in checkpoints:
-            if isinstance(plan := whole.plans[each.name], EncoderPlan):
+            if isinstance(plan := server_plan.plans[each.name], EncoderPlan):
                 assert isinstance(each, EncoderCheckpoint)
                 runner = start_encoder_runner(each, plan, self.device)
                 self.service.encoders[each.name] = ServedEncoder(each, runner, options, self.timeshare)
             else:
                 assert isinstance(each, Checkpoint)
-                self.start_engine(each, plan.memory, whole.draft if plan.draft else None)
-        self.memory = whole.memory - whole.total_bytes
+                self.start_engine(each, plan.memory, server_plan.draft if plan.draft else None)
+        self.memory = server_plan.memory - server_plan.total_bytes
 
     def start_engine(self, model: LanguageModel, memory: int | None, draft: Checkpoint | None = None) -> None:
         """Starts a decoder's engine. Only the first decoder gets the adapters and the draft model."""
@@ -149,7 +160,10 @@ class _Loader:
         return ""
 
     def serve_tensors(self, module: ModuleSource, *, is_fallback: bool = False, has_run: bool = False) -> None:
-        """Serves a module under /v2. `is_fallback` says that the engine serves the same weights."""
+        """Serves a module under /v2. `is_fallback` says that the engine serves the same weights.
+
+        `has_run` says that it is known to run on this device.
+        """
         if module in self.served:
             return
         service, program, tuning = self.service, module.with_weights(), self.settings.tuning
@@ -186,10 +200,11 @@ class _Loader:
 def _check_outcome(
     service: Service, settings: Settings, reasons: str, *, has_step: bool, takes_tokenizer: bool
 ) -> None:
+    """Refuses the options that no model has taken. `reasons` says why no module can generate."""
     options = settings.options
     takes_format = service.encoders or (service.models and settings.tuning and settings.tuning.quant)
-    is_asked = needs_a_step(options) or settings.lora_folder or ((options.quant or options.dtype) and not takes_format)
-    if is_asked and not has_step:
+    has_unused_format = (options.quant or options.dtype) and not takes_format
+    if not has_step and (needs_a_step(options) or settings.lora_folder or has_unused_format):
         raise InputError(f"{WHOLE_OPTIONS}. {reasons}".strip())
     if not service.engine and settings.execute_module:
         raise InputError(reasons)

@@ -90,9 +90,9 @@ def plan_module(source: ModuleSource, is_alone: bool) -> LanguageModel | Encoder
     """The model that would be run for a module, with nothing loaded or compared."""
     if not (encoder := ModuleEncoder.find(source, None, takes_tokenizer=is_alone)):
         return source.to_plan()
-    if not (packed := encoder.packed()):
+    if not encoder.packed:
         raise InputError(f"{source.program.source} would run as the module itself, for which there is no plan")
-    return packed
+    return encoder.packed
 
 
 def plan_ahead(

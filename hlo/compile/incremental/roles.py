@@ -50,13 +50,15 @@ def read_inputs(
     slots: Sequence[Slot] | None = None,
     *,
     is_encoder: bool = False,
+    analyses: InputAnalyses | None = None,
 ) -> Inputs:
     """Raises InputError if an input's role cannot be told.
 
     `declared` has the roles that are known already, by name. `slots` takes the place of the function's own inputs.
+    A caller that has the function's `analyses` passes them, which spares building its graph again.
     """
     slots = [slot for slot in function.inputs if not slot.default] if slots is None else slots
-    analyses = InputAnalyses(function)
+    analyses = analyses or InputAnalyses(function)
     purposes = analyses.purposes()
     widths = [slot.type.shape[-1] for slot in function.outputs if slot.type.is_float and slot.type.shape]
     rows = [each for slot in slots for each in purposes[slot.name].table_rows]

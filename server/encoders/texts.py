@@ -1,6 +1,6 @@
 """From a request's strings or token ids to the texts that an encoder runs: prompts, special tokens and truncation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ _MARGIN_TOKENS = 128  # Those next to the end of such a part may differ from the
 
 
 Items = TypeVar("Items", str, list[int])
+Strings = TypeVar("Strings", str, tuple[str, str])
 
 
 class Text(NamedTuple):
@@ -33,12 +34,16 @@ class Truncation(NamedTuple):
     keeps_end: bool = False
 
 
-class TooLongError(InputError):
-    def __init__(self, index: int, length: int) -> None:
-        super().__init__(
-            f"text {index} is too long: this model's maximum context length is {length} tokens; "
-            'shorten it, or send "truncate": true'
-        )
+class TextError(InputError):
+    """A problem with one of a request's texts, which the message names by its index."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"text {index} {problem}")
+        self.index, self.problem = index, problem
+
+
+class TooLongError(TextError):
+    """A text has more tokens than the model takes, and the client did not ask to truncate it."""
 
 
 class _Template:
@@ -87,7 +92,7 @@ class TextReader:
         texts = []
         for index, tokens in enumerate(self._tokenise([prompt + each for each in strings], truncation)):
             if len(tokens) > room and not truncation:
-                raise TooLongError(index, self._max_length)
+                raise self._too_long(index)
             texts.append(self._single.fill(_kept(tokens, room, truncation))._replace(unpooled=unpooled))
         return self._checked(texts)
 
@@ -101,7 +106,7 @@ class TextReader:
                     "which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
                 )
             if len(tokens) > length and not truncation:
-                raise TooLongError(index, self._max_length)
+                raise self._too_long(index)
             kept = _kept(tokens, length, truncation)
             texts.append(Text(np.array(kept, np.int32), np.zeros(len(kept), np.int8)))
         return self._checked(texts)
@@ -123,25 +128,19 @@ class TextReader:
             first = firsts[pairs[index][0]]
             second = _kept(second, document_length or len(second), truncation)
             if len(first) + len(second) > room and not truncation:
-                raise TooLongError(index, self._max_length)
+                raise self._too_long(index)
             shorter = min(len(first), len(second), room // 2)
             lengths = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
             texts.append(self._pair.fill(_kept(first, lengths[0], truncation), _kept(second, lengths[1], truncation)))
         return self._checked(texts)
 
     def from_mixed(self, inputs: Sequence[list[str]], truncation: Truncation | None) -> list[Text]:
-        """Texts of one string or of two, in any order."""
-        texts = []
-        for index, each in enumerate(inputs):
-            try:
-                texts += (
-                    self.from_strings(each, None, truncation)
-                    if len(each) == 1
-                    else self.from_pairs([(each[0], each[1])], truncation)
-                )
-            except TooLongError as error:
-                raise TooLongError(index, self._max_length) from error
-        return texts
+        """Texts of one string or of two, in any order. Each kind is tokenised as one batch."""
+        singles = {index: each[0] for index, each in enumerate(inputs) if len(each) == 1}
+        pairs = {index: (each[0], each[1]) for index, each in enumerate(inputs) if len(each) == 2}
+        texts = _read_some(singles, lambda strings: self.from_strings(strings, None, truncation))
+        texts |= _read_some(pairs, lambda strings: self.from_pairs(strings, truncation))
+        return [texts[index] for index in range(len(inputs))]
 
     def _from_messages(
         self, inputs: Sequence[tuple[str, ...]], prompt: str, truncation: Truncation | None
@@ -151,12 +150,16 @@ class TextReader:
         length, texts = self._length(truncation), []
         for index, tokens in enumerate(self._tokenise([self._chat.render(x, prompt) for x in inputs], truncation)):
             if len(tokens) > length and not truncation:
-                raise TooLongError(index, self._max_length)
+                raise self._too_long(index)
             if len(tokens) > length:
                 ending = self._chat.ending(len(inputs[index]), prompt)[-length:]
                 tokens = _kept(tokens, length, truncation)[: length - len(ending)] + ending
             texts.append(Text(np.array(tokens, np.int32), np.zeros(len(tokens), np.int8)))
         return self._checked(texts)
+
+    def _too_long(self, index: int) -> TooLongError:
+        limit = f"this model's maximum context length is {self._max_length} tokens"
+        return TooLongError(index, f'is too long: {limit}; shorten it, or send "truncate": true')
 
     def _prompt(self, name: str | None) -> str:
         prompts = self._pipeline.prompts
@@ -191,15 +194,23 @@ class TextReader:
         """Refuses an id that the tokenizer has and the model lacks, which JAX would silently clamp."""
         for index, text in enumerate(texts):
             if not len(text.tokens):
-                raise InputError(f"text {index} has no tokens")
+                raise TextError(index, "has no tokens")
             if (highest := text.tokens.max()) >= self._vocabulary:
-                raise InputError(
-                    f"text {index} has the token {self._backend.id_to_token(highest)}, which the model lacks"
-                )
+                raise TextError(index, f"has the token {self._backend.id_to_token(highest)}, which the model lacks")
             if self._padding_id is not None and self._padding_id in text.tokens:
                 token = self._backend.id_to_token(self._padding_id)
-                raise InputError(f"text {index} has the token {token}, which the model takes for padding")
+                raise TextError(index, f"has the token {token}, which the model takes for padding")
         return texts
+
+
+def _read_some(inputs: Mapping[int, Strings], read: Callable[[list[Strings]], list[Text]]) -> dict[int, Text]:
+    """Reads some of a request's inputs. They, the texts and any error go by the index in the whole request."""
+    if not inputs:
+        return {}
+    try:
+        return dict(zip(inputs, read(list(inputs.values())), strict=True))
+    except TextError as error:
+        raise type(error)(list(inputs)[error.index], error.problem) from error
 
 
 def _kept(items: Items, length: int, truncation: Truncation | None) -> Items:

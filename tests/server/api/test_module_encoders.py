@@ -1,6 +1,7 @@
 """Modules that take texts: JAX functions against JAX on each text alone, and exports against transformers."""
 
 import logging
+import shutil
 from contextlib import nullcontext
 from functools import partial
 
@@ -107,6 +108,26 @@ def test_a_module_gives_each_text_what_jax_does_alone(name, tokenizer, tmp_path)
     assert (encoder.kernels == "the module itself") == (name in WHOLE)
     np.testing.assert_allclose(together, expected, atol=1e-4)
     np.testing.assert_array_equal(last, together[-1])
+
+
+def test_a_module_without_a_mask_is_padded_with_its_tokenizers_pad_token(tmp_path):
+    reference = encoders.tokenizer_of("roberta")
+    reference.save_pretrained(tmp_path / "tokenizer")
+    path = twisted.save(tmp_path / "model.jax", lambda ids: TABLE[ids].mean(1), twisted.tokens_of((1, 8)))
+    with loaded(path, tokenizer=str(tmp_path / "tokenizer")) as service:
+        (encoder,) = service.encoders.values()
+        (vector,) = encoder.loop.submit(encoder.reader.from_strings(["a"], None, None)).result()
+    ids = reference.encode("a", padding="max_length", max_length=8)
+    assert ids[-1] == reference.pad_token_id != 0
+    np.testing.assert_allclose(vector, np.asarray(TABLE)[ids].mean(0), atol=1e-6)
+
+
+def test_a_module_with_a_stage_that_is_not_implemented_is_refused(tokenizer, tmp_path):
+    folder = shutil.copytree(tokenizer, tmp_path / "tokenizer")
+    add_modules(folder, Pooling={"pooling_mode": "mean"}, LSTM={})
+    path = twisted.save(tmp_path / "model.jax", lambda ids: TABLE[ids], twisted.tokens_of((1, 8)))
+    with pytest.raises(InputError, match="modules Transformer, Pooling, LSTM"), loaded(path, tokenizer=str(folder)):
+        pass
 
 
 @pytest.mark.slow
@@ -217,6 +238,7 @@ def test_a_classifier_by_name_predicts_its_labels(kind, tmp_path, serving):
         raw = predict(json={"inputs": "x", "raw_scores": True}).json()
         for bad in ([], "", ["a", "b", "c"], [[]], ["a", ["b"]], "x " * 200):
             assert predict(json={"inputs": bad}).status_code in (400, 422)
+        assert "text 2 is too long" in predict(json={"inputs": [["x"], ["a", "b"], ["a", "x " * 200]]}).text
         assert (
             "is for classifying"
             in http.post("/rerank", json={"query": "a", "texts": ["b"], "model": str(tmp_path)}).text

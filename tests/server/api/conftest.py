@@ -46,16 +46,25 @@ def smollm_http(smollm):
 
 
 @pytest.fixture(scope="session")
-def scriptable(tmp_path_factory):
-    tokenizer = build_tokenizer()
-    folder = models.save_tiny(
-        tmp_path_factory.mktemp("scripted"), vocab_size=len(tokenizer), max_position_embeddings=2048
-    ).folder
-    tokenizer.save_pretrained(folder)
-    with Engine(folder, max_batch=2, speculate=False) as engine:
-        service = Service(is_loaded=True, engine=engine)
-        with _serving(service) as http:
-            yield engine, http, service
+def serving_tokenizer(tmp_path_factory):
+    """Serves a tiny model that has this tokenizer, and gives what `Scripted` takes."""
+
+    @contextlib.contextmanager
+    def serve(tokenizer, **config):
+        folder = models.save_tiny(tmp_path_factory.mktemp("scripted"), vocab_size=len(tokenizer), **config).folder
+        tokenizer.save_pretrained(folder)
+        with Engine(folder, max_batch=2, speculate=False) as engine:
+            service = Service(is_loaded=True, engine=engine)
+            with _serving(service) as http:
+                yield engine, http, service
+
+    return serve
+
+
+@pytest.fixture(scope="session")
+def scriptable(serving_tokenizer):
+    with serving_tokenizer(build_tokenizer(), max_position_embeddings=2048) as served:
+        yield served
 
 
 @pytest.fixture

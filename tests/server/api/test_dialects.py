@@ -7,9 +7,6 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from server import Engine
-from server.api.service import Service
-from tests import models
 from tests.server.dialects import CALLS, DIALECTS, END_TOKENS, SCHEMAS, dialect_tokenizer
 from tests.server.scripted import Scripted
 
@@ -20,15 +17,11 @@ PARAMETERS = {name: schema or {"type": "object", "properties": {}} for name, sch
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, serving):
+def served(serving_tokenizer):
     tokenizer = dialect_tokenizer()
-    settings = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.convert_tokens_to_ids(END_TOKENS)}
-    folder = models.save_tiny(tmp_path_factory.mktemp("dialects"), max_position_embeddings=8192, **settings).folder
-    tokenizer.save_pretrained(folder)
-    with Engine(folder, max_batch=2, speculate=False) as engine:
-        service = Service(is_loaded=True, engine=engine)
-        with serving(service) as http:
-            yield engine, http, service
+    end_ids = tokenizer.convert_tokens_to_ids(END_TOKENS)
+    with serving_tokenizer(tokenizer, max_position_embeddings=8192, eos_token_id=end_ids) as served:
+        yield served
 
 
 @pytest.fixture

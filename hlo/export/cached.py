@@ -38,7 +38,7 @@ def cached_bundle(source: str, revision: str | None = None, *, may_export: bool 
         # A folder of the hub's is named by its commit, so a model's weights need not be there to recognise it.
         commit = None if is_local else folder.name
         version = fingerprint({*folder.iterdir(), *settings_files(folder)}) if is_local else f"{source}@{commit}"
-        bundle = _place(folder.resolve().name if is_local else source.rpartition("/")[2], version)
+        bundle = _bundle_path(folder.resolve().name if is_local else source.rpartition("/")[2], version)
         if not (bundle and is_bundle(bundle)):
             require_pytorch(folder)
             if not may_export:
@@ -51,7 +51,7 @@ def cached_bundle(source: str, revision: str | None = None, *, may_export: bool 
     return bundle
 
 
-def _place(name: str, version: str | None) -> Path | None:
+def _bundle_path(name: str, version: str | None) -> Path | None:
     """Where the bundle belongs, or None if the cache is off or the model's files cannot be told from others."""
     link = Cache().link_file(f"the bundle of {name}: {version}") if version else None
     return link and link.with_suffix(".bundle") / name

@@ -18,7 +18,7 @@ from hloserve.model.spec import ModelSpec, WeightSpec
 from hloserve.model.weights.formats import FORMATS, Format
 
 _FORMAT_VERSION = 1  # These bundles need nothing of a later version, so older releases open them too.
-_LENGTH, _SLOTS = 128, 1024
+_LENGTH, _SLOTS = 128, 1024  # The defaults for the tokens of a prefill, and for the context.
 
 
 def write_bundle(

@@ -35,7 +35,10 @@ class Job:
 
     def end(self, error: GenerationError | None = None) -> None:
         with contextlib.suppress(InvalidStateError):  # Its client has gone, or it has failed already.
-            self.future.set_exception(error) if error else self.future.set_result(self.vectors)
+            if error:
+                self.future.set_exception(error)
+            else:
+                self.future.set_result(self.vectors)
 
 
 class EncoderLoop(StepThread):

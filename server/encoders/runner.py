@@ -24,6 +24,10 @@ from server.encoders.texts import Text
 
 logger = logging.getLogger("hloserve")
 
+# The rows of a step's one array of integers. It has a column for each token and one more, which holds the end of the
+# last text in the starts, and in the wanted tokens their count.
+_TOKENS, _POSITIONS, _TOKEN_TYPES, _WANTED, _STARTS = _ROWS = range(5)
+
 
 class TextRunner(Protocol):
     """What an encoder's loop runs."""
@@ -46,11 +50,13 @@ class EncoderRunner:
         self.step_tokens, self.format, self.kernels = plan.step_tokens, plan.format, plan.kernels.name
         names = with_progress(plan.step.weights, "Loading weights")
         # Flattened once: walking them would cost more than a short text's whole step.
-        self._weights, structure = jax.tree.flatten({name: _place(checkpoint, name, plan, device) for name in names})
+        self._weights, structure = jax.tree.flatten(
+            {name: _load_weight(checkpoint, name, plan, device) for name in names}
+        )
 
         def step(weights: list[jax.Array], ids: jax.Array) -> jax.Array:
-            tokens, positions, token_types, wanted = ids[:4, :-1]
-            texts = Texts(tokens, positions, token_types, ids[4], wanted, wanted_count=ids[3, -1])
+            tokens, positions, token_types, wanted = ids[:_STARTS, :-1]
+            texts = Texts(tokens, positions, token_types, ids[_STARTS], wanted, wanted_count=ids[_WANTED, -1])
             return plan.step.run(plan.kernels, jax.tree.unflatten(structure, weights), texts)
 
         function = jax.jit(step, compiler_options={**safe_options(device), **plan.kernels.compiler_options})
@@ -74,13 +80,18 @@ class EncoderRunner:
 
     def _ids(self, texts: Sequence[Text], wanted: Sequence[range], size: int) -> np.ndarray:
         """The fields of `Texts` as the rows of one array, since each argument of a call costs time."""
-        ids, start, count = np.zeros((5, size + 1), np.int32), 0, 0
+        ids = np.zeros((len(_ROWS), size + 1), np.int32)
+        start = wanted_count = 0
         for index, (text, own) in enumerate(zip(texts, wanted, strict=True)):
             end = start + len(text.tokens)
-            ids[:3, start:end] = text.tokens, self._step.position_ids(text.tokens), text.token_types
-            ids[3, count : count + len(own)] = np.arange(start + own.start, start + own.stop)
-            ids[4, index + 1 :] = start = end
-            ids[3, -1] = count = count + len(own)
+            ids[_TOKENS, start:end] = text.tokens
+            ids[_POSITIONS, start:end] = self._step.position_ids(text.tokens)
+            ids[_TOKEN_TYPES, start:end] = text.token_types
+            ids[_WANTED, wanted_count : wanted_count + len(own)] = np.arange(start + own.start, start + own.stop)
+            ids[_STARTS, index + 1 :] = end
+            start = end
+            wanted_count += len(own)
+        ids[_WANTED, -1] = wanted_count
         return ids
 
 
@@ -95,7 +106,7 @@ def start_encoder_runner(checkpoint: EncoderCheckpoint, plan: EncoderPlan, devic
     return runner
 
 
-def _place(checkpoint: EncoderCheckpoint, name: str, plan: EncoderPlan, device: jax.Device) -> Any:
+def _load_weight(checkpoint: EncoderCheckpoint, name: str, plan: EncoderPlan, device: jax.Device) -> Any:
     floats, format = checkpoint.tensors[name].floats(), plan.format_of(name)
     if not plan.is_packed(name):
         return jax.device_put(floats.astype(format.dtype, copy=False), device)

@@ -44,7 +44,7 @@ from hloserve.checkpoints.checkpoint import StoredTensor
 from hloserve.model.errors import InputError
 
 OPEN_CONTEXT = 4096  # For a symbolic length that has no bound.
-_UNBOUNDED = 2**24
+_UNBOUNDED = 2**24  # A module that takes this many tokens is taken to have no bound.
 _RAISINGS = (raise_norms, sink_row_orders, raise_softmaxes, raise_safe_softmaxes, drop_dead_guards, sink_layouts)
 
 
@@ -156,7 +156,8 @@ class TokenGraph(NamedTuple):
 def token_graph(signature: Signature, edit: Callable[[Graph], Graph] | None = None) -> TokenGraph:
     """`edit` may change the canonical graph, before its attentions are raised."""
     reading, given = signature.reading, signature.weights
-    residents = Residents({index: Source(weight.read, str) for index, weight in given.items()})
+    # Nothing here is looked up by its content, so the weights need no digests.
+    residents = Residents({index: Source(weight.read, digest=lambda: "") for index, weight in given.items()})
     tabulator = Tabulator(residents, INPUTS)
     graph = without_effects(replace(signature.graph, results=signature.graph.results[:1]))
     scope = Scope(frozenset(given), narrow_type(graph))

@@ -73,8 +73,9 @@ def input_types(function: Function, inputs: Inputs, reading: Reading) -> dict[st
         shape = slot.type.shape
         sizes = [reading.slots if axis else 1 for axis in range(len(shape))]
         if role != "cache":
-            along_tokens = {"mask": 2, "start": 0, "pick": 0}.get(role, not reading.is_batch)
-            sizes = [reading.length if axis >= len(shape) - along_tokens else 1 for axis in range(len(shape))]
+            # This many of its last axes run along the tokens. Any other open axis is the batch's.
+            token_axes = {"mask": 2, "start": 0, "pick": 0}.get(role, 0 if reading.is_batch else 1)
+            sizes = [reading.length if axis >= len(shape) - token_axes else 1 for axis in range(len(shape))]
         types[slot.name] = slot.type._replace(
             shape=tuple(x if own == ANY else own for own, x in zip(shape, sizes, strict=True))
         )
@@ -90,10 +91,7 @@ def with_signature(function: Function, inputs: Inputs, reading: Reading) -> Sign
     for type in [INDEX._replace(shape=(reading.length,)), *[INDEX] * (INPUTS - 1)]:
         builder.argument(type)
     weights, open_caches, operands = dict[int, Weight](), set(), []
-    lifted = [
-        Weight(node, node.result.type, partial(constant_array, node), "its values are left out" * node.is_elided)
-        for node in constants
-    ]
+    lifted = [_as_weight(node) for node in constants]
     for given in (each for each in (*lowered.arguments, *lifted) if each):
         slot = slots[given] if isinstance(given, str) else None
         if slot and inputs.roles.get(slot, "cache") != "cache":
@@ -120,6 +118,11 @@ def with_signature(function: Function, inputs: Inputs, reading: Reading) -> Sign
     return Signature(graph, reading, batch, weights, list(written), frozenset(open_caches))
 
 
+def _as_weight(constant: Node) -> Weight:
+    missing = "its values are left out" if constant.is_elided else ""
+    return Weight(constant, constant.result.type, partial(constant_array, constant), missing)
+
+
 def _at_fixed_sizes(
     lowered: Lowered, inputs: Inputs, reading: Reading, sizes: Sequence[Shape | int]
 ) -> tuple[Graph, list[Node]]:
@@ -137,7 +140,8 @@ def _at_fixed_sizes(
     for value, size, given in zip(operands, sizes, lowered.arguments, strict=False):
         if isinstance(given, str) and not isinstance(size, int):
             axes[value] = [axis for axis, own in enumerate(value.shape) if own == ANY and size[axis] > 1]
-            texts += [value] * (roles.get(given) in ("tokens", "token_types"))
+            if roles.get(given) in ("tokens", "token_types"):
+                texts.append(value)
     graph = unroll(builder.finish(builder.splice(graph, operands), graph.line))
     graph_axes = {graph.arguments[value.index]: own for value, own in axes.items()}
     graph_texts = [graph.arguments[value.index] for value in texts]

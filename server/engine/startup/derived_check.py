@@ -23,18 +23,23 @@ _EXACT, _ROUNDED, _QUANTISED = 2e-3, 0.15, 0.8
 _PACES = (37, 1, 1, 5), (1, 1, 1, 16), (3, 64)
 
 
-def compare_with_module(
-    model: DerivedModel, text: list[int], expected: Listed[Expected], asked: Options, peers: Peers
-) -> None:
-    """Raises InputError if their logits differ. It takes the most exact weights for which there is room."""
+def choose_precision(model: DerivedModel, tokens: int, asked: Options, peers: Peers) -> tuple[Options, float]:
+    """The most exact weights for which there is room now, and the tolerance that goes with them."""
     device, memory = peers.devices[0], free_memory(peers)
-    sizes = Options(threads=asked.threads, max_batch=len(_PACES), max_context=max(2, len(text)))
+    sizes = Options(threads=asked.threads, max_batch=len(_PACES), max_context=max(2, tokens))
     choices = [(replace(sizes, dtype="float32"), _EXACT)] if device.platform == "cpu" else []
     choices += [(sizes, _ROUNDED), (replace(sizes, quant=asked.quant), _QUANTISED)]
     fitting = (
         each for each in choices if not make_plan(model, each[0], memory, kernels_for(device, each[0])).shortfall
     )
-    options, tolerance = next(fitting, choices[-1])
+    return next(fitting, choices[-1])
+
+
+def compare_with_module(
+    model: DerivedModel, text: list[int], expected: Listed[Expected], asked: Options, peers: Peers
+) -> float | None:
+    """Raises InputError if their logits differ. Returns the tolerance if a lack of memory made it a looser one."""
+    options, tolerance = choose_precision(model, len(text), asked, peers)
     found = _logits(start_runner(replace(model, fingerprint=None), options, peers), text)
     errors = [
         min(relative_error(logits[at], row.logits) for at in row.positions) for logits in found for row in expected
@@ -43,6 +48,8 @@ def compare_with_module(
     if not error <= tolerance:
         position = expected[int(np.argmax(np.greater(errors, tolerance))) % len(expected)].positions[0]
         raise InputError(f"the step that was derived from it differs from it by {error:.2g}, from token {position} on")
+    strictest = _EXACT if peers.devices[0].platform == "cpu" else _ROUNDED
+    return None if tolerance == strictest else tolerance
 
 
 def _logits(runner: Runner, text: list[int]) -> list[list[np.ndarray]]:

@@ -38,6 +38,13 @@ class Memo:
         if isinstance(outcome, OutOfMemoryError | DerivingFailedError):  # Another start may fare better.
             return
         self.outcomes[stage] = str(outcome) if isinstance(outcome, InputError) else outcome
+        self._save()
+
+    def forget(self, stage: str) -> None:
+        del self.outcomes[stage]
+        self._save()
+
+    def _save(self) -> None:
         if self.key:
             Cache().write(self.key, {"memo": as_array(pickle.dumps(self.outcomes))})
 

@@ -157,10 +157,21 @@ class ModuleSource:
 
                 sizes = program.spec.max_positions, program.spec.vocabulary
                 text, expected = reference_logits(function, inputs, signature, *sizes, peers.devices[0])
-                compare_with_module(model(found), text, expected, self.options, peers)
+                tolerance = compare_with_module(model(found), text, expected, self.options, peers)
+                self.memo.remember(loose_stage, tolerance and (tolerance, len(text)))
             return found
 
         stage = f"derived on {peers.devices[0].platform if peers else 'cpu'} {bool(settled)}"
+        loose_stage = f"{stage}, at a loose tolerance"
+        # Such a pass stands only until there is room for a stricter comparison.
+        loose_pass, known = self.memo.outcomes.get(loose_stage), self.memo.outcomes.get(stage)
+        if peers and loose_pass and isinstance(known, _Description):
+            from server.engine.startup.derived_check import choose_precision
+
+            passed_at, tokens = loose_pass
+            _, possible = choose_precision(model(known), tokens, self.options, peers)
+            if possible < passed_at:
+                self.memo.forget(stage)
         found = self.memo.recall(stage, describe) if peers or stage in self.memo.outcomes else describe()
         return replace(model(found), tokenizer=self.chosen_tokenizer())
 

@@ -21,6 +21,7 @@ from hloserve.model.kernels.cpu import CpuKernels
 from server import Engine
 from server.engine.options import Options
 from server.engine.plan import make_plan
+from server.engine.startup import derived_check
 from server.engine.startup.module_source import ModuleSource
 from server.engine.startup.start import choose_kernels
 from tests.commands import hloserve, server_process
@@ -242,6 +243,17 @@ def test_a_step_that_differs_from_its_module_does_not_serve(tmp_path, monkeypatc
     with Engine(twisted.export(tmp_path / "model.jax", (1, LENGTH), **TWISTS["chunks"])) as engine:
         assert engine.facts.kernels == "the module itself"
     assert "differs from it by" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_loose_comparison_is_repeated_once_there_is_room_for_an_exact_one(tmp_path, monkeypatch):
+    path = twisted.export(tmp_path / "model.jax", (1, LENGTH), **TWISTS["token_shift"])
+    compare = mock.Mock(wraps=derived_check.compare_with_module)
+    monkeypatch.setattr(derived_check, "compare_with_module", compare)
+    for memory, comparisons in [(0, 1), (0, 1), (10**10, 2), (10**10, 2)]:
+        monkeypatch.setattr(derived_check, "free_memory", mock.Mock(return_value=memory))
+        start(path).close()
+        assert compare.call_count == comparisons
 
 
 @pytest.mark.slow

@@ -7,23 +7,31 @@
 namespace hloserve {
 namespace {
 
+// Two vectors' worth of numbers. From bfloat16 they are the even and the odd ones, since those take one instruction each.
+struct Pair {
+  Floats first, second;
+};
+
 template <bool IsNarrow>
-INLINE Floats load_factors(const uint8_t* factors, int64_t index) {
-  if constexpr (IsNarrow) return widen_bfloat16(load<Halves>(factors + 2 * index));
-  return load<Floats>(factors + 4 * index);
+INLINE Pair load_factors(const uint8_t* factors, int64_t index) {
+  if constexpr (!IsNarrow) return {load<Floats>(factors + 4 * index), load<Floats>(factors + 4 * (index + kLanes))};
+  const Words both = load<Words>(factors + 2 * index);
+  return {(Floats)(both << 16), (Floats)(both & 0xffff0000)};
 }
 
 template <bool IsNarrow, int Rows>
 INLINE void shrink_rows(const uint8_t* down, int64_t first, const float* x, int64_t columns, float* out) {
   Floats sums[Rows] = {};
   // The rows are too short for the processor to see them coming, so the next ones are fetched in one stream.
-  constexpr int kBytes = IsNarrow ? 2 : 4, kStep = Rows * kLanes * kBytes;
+  constexpr int kBytes = IsNarrow ? 2 : 4, kStep = Rows * 2 * kLanes * kBytes;
   const uint8_t* next = down + (first + Rows) * columns * kBytes;
-  for (int64_t i = 0; i < columns; i += kLanes, next += kStep) {
+  for (int64_t i = 0; i < columns; i += 2 * kLanes, next += kStep) {
     UNROLL for (int byte = 0; byte < kStep; byte += kLine) __builtin_prefetch(next + byte);
-    const Floats value = load<Floats>(x + i);
+    Pair values{load<Floats>(x + i), load<Floats>(x + i + kLanes)};
+    if constexpr (IsNarrow) values = {every_other<0>(values.first, values.second), every_other<1>(values.first, values.second)};
     UNROLL for (int r = 0; r < Rows; ++r) {
-      sums[r] = multiply_add(load_factors<IsNarrow>(down, (first + r) * columns + i), value, sums[r]);
+      const Pair factors = load_factors<IsNarrow>(down, (first + r) * columns + i);
+      sums[r] = multiply_add(factors.second, values.second, multiply_add(factors.first, values.first, sums[r]));
     }
   }
   UNROLL for (int r = 0; r < Rows; ++r) out[first + r] = sum_lanes<float>(sums[r]);
@@ -39,13 +47,21 @@ INLINE void shrink_as(const Factors& down, const float* x, int64_t columns, floa
 
 template <bool IsNarrow>
 INLINE void expand_as(const Factors& up, const float* shrunk, float* products) {
-  Floats sums[kPanel / kLanes] = {};
+  constexpr int kPairs = kPanel / (2 * kLanes);
+  Pair sums[kPairs] = {};
   for (int64_t r = 0; r < up.rank; ++r) {
-    UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
-      sums[v] = multiply_add(load_factors<IsNarrow>(up.data, r * kPanel + v * kLanes), splat(shrunk[r]), sums[v]);
+    const Floats value = splat(shrunk[r]);
+    UNROLL for (int p = 0; p < kPairs; ++p) {
+      const Pair factors = load_factors<IsNarrow>(up.data, r * kPanel + p * 2 * kLanes);
+      sums[p] = {multiply_add(factors.first, value, sums[p].first), multiply_add(factors.second, value, sums[p].second)};
     }
   }
-  UNROLL for (int v = 0; v < kPanel / kLanes; ++v) save(products + v * kLanes, load<Floats>(products + v * kLanes) + sums[v]);
+  UNROLL for (Pair sum : sums) {
+    if constexpr (IsNarrow) sum = {interleave<0>(sum.first, sum.second), interleave<1>(sum.first, sum.second)};
+    save(products, load<Floats>(products) + sum.first);
+    save(products + kLanes, load<Floats>(products + kLanes) + sum.second);
+    products += 2 * kLanes;
+  }
 }
 
 void shrink(const Factors& down, const float* x, int64_t columns, float* out) {

@@ -145,18 +145,25 @@ INLINE T largest_lane(Vector vector) {
   return fold(lanes, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-template <int Half>
-INLINE Floats interleave(Floats a, Floats b) {
-  Floats mixed;
-#ifdef __clang__
-  UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (i % 2 ? b : a)[Half * kLanes / 2 + i / 2];
-#else
+// Lane i is the one at First + i / 2 * Step + i % 2 * Apart, among those of `a` followed by those of `b`.
+template <int First, int Step, int Apart>
+INLINE Floats shuffle(Floats a, Floats b) {
   Ints order{};
-  UNROLL for (int i = 0; i < kLanes; ++i) order[i] = i % 2 * kLanes + Half * kLanes / 2 + i / 2;
-  mixed = __builtin_shuffle(a, b, order);
-#endif
+  UNROLL for (int i = 0; i < kLanes; ++i) order[i] = First + i / 2 * Step + i % 2 * Apart;
+#ifdef __clang__
+  Floats mixed;
+  UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (order[i] < kLanes ? a : b)[order[i] % kLanes];
   return mixed;
+#else
+  return __builtin_shuffle(a, b, order);
+#endif
 }
+
+template <int Half>
+INLINE Floats interleave(Floats a, Floats b) { return shuffle<Half * kLanes / 2, 1, kLanes>(a, b); }
+
+template <int Parity>
+INLINE Floats every_other(Floats a, Floats b) { return shuffle<Parity, 4, 2>(a, b); }
 
 // Interleaving the two halves, once for each bit of an index, transposes a square.
 INLINE void transpose(Floats (&square)[kLanes]) {

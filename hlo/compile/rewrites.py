@@ -17,6 +17,7 @@ from hlo.compile.raising.scales import fold_scales
 from hlo.compile.raising.softmax import raise_safe_softmaxes, raise_softmaxes
 from hlo.ir.editor import Scope
 from hlo.ir.graph import Graph
+from hlo.ir.passes.narrow import narrow
 
 
 class Rewrite(NamedTuple):
@@ -28,6 +29,7 @@ class Rewrite(NamedTuple):
 
 
 REWRITES = [
+    Rewrite("unread parts", lambda graph, _: narrow(graph), needs_kernels=False),
     Rewrite("norms", raise_norms),
     Rewrite("row order", sink_row_orders),
     Rewrite("softmax", raise_softmaxes),

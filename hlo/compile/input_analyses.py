@@ -21,6 +21,10 @@ class InputAnalyses:
         self._inputs: dict[str, Value] = {
             name: value for name, value in arguments if isinstance(name, str) and name in self._passed
         }
+        # A Core ML program is lowered for one size at a time, so its graph says nothing of the others.
+        self.covers_all_sizes = all(
+            self._inputs[slot.name].shape == slot.type.shape for slot in function.inputs if slot.name in self._inputs
+        )
 
     def purposes(self) -> dict[str, Purpose]:
         """What each input is for. One that the module never gets has no uses."""

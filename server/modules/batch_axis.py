@@ -8,7 +8,8 @@ import numpy as np
 
 from hlo.compile.input_analyses import InputAnalyses
 from hlo.formats.inputs import Arrays, listing
-from hlo.formats.program import Slot
+from hlo.formats.program import Function, Slot
+from hlo.ir.analyses.axes import Placement
 from hlo.ir.error import largest_error
 from hlo.ir.tensors import ANY
 from hlo.run.examples import random_inputs
@@ -24,7 +25,7 @@ class BatchAxis:
     """Joins requests into one run along an axis, and splits the results.
 
     The inputs that have the outputs' size on that axis are batched. Requests share a run only if their other inputs are
-    equal.
+    equal, and if `check` has proved that rows are independent.
     """
 
     def __init__(self, model: Model, axis: int, max_rows: int) -> None:
@@ -41,6 +42,7 @@ class BatchAxis:
         if not self._names or any(slot.is_state for slot in model.inputs):
             raise InputError(f"axis {axis} is not a batch of its inputs, {listing(model.inputs)}")
         self.capacity = max_rows if self._size == ANY else self._size
+        self.is_proved = False
 
     def with_any_rows(self, slots: Sequence[Slot], *, are_inputs: bool) -> tuple[Slot, ...]:
         """The slots as callers see them, with a dynamic size on the batch axis."""
@@ -62,6 +64,8 @@ class BatchAxis:
 
     def key(self, arrays: Arrays) -> Hashable:
         """Equal for requests that can share a run."""
+        if not self.is_proved:
+            return object()
         return frozenset(
             (name, np.delete(each.shape, self._axis).tobytes())
             if name in self._names
@@ -85,7 +89,10 @@ class BatchAxis:
         return given + (given // rows * size if (size := self._padded(rows)) > rows else 0)
 
     def _padded(self, rows: int) -> int:
-        return self._size if self._size != ANY else max(rows, min(self.capacity, 1 << (rows - 1).bit_length()))
+        if self._size != ANY:
+            return self._size
+        # Padding is more rows, which might change the request's own.
+        return max(rows, min(self.capacity, 1 << (rows - 1).bit_length())) if self.is_proved else rows
 
     def split(self, outputs: Arrays, requests: Sequence[Arrays]) -> list[Arrays]:
         ends = np.cumsum(list(map(self.rows, requests)))
@@ -93,25 +100,34 @@ class BatchAxis:
         return [{name: each[index] for name, each in parts.items()} for index in range(len(requests))]
 
     def check(self) -> None:
-        """Raises InputError if a row's results may depend on the other rows."""
-        if self._size != 1:
-            self._check_graph()
+        """Tries to prove that rows are independent. Raises InputError if they are found not to be."""
+        functions = [each.function for each in self._model.executables] if self._size != 1 else []
+        gaps = [gap for function in functions if (gap := self._gap_in_proof(function))]
         self._check_on_samples()
+        self.is_proved = not gaps
+        if gaps:
+            logger.warning("Axis %d is not proved to be a batch, so each request runs alone: %s", self._axis, gaps[0])
 
-    def _check_graph(self) -> None:
-        analyses = InputAnalyses(self._model.executables[0].function)
+    def _gap_in_proof(self, function: Function) -> str | None:
+        """Why the graph does not prove that rows are independent, or None if it does."""
+        analyses, batch = InputAnalyses(function), Placement(self._axis)
         if not (followed := analyses.follow(self._names, self._axis)):
-            return
+            return "the module uses no input that has it"
         if node := followed.mixing:
             raise InputError(
                 f"axis {self._axis} is not a batch of {', '.join(self._names[:8])}: "
                 f"the {node.name} on line {node.line} makes a row's results depend on the other rows"
             )
         if node := followed.lost:
-            message = "Axis %d cannot be followed through the %s on line %d, so only trials show that it is a batch"
-            logger.warning(message, self._axis, node.name, node.line)
-        elif any(followed.placements.get(each, (self._axis, 1)) != (self._axis, 1) for each in analyses.graph.results):
+            return f"it cannot be followed through the {node.name} on line {node.line}"
+        results = analyses.graph.results
+        if any(followed.placements.get(each, batch) != batch for each in results):
             raise InputError(f"axis {self._axis} is not a batch: an output has the inputs' rows on another axis")
+        if not all(each in followed.placements or followed.is_uniform(each, batch) for each in results):
+            return "an output may depend on a row's place, or on the number of rows"
+        if not analyses.covers_all_sizes:
+            return "the module has another graph for each of its flexible sizes"
+        return None
 
     def _check_on_samples(self) -> None:
         """Tests on random inputs that a row's results depend neither on the other rows nor on its place."""

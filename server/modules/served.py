@@ -77,9 +77,8 @@ class ServedModel:
             self.outputs = self._batch.with_any_rows(model.outputs, are_inputs=False)
         self._index_ranges: dict[Executable, dict[str, ValidIndices]] = {}  # Found at the first request.
         self._states: defaultdict[int | None, OrderedDict[int | str, Arrays]] = defaultdict(OrderedDict)  # By key.
-        self.worker = Worker(
-            self._batch.capacity if self._batch else 1, options.max_queue, metrics.recorder(name), share
-        )
+        capacity = self._batch.capacity if self._batch and self._batch.is_proved else 1
+        self.worker = Worker(capacity, options.max_queue, metrics.recorder(name), share)
 
     async def infer(self, given: Arrays, step: SequenceStep | None, timeout: float) -> Arrays:
         """Queues a request and returns its outputs. `timeout` limits each run, not the time in the queue."""

@@ -121,6 +121,9 @@ def with_merged_heads(x):
         (lambda x: lax.conv(x[:, None], jnp.ones((1, 1, 3)), [1], "SAME")[:, 0], "followed"),
         (lambda x: jnp.where(abs(x).max() > 1e6, 0, x), "reduce"),  # No trial would trip it.
         (lambda x: x @ (x.T @ x), "dot_general"),
+        (lambda x: x + jnp.ones(x.shape).reshape(-1, 3, 2).reshape(x.shape) * jnp.arange(6), "followed"),
+        (lambda x: x + jnp.arange(x.shape[0])[:, None], "lost"),
+        (lambda x: x + jnp.arange(x.size).reshape(x.shape), "lost"),
         (lambda x: x[::-1], "lost"),
         (lambda x: x.reshape(6, -1).T, "lost"),
         (lambda x: x @ x.T, "lost"),
@@ -135,6 +138,12 @@ def test_an_axis_is_followed_to_the_results(analyse, rows, function, outcome):
         assert (followed.mixing.name if followed.mixing else followed.lost or "followed") == outcome
     if outcome == "followed":
         assert followed.placements[analyses.graph.results[0]] == (0, 1)
+
+
+@pytest.mark.parametrize("mask", [np.ones((4, 6), "f4"), np.eye(4, 6, dtype="f4")])
+def test_a_constant_that_is_looked_up_by_row_must_be_the_same_for_each(analyse, mask):
+    analyses = analyse(lambda x: x * jnp.asarray(mask)[jnp.arange(4)], jax.ShapeDtypeStruct((4, 6), "f4"))
+    assert (analyses.follow(analyses.purposes(), 0).lost is None) == (mask == mask[0]).all()
 
 
 def test_arithmetic_on_the_size_of_an_axis_mixes_its_rows(analyse):

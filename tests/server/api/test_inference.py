@@ -1,5 +1,6 @@
 """The Open Inference Protocol, through Triton's own client, and generating with a module itself."""
 
+import asyncio
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +13,16 @@ import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from hlo.formats.sources import open_program
+from hlo.run.model import load_model
 from hloserve.model.errors import InputError
 from server.api.service import Service
 from server.engine.options import Options
 from server.engine.runners.peers import find_peers
+from server.engine.scheduling.timeshare import Timeshare
 from server.launch.load import load
 from server.launch.settings import Settings
+from server.modules.served import ModuleMetrics, ServedModel
 from tests import models
 from tests.hlo import encoders
 from tests.hlo.coreml import programs
@@ -185,6 +190,50 @@ def test_an_axis_that_is_not_a_batch_is_refused_at_start(start, tmp_path, functi
     with (
         pytest.raises(InputError, match="axis 0 is not a batch"),
         start(save(tmp_path / "m.bin", function, X), batch_axes=("0",)),
+    ):
+        pass
+
+
+def rare(x, usual, otherwise):
+    """A choice that no random trial sees."""
+    return jnp.where(x == 12345, otherwise, usual)
+
+
+@pytest.mark.parametrize(
+    ("rows", "function"),
+    [
+        ("4", lambda x: rare(x, x, x[::-1])),
+        ("n", lambda x: rare(x, x, x[::-1])),
+        ("4", lambda x: rare(x, x, jnp.arange(len(x), dtype=x.dtype)[:, None])),
+    ],
+)
+def test_requests_run_alone_unless_their_rows_are_proved_independent(tmp_path, rows, function):
+    file = save(tmp_path / "m.bin", function, jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 2"), "f4"))
+    model = load_model(open_program(file), jax.devices()[0])
+    served = ServedModel("m", model, 0, Options(), ModuleMetrics(), Timeshare())
+    requests = [np.float32([[12345, 1]]), np.float32([[7, 8], [12345, 9], [5, 6]])] * 2
+
+    async def infer_all():
+        return await asyncio.gather(*(served.infer({"input_0": each}, None, 60) for each in requests))
+
+    try:
+        asyncio.run(infer_all())  # The first requests are held up unequally.
+        replies = asyncio.run(infer_all())
+    finally:
+        served.worker.stop()
+    for x, reply in zip(requests, replies, strict=True):
+        alone = x if rows == "n" else np.pad(x, [(0, 4 - len(x)), (0, 0)], "edge")
+        np.testing.assert_array_equal(reply["output_0"], function(alone)[: len(x)])
+
+
+def test_every_bucket_must_have_the_batch(start, tmp_path):
+    def scale(_, x):
+        return x if x.shape[1] == 4 else rare(x, x, x.max(0))
+
+    inputs = {f"n{n}": {"x": np.ones((2, n), np.float32)} for n in (4, 8)}
+    with (
+        pytest.raises(InputError, match="axis 0 is not a batch"),
+        start(encoders.write_buckets(tmp_path / "m", scale, {}, inputs), batch_axes=("0",)),
     ):
         pass
 

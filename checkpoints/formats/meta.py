@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
 from hloserve.checkpoints.files import read_json
@@ -33,9 +33,14 @@ _WEIGHT_NAMES: WeightNames = {
     "head": ("output.weight",),
 }
 
+# Llama 3.2 1B and 3B, by width and depth. Their params.json says only `use_scaled_rope`, and Meta's reference code
+# then scales by 8. But their published config.json and transformers' converter have 32, which long texts need.
+_ROPE_FACTORS = {(2048, 16): 32, (3072, 28): 32}
+_USUAL_ROPE_FACTOR = 8
+
 
 class _Params(BaseModel):
-    """The defaults are those of Meta's code."""
+    """The keys of params.json. The defaults are those of Meta's code."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -49,6 +54,8 @@ class _Params(BaseModel):
     norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 10000.0
     use_scaled_rope: bool = False
+    rope_scale_factor: PositiveFloat | None = None  # This key and the next are ExecuTorch's.
+    high_freq_factor: float = Field(4, gt=1)
     max_seq_len: PositiveInt | None = None
     max_batch_size: int | None = None
 
@@ -74,7 +81,9 @@ def open_meta(folder: Path, name: str) -> Checkpoint:
     )
     if params.use_scaled_rope:
         (rope,) = spec.ropes
-        spec = spec.with_layers(rope=replace(rope, stretch=llama3_stretch(rope, 8, 1, 4, 8192)))
+        factor = params.rope_scale_factor or _ROPE_FACTORS.get((params.dim, params.n_layers), _USUAL_ROPE_FACTOR)
+        stretch = llama3_stretch(rope, factor, 1, params.high_freq_factor, 8192)
+        spec = spec.with_layers(rope=replace(rope, stretch=stretch))
     tensors = match_tensors(spec, found, _WEIGHT_NAMES)
     # Meta's download keeps one tokenizer above the folders of all the sizes.
     file = next((each for each in (folder / FILES[2], folder.resolve().parent / FILES[2]) if each.exists()), None)

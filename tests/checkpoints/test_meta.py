@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from hloserve.checkpoints.formats import meta
 from hloserve.checkpoints.sources import open_checkpoint
 from hloserve.checkpoints.tokenizers.sentencepiece_model import read_sentencepiece
 from hloserve.model.errors import InputError
+from hloserve.model.rope import frequencies
 from tests import models
 
 TOKENS = list(range(5, 40))
@@ -75,6 +79,30 @@ def test_logits_agree_with_transformers(tiny, tmp_path, pieces, shards):
     checkpoint = open_checkpoint(folder)
     np.testing.assert_allclose(models.dense_logits(checkpoint, TOKENS), tiny.logits(TOKENS), atol=1e-4)
     assert (checkpoint.tokenizer.encode("")[0], checkpoint.tokenizer.end_ids) == (1, {2})
+
+
+@pytest.mark.parametrize(
+    ("dim", "layers", "heads", "keys", "factor", "high"),
+    [
+        (2048, 16, 32, {}, 32.0, 4.0),  # Llama 3.2 1B
+        (3072, 28, 24, {}, 32.0, 4.0),  # Llama 3.2 3B
+        (4096, 32, 32, {}, 8.0, 4.0),  # Llama 3.1 8B
+        (2048, 16, 32, {"rope_scale_factor": 16, "high_freq_factor": 2}, 16.0, 2.0),
+    ],
+)
+def test_scaled_rope_is_that_of_the_published_config(tmp_path, monkeypatch, dim, layers, heads, keys, factor, high):
+    params = {"dim": dim, "n_layers": layers, "n_heads": heads, "vocab_size": 128256, "rope_theta": 5e5}
+    (tmp_path / "params.json").write_text(json.dumps(params | {"use_scaled_rope": True} | keys))
+    # The weights of these sizes would take gigabytes.
+    monkeypatch.setattr(meta, "_joined_shards", lambda *_: {"tok_embeddings.weight": object()})
+    monkeypatch.setattr(meta, "match_tensors", lambda *_: {})
+    (rope,) = meta.open_meta(tmp_path, "llama").spec.ropes
+    scaling = {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 8192}
+    scaling |= {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": high}
+    config = transformers.LlamaConfig(
+        hidden_size=dim, num_attention_heads=heads, max_position_embeddings=131072, rope_parameters=scaling
+    )
+    np.testing.assert_allclose(frequencies(rope), LlamaRotaryEmbedding(config).inv_freq, rtol=1e-5)
 
 
 def test_bfloat16_state_dicts(tiny, tmp_path):

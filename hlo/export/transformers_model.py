@@ -56,7 +56,10 @@ def require_pytorch(folder: Path) -> None:
     """Refuses a model that cannot be exported here, before its weights are fetched."""
     if not all(map(find_spec, ("torch", "transformers"))):
         reason = f"{why}. " if (why := _why_no_family(folder)) else ""
-        raise InputError(f"{reason}To export it from PyTorch, install the torch extra: pip install 'hloserve[torch]'")
+        raise InputError(
+            f"{reason}To export it from PyTorch, install hloserve again with its torch extra: "
+            'pip install ".[torch]" in its clone, or pip install "hloserve[torch] @ git+URL"'
+        )
     from hlo.export.pytorch.loading import check_config
 
     check_config(folder)

@@ -83,7 +83,7 @@ def test_it_has_the_tokenizer_and_the_defaults(saved, bundle):
 def test_a_cached_bundle_needs_no_pytorch_and_a_changed_model_names_the_extra(saved, bundle, copy, monkeypatch):
     monkeypatch.setattr(transformers_model, "find_spec", lambda name: None)
     assert cached_bundle(str(saved.folder)) == bundle
-    with pytest.raises(InputError, match=r"model_type is 'gpt2'.*hloserve\[torch\]"):
+    with pytest.raises(InputError, match=r"model_type is 'gpt2'.*\.\[torch\].* in its clone"):
         cached_bundle(str(copy))
 
 

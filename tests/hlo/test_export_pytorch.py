@@ -16,6 +16,8 @@ import hlo
 from benchmarks.architectures import judge, largest_error
 from hlo.export import transformers_model
 from hlo.export.cached import cached_bundle
+from hlo.export.pytorch import text_model
+from hlo.export.traced import Limits
 from hlo.formats.bundle import read_manifest
 from hlo.formats.sources import open_program
 from hlo.verify.weights import own_tokenizer
@@ -174,6 +176,32 @@ def test_the_command_traces_a_listed_family_on_request_and_runs_none_of_its_code
     assert "tokens [1, 70]: logits has error" in result.stdout
     assert read_manifest(tmp_path / "out").max_positions == 100
     assert_same_logits(tmp_path / "out", saved.reference)
+
+
+@pytest.mark.parametrize(
+    ("window", "context", "vocabulary", "expected"),
+    [(100, 512, 300, 116), (100, 105, 300, 105), (100, 100, 300, None), (8, 512, 300, None), (100, 512, 10**12, None)],
+)
+def test_a_check_passes_a_window_that_is_within_reach(window, context, vocabulary, expected):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 300}
+    model = transformers.MistralForCausalLM(transformers.MistralConfig(sliding_window=window, **sizes))
+    assert text_model._length_past_windows(model, Limits(most=context), 70, vocabulary) == expected
+
+
+@pytest.mark.slow
+def test_a_trace_that_loses_a_long_window_is_not_written(tmp_path, monkeypatch):
+    saved = models.save_tiny(tmp_path / "model", "mistral", num_hidden_layers=1, sliding_window=100)
+    result = hloserve("export", saved.folder, tmp_path / "right", "--from-pytorch")
+    assert "tokens [1, 116]: logits has error" in result.stdout
+
+    def export_without_window(module, *arguments, export=text_model.export_module):
+        with monkeypatch.context() as patch:
+            patch.setattr(module.model.config, "sliding_window", None)
+            return export(module, *arguments)
+
+    monkeypatch.setattr(text_model, "export_module", export_without_window)
+    with pytest.raises(InputError, match=r"differs from the model.*\[1, 116\]"):
+        hloserve("export", saved.folder, tmp_path / "wrong", "--from-pytorch")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Traces a model of transformers as a function of token ids, for any batch and any length."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,11 @@ _EXAMPLE_BATCH, _EXAMPLE_LENGTH = 3, 11  # Unlike any of a model's own sizes.
 # One token, which PyTorch never traces; a batch; and more than a chunk of transformers' own recurrences.
 _CHECKED = ((1, 1), (2, 9), (1, 70))
 _USUAL_CHOSEN, _MEMORY_SHARE = 8, 1 / 6  # Experts for each token, and what a check may take for copies of them.
+# The keys of a config that give a length at which tokens stop seeing each other, or are taken in another block.
+_WINDOW_KEY = re.compile(r"(^|_)(window|chunk)(_size|_length)?$|^local_attention$")
+_PAST_WINDOW = 16  # Tokens of a check that lie beyond a window.
+_MOST_PRODUCTS = 2e12  # Multiplications in one run of such a check, which take a laptop's processor some 20 seconds.
+_COPIES = 6  # Of a check's largest value, such as the logits, that are held at once.
 _FEW_LENGTHS = 8  # So many are quick to check one by one.
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 # The share by which a long sum in float32 may be off, and how many times its effect in one run is put down to that.
@@ -83,18 +89,42 @@ def trace_text_model(module: TextWrapper, tokenizer: Tokenizer, max_context: int
         logger.warning("Its code takes another branch for more than %d tokens, so the bundle ends there.", length.most)
     doubtful = [*((size, 2) for size in batch.doubtful), *((1, size) for size in length.doubtful)]
     cases += [_case(module, text, *size) for size in doubtful]
+    if past := _length_past_windows(model, length, sizes[-1][1], cases[0].outputs[0].shape[-1]):
+        logger.info("Running it in PyTorch on %d tokens, to pass its window", past)
+        cases.append(_case(module, text, 1, past))
     limits, context = {"batch": batch, "length": length}, None if length.most == ANY else length.most
     return replace(traced, limits=limits, cases=cases, tokenizer=tokenizer, max_positions=context)
 
 
 def _sizes_to_check(model: PreTrainedModel, allowed: Limits) -> list[tuple[int, int]]:
-    """The batches and lengths of the checks, with the longest last.
-
-    Run as it is written, a bundle copies a matrix for each expert of each token, so large experts get shorter texts.
-    """
-    entry = max((each[0].numel() for each in model.parameters() if each.ndim == 3), default=1)
-    most = max(int(_MEMORY_SHARE * usable_memory()) // (_USUAL_CHOSEN * entry * torch.float32.itemsize), 4)
+    """The batches and lengths of the checks, with the longest last."""
+    most = _most_tokens(model)
     return list(dict.fromkeys((batch, allowed.nearest(min(length, most // batch))) for batch, length in _CHECKED))
+
+
+def _most_tokens(model: PreTrainedModel) -> int:
+    """The most tokens in a check. Run as it is written, a bundle copies a matrix for each expert of each token."""
+    entry = max((each[0].numel() for each in model.parameters() if each.ndim == 3), default=1)
+    return max(int(_MEMORY_SHARE * usable_memory()) // (_USUAL_CHOSEN * entry * torch.float32.itemsize), 4)
+
+
+def _length_past_windows(model: PreTrainedModel, allowed: Limits, checked: int, width: int) -> int | None:
+    """The length of one more check, which passes the longest of the model's windows that it can afford to.
+
+    The other checks reach `checked` tokens, and `width` is that of the output for a token.
+    """
+    config = model.config.get_text_config(decoder=True)
+    windows = {value for key, value in config.to_dict().items() if _WINDOW_KEY.search(key) and type(value) is int}
+    heads = heads if isinstance(heads := getattr(config, "num_attention_heads", 1), int) else 1
+    for window in sorted((each for each in windows if each >= checked), reverse=True):
+        if (length := allowed.nearest(window + _PAST_WINDOW)) <= window:  # The bundle takes no text that passes it.
+            continue
+        largest = length * max(width, heads * length) * torch.float32.itemsize  # The output, or a layer's scores.
+        fits = _COPIES * largest <= _MEMORY_SHARE * usable_memory() and length <= _most_tokens(model)
+        if fits and length * model.num_parameters() <= _MOST_PRODUCTS:
+            return length
+        logger.warning("The check does not pass its window of %d tokens, which takes too much time or memory.", window)
+    return None
 
 
 def longest_context(model: PreTrainedModel, asked: int | None) -> int:

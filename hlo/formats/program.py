@@ -139,7 +139,7 @@ class Function:
     unused: frozenset[str] = frozenset()  # Inputs that the exporter dropped. Callers may still pass them.
     usual_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     ranges: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)  # Each size's least, and most or ANY.
-    own_dump: Callable[[], Dump] | None = None
+    own_dump: Callable[..., Dump] | None = None  # It may be given the number of tokens, where that is flexible.
     weights: tuple[Weight, ...] = ()  # Those that come with it.
 
     def example(self, batch: int = _EXAMPLE_SIZE, slots: int = _EXAMPLE_SIZE) -> dict[str, TensorType]:

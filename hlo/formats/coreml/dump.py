@@ -25,7 +25,7 @@ _MAX_LAYERS = 1024
 _FLOAT32 = np.dtype(np.float32)
 
 
-def make_dump(converter: Converter) -> Dump:
+def make_dump(converter: Converter, length: int = _TOKENS) -> Dump:
     """The function at one size, with each weight expanded into one argument, and each state into one for each layer."""
     function = converter.function
     zeros = _unwritten_biases(converter)
@@ -48,7 +48,7 @@ def make_dump(converter: Converter) -> Dump:
         written = zip(*(cache.used_parts(results[name]) for name, cache in sizes.caches.items()), strict=False)
         return [*(results[name] for name in function.outputs), *(part for layer in written for part in layer)]
 
-    sizes, short = _choose_sizes(function, _TOKENS, _MOST_SLOTS), _choose_sizes(function, 2, 5)
+    sizes, short = _choose_sizes(function, length, _MOST_SLOTS), _choose_sizes(function, 2, 5)
     module = converter.lower(partial(call, sizes), types := arguments(sizes))
     remarks = ["float16 values are computed in float32, as Core ML allows"]
     if short.inputs != sizes.inputs:

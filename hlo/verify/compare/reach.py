@@ -8,7 +8,7 @@ from hlo.ir.tensors import TensorType
 from hlo.verify.compare.guards import find_unaccounted
 from hlo.verify.compare.terms import check_longer, check_past_range, table_rows
 from hlo.verify.recognise.bind import Binding
-from hlo.verify.recognise.lengths import OpenLength
+from hlo.verify.recognise.lengths import FlexibleLength, OpenLength
 from hlo.verify.recognise.origins import Origins
 
 logger = logging.getLogger("hloserve")
@@ -24,7 +24,8 @@ def check_reach(function: Function, types: Mapping[str, TensorType], binding: Bi
     `types` are those that it was bound at, and `context` is the one that it is to be served at, if any is given.
     """
     origins = Origins(binding, binding.signature.reach)
-    if not function.own_dump and (open := OpenLength(function, types, binding)).exists:
+    open = FlexibleLength(function, binding) if function.own_dump else OpenLength(function, types, binding)
+    if open.exists:
         wanted = context or (min(open.longest, MOST_BY_DEFAULT) if open.is_bounded else OPEN_CONTEXT)
         long = _origins_at(open, wanted)
         if binding.signature.reach <= (rows := table_rows(long)) < long.context:
@@ -48,6 +49,6 @@ def _with_spare_slots(function: Function, reach: int) -> int:
     return min((size for size in declared & stored if reach < size <= reach + _SPARE_SLOTS), default=reach)
 
 
-def _origins_at(open: OpenLength, context: int) -> Origins:
+def _origins_at(open: OpenLength | FlexibleLength, context: int) -> Origins:
     binding = open.bind(context)
     return Origins(binding, binding.signature.reach)

@@ -119,6 +119,31 @@ class OpenLength:
             self._guards[node] = values[is_taken]
 
 
+class FlexibleLength:
+    """The same for a Core ML program without a state, which declares its range and is lowered for each length anew."""
+
+    def __init__(self, function: Function, binding: Binding) -> None:
+        self._function, self._binding = function, binding
+        flexible = [slot.name for slot in function.inputs if slot.type.shape[-1:] == (ANY,)]
+        bounds = [ranges[-1][1] for name in flexible if (ranges := function.ranges.get(name))]
+        self.longest = min((each for each in bounds if each != ANY), default=_HORIZON)
+        self.is_bounded = self.longest < _HORIZON
+        self.exists = bool(flexible) and not any(slot.is_state for slot in function.inputs)
+
+    def check_sizes(self, context: int) -> None:
+        """There is nothing to check: none of the operations that are read compares or clamps a size."""
+
+    def bind(self, context: int) -> Binding:
+        """The program at the longest text up to `context` that it takes."""
+        assert self._function.own_dump
+        length = min(context, self.longest)
+        while length > self._binding.signature.length:
+            with suppress(InputError):  # Its tables may end before its range does.
+                return bind_longer(self._function.own_dump(length), self._binding)
+            length = 1 << (length - 1).bit_length() - 1
+        return self._binding
+
+
 def _is_elementwise(node: Node) -> bool:
     """Whether a node from scalars to a scalar would do the same to each element of vectors."""
     is_plain = node.kind.startswith("stablehlo.") and not node.regions and node.target is None

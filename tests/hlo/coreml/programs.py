@@ -100,8 +100,8 @@ def _norm(x, weight=None):
     return normed if weight is None else mb.mul(x=normed, y=weight)
 
 
-def write_llama(folder, block=32):
-    """llama.mlmodelc, with a stacked cache as state. Returns transformers' model with the same rounded weights."""
+def write_llama(folder, block=32, has_state=True):
+    """llama.mlmodelc, with a stacked cache as any state. Returns transformers' model with the same rounded weights."""
     saved = models.save_tiny(folder / "hf", num_key_value_heads=4, rms_norm_eps=1e-5, tie_word_embeddings=True)
     stored = {}
     for name, weight in saved.reference.model.named_parameters():
@@ -113,7 +113,7 @@ def write_llama(folder, block=32):
     def matrix(name):
         return mb.constexpr_blockwise_shift_scale(data=narrow(stored[name][0], "int4"), scale=stored[name][1])
 
-    def llama(mask, ids, keys, values):
+    def llama(mask, ids, keys=None, values=None):
         end, length = mb.gather(x=mb.shape(x=mask), indices=3), mb.gather(x=mb.shape(x=ids), indices=1)
         past = mb.sub(x=end, y=length)
         positions = mb.cast(x=mb.expand_dims(x=mb.range_1d(start=past, end=end, step=1), axes=[1]), dtype="fp16")
@@ -130,6 +130,8 @@ def write_llama(folder, block=32):
             return mb.add(x=mb.mul(x=x, y=cos), y=mb.mul(x=turned, y=sin))
 
         def remember(state, layer, new):
+            if not has_state:
+                return new
             masks = {"end_mask": [False, True, True, False, True], "squeeze_mask": [True, False, False, False, False]}
             begin, stop = (mb.concat(values=[layer, 0, 0, at, 0], axis=0) for at in (past, end))
             whole = mb.slice_update(x=mb.read_state(input=state), update=new, begin=begin, end=stop, **masks)
@@ -169,7 +171,9 @@ def write_llama(folder, block=32):
         "input_ids": mb.TensorSpec((1, length), types.int32),
     }
     states = {name: mb.StateTensorSpec((2, 1, 4, 40, 16), types.fp16) for name in ("keys", "values")}
-    write_program(folder / "llama.mlmodelc", {"main": build(llama, **inputs, **states)}, FLEXIBLE)
+    write_program(
+        folder / "llama.mlmodelc", {"main": build(llama, **inputs, **(states if has_state else {}))}, FLEXIBLE
+    )
     return saved
 
 

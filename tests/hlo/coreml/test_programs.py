@@ -11,10 +11,12 @@ import safetensors
 from coremltools.libmilstoragepython import _BlobStorageWriter
 
 from hlo.formats.sources import open_program
+from hlo.verify.source import open_source
 from hlo.verify.verifier import verify_file
 from hloserve.model.errors import InputError
 from server import Engine
 from server.engine.scheduling.scheduler import Chunk, Sequence
+from tests import models
 from tests.commands import hloserve, run_module
 from tests.hlo.coreml import programs
 
@@ -99,6 +101,14 @@ def test_a_number_in_place_of_a_size_is_no_match_and_an_open_range_is_no_fault(f
     assert verify_file(folder).verdict == "match"
     edit(folder / "model.mil", r"(= sub\(x = \w+, y = )\w+", r"\1int32(7)")
     assert verify_file(folder).verdict == "error"
+
+
+@pytest.mark.slow
+def test_without_a_state_the_context_is_the_declared_range(tmp_path):
+    saved = programs.write_llama(tmp_path, has_state=False)
+    checkpoint, tokens = open_source(tmp_path / "llama.mlmodelc"), TOKENS * 8
+    assert checkpoint.spec.max_positions == 40
+    np.testing.assert_allclose(models.dense_logits(checkpoint, tokens), saved.logits(tokens), atol=0.03)
 
 
 def test_a_name_goes_before_a_place(tmp_path):

@@ -25,7 +25,6 @@ def new_folder(out: Path) -> Iterator[Path]:
     with _explained(out := local_path(out)):
         if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
             raise InputError(f"{out} already exists; remove it or choose another name")
-    remove_abandoned(out.resolve().parent, re.escape(out.resolve().name))
     with _staged(out) as folder:
         folder.mkdir()
         yield folder
@@ -75,6 +74,7 @@ def _staged(out: Path) -> Iterator[Path]:
     with _explained(out), _interruptible():
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(out.parent, re.escape(out.name))
         staging = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
         try:
             with _locked(staging, waits=True):

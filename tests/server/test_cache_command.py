@@ -52,6 +52,13 @@ def test_so_does_the_next_attempt_at_a_folder(tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["model[1]"]
 
 
+def test_so_does_the_next_attempt_at_a_file(tmp_path):
+    kill_while_writing("replacing", tmp_path / "out.npz")
+    with replacing(tmp_path / "out.npz"):
+        pass
+    assert [each.name for each in tmp_path.iterdir()] == ["out.npz"]
+
+
 def test_only_the_caches_own_files_are_counted_trimmed_and_cleared(folder, tmp_path, monkeypatch):
     cache.Cache().write("key", {"value": np.ones(1000)})
     (entry,) = folder.iterdir()

@@ -7,6 +7,7 @@ begun is dropped when its request is cancelled.
 import asyncio
 import contextvars
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -19,6 +20,7 @@ from server.chat.turn import Turn
 from server.engine.engine import Engine
 from server.engine.request import QueueFullError
 from server.engine.sampling.grammar import Grammar
+from server.engine.sampling.rehearsal import DEADLINE
 
 MAX_WAITING = 512
 GRAMMAR_SECONDS = 10
@@ -79,6 +81,7 @@ async def _compile(work: Callable[..., Result], *arguments: object) -> Result:
 
     def timed() -> Result:
         event_loop.call_soon_threadsafe(start_clock)
+        DEADLINE.set(time.monotonic() + GRAMMAR_SECONDS)  # It frees the thread; `limit` only answers the client.
         return work(*arguments)
 
     try:

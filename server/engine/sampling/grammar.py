@@ -15,6 +15,7 @@ import numpy as np
 
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.model.errors import InputError
+from server.engine.sampling.rehearsal import rehearse
 from server.engine.sampling.schemas import Schema, json_rule, simplified, without_fragile_keywords
 
 MAX_GRAMMAR_BYTES = 100_000
@@ -87,6 +88,7 @@ class GrammarCompiler:
         limits = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
         try:
             grammar = llguidance.LLMatcher.grammar_from_lark(text)
+            rehearse(grammar)
             matcher = llguidance.LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
         except ValueError as error:
             raise InputError(f"the schema or pattern cannot be used: {str(error)[:300]}") from error

@@ -241,6 +241,20 @@ def test_compiling_has_limits_of_time_and_of_size(tiny_http, slow_grammars, monk
         assert (reply.status_code, named in reply.text) == (400, True)
 
 
+def test_grammars_that_take_too_long_give_their_threads_back(tiny_http, monkeypatch):
+    def post(body):
+        return tiny_http.post("/v1/chat/completions", json=body)
+
+    assert post(with_pattern("a")).status_code == 200
+    monkeypatch.setattr(preparing, "GRAMMAR_SECONDS", 0.6)
+    schema = {"type": "object", "patternProperties": {f"^a{number}[a-z]*$": {} for number in range(900)}}
+    slow = {"messages": HI, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    with ThreadPoolExecutor(2) as pool:
+        assert [(each.status_code, "0.6 s" in each.text) for each in pool.map(post, [slow] * 2)] == [(400, True)] * 2
+    monkeypatch.undo()
+    assert post(with_pattern("b")).status_code == 200
+
+
 def test_a_run_that_ends_after_its_timeout_gives_the_model_back(service, http, monkeypatch):
     model, may_end = service.models["double"], threading.Event()
     monkeypatch.setattr(model, "_run", lambda *arguments, run=model._run: may_end.wait(60) and run(*arguments))

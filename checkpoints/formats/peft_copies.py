@@ -6,31 +6,33 @@ whose rank is the number of rows that differ: none for a frozen table, and a few
 
 import logging
 
-import ml_dtypes
 import numpy as np
 
 from hloserve.checkpoints.checkpoint import StoredTensor
 from hloserve.model.weights.adapters import Factors
-from hloserve.model.weights.formats import Format, Tensor
+from hloserve.model.weights.formats import Tensor, split_fields
 
 logger = logging.getLogger("hloserve")
 
 _CHUNK_ELEMENTS = 1 << 22  # Compared at a time, so that a large table is never whole in float32.
+_SCALE_ROUNDING = 2.0**-10  # A quantiser may choose its codes before it rounds its scales to float16.
+_CLIPPED_STEPS = 2  # How far past the first or the last code a quantiser may leave a weight, to fit the others better.
 
 
 def difference(copy: np.ndarray, base: StoredTensor) -> Factors | None:
     """The factors of copy - base, or None if the base is that copy, as its format rounds it."""
     tensor, (height, width) = base.read(), base.shape
-    # A copy in the base's own type was not rounded, so even a change of one bit comes from training.
-    is_same_type = not tensor.format.is_quantised and tensor.format.dtype == copy.dtype
-    rounding = 0 if is_same_type else _rounding(tensor.format)
     indices, changes, step = [], [], max(1, _CHUNK_ELEMENTS // width)
     for first in range(0, height, step):
         rows = copy[first : first + step].astype(np.float32)
-        rows -= (own := Tensor(tensor.format, tensor.data[first : first + step]).floats()[:, :width].astype(np.float32))
-        is_changed = np.linalg.norm(rows, axis=1) > rounding * np.linalg.norm(own, axis=1)
+        own = Tensor(tensor.format, tensor.data[first : first + step])
+        floats = own.floats()[:, :width].astype(np.float32)
+        if own.format.is_quantised:
+            is_changed = (np.abs(rows - floats) > _rounding(own)[:, :width]).any(axis=1)
+        else:
+            is_changed = (rows.astype(own.format.dtype) != floats).any(axis=1)
         indices.append(first + np.flatnonzero(is_changed))
-        changes.append(rows[is_changed])
+        changes.append(rows[is_changed] - floats[is_changed])
     if not len(changed := np.concatenate(indices)):
         return None
     rank = min(len(changed), width)
@@ -40,8 +42,20 @@ def difference(copy: np.ndarray, base: StoredTensor) -> Factors | None:
     return Factors(down, up)
 
 
-def _rounding(format: Format) -> float:
-    """How far a row moves when it is stored in this format, relative to its length."""
-    if format.is_quantised:
-        return 2.0 ** (1 - format.bits)  # GGML's blocks move normally distributed rows by about 0.7 of this.
-    return float(ml_dtypes.finfo(format.dtype).eps) / 2
+def _rounding(tensor: Tensor) -> np.ndarray:
+    """For each quantised weight, how far away a value can be that rounds to it: half a step between two codes.
+
+    The steps come from the stored scales, since quantisers differ in the scales that they choose.
+    """
+    format, values = tensor.format, tensor.floats()
+    codes, factors = split_fields(format, tensor.data.reshape(values.size // format.columns, -1))
+
+    def per_weight(whole: np.ndarray, parts: np.ndarray) -> np.ndarray:
+        factor = np.ascontiguousarray(whole).view(np.float16).astype(np.float32)
+        factor = factor * parts.view(np.int8) if parts.size else factor
+        return np.abs(factor).repeat(format.columns // factor.shape[1], axis=1).reshape(values.shape)
+
+    steps, *minimums = (per_weight(*each) for each in factors)
+    ends = (127, 128, 129) if format.bits == 8 else (0, 2**format.bits - 1)  # Eight-bit codes are signed.
+    reach = np.where(np.isin(codes, ends), np.float32(_CLIPPED_STEPS), np.float32(0.5)).reshape(values.shape)
+    return reach * steps + _SCALE_ROUNDING * (np.abs(values) + steps + sum(minimums))

@@ -5,6 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import ml_dtypes
 import numpy as np
 import peft
@@ -14,14 +15,16 @@ import transformers
 from openai import NotFoundError, OpenAI
 from safetensors.numpy import load_file, save_file
 
+from hloserve.checkpoints.checkpoint import StoredTensor
 from hloserve.checkpoints.formats.orbax_folder import write_orbax
+from hloserve.checkpoints.formats.peft_copies import difference
 from hloserve.checkpoints.matching import name_in_file
 from hloserve.checkpoints.sources import open_adapter, open_checkpoint
 from hloserve.model.errors import InputError
 from hloserve.model.families.family import Family
 from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
 from hloserve.model.kernels.xla import XlaKernels
-from hloserve.model.weights.formats import FORMATS
+from hloserve.model.weights.formats import FORMATS, Tensor
 from server import Engine
 from tests import models
 from tests.commands import hloserve, server_process
@@ -155,6 +158,26 @@ def test_a_copy_costs_a_rank_for_each_row_that_is_not_the_bases_in_its_format(tm
     for adapter, ranks in ((frozen, [2, 2]), (trained, [2, 2 + len(FEW)])):
         factors = open_adapter("mine", adapter.folder, open_checkpoint(tmp_path / "converted")).factors
         assert [len(factors[name].down) for name in ("embedding", "head")] == ranks
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"])
+def test_a_change_within_the_error_of_a_quantised_base_is_applied(format):
+    rng, kind = np.random.default_rng(0), FORMATS[format].ggml_type
+    original = rng.standard_normal((40, 1024), np.float32)
+    if format.endswith("_k"):  # The gguf package only reads these. Bytes below 64 make finite scales.
+        blocks = rng.integers(1, 64, gguf.quant_shape_to_byte_shape(original.shape, kind), np.uint8)
+        original = gguf.dequantize(blocks, kind) * np.float32(1.0001)
+    else:
+        blocks = gguf.quantize(original, kind)
+    base = StoredTensor("head", FORMATS[format], original.shape, lambda: Tensor(FORMATS[format], blocks))
+    assert difference(original, base) is None
+
+    trained, stored = original.copy(), gguf.dequantize(blocks, kind)
+    size = 2.0 ** -FORMATS[format].bits * (1 if format.endswith("_k") else 0.25)
+    trained[[3, 7]] += size * original[[3, 7]].std() * rng.standard_normal((2, 1024), np.float32)
+    down, up = difference(trained, base)
+    assert len(down) == 2
+    np.testing.assert_allclose((stored + up @ down)[[3, 7]], trained[[3, 7]], rtol=1e-5, atol=1e-5)
 
 
 def test_the_least_change_to_a_copy_in_the_bases_own_type_is_applied(tiny, adapters, tmp_path):

@@ -7,9 +7,10 @@ output. It needs onnx, onnxruntime and openvino.
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import Annotated, Literal
 
 import jax
 import numpy as np
@@ -53,14 +54,18 @@ def onnx_runtime_int8(file: Path, inputs: list[np.ndarray]) -> Runner:
         return onnx_runtime(Path(folder) / "int8.onnx", inputs)
 
 
-def open_vino(file: Path, inputs: list[np.ndarray]) -> Runner:
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": usable_threads(),
-    }
+def open_vino(file: Path, inputs: list[np.ndarray], **precision: str) -> Runner:
+    """By default it computes in bfloat16 on a processor that has such products."""
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": usable_threads(), **precision}
     request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+PEERS: dict[str | None, dict[str, Callable[[Path, list[np.ndarray]], Runner]]] = {
+    None: {"ONNX Runtime": onnx_runtime, "OpenVINO, float32": partial(open_vino, INFERENCE_PRECISION_HINT="f32")},
+    "bf16": {"OpenVINO": open_vino},
+    "q8_0": {"ONNX Runtime, int8": onnx_runtime_int8, "OpenVINO": open_vino},
+}
 
 
 def take_turn(runner: Runner) -> float:
@@ -72,20 +77,19 @@ def take_turn(runner: Runner) -> float:
     return median(times)
 
 
-def race(export: Path, quant: bool, rounds: int, peaks: Path) -> None:
+def race(export: Path, quant: str | None, rounds: int, peaks: Path) -> None:
     arrays = dict(np.load(f"{export}.io.npz"))
     expected, file = arrays.pop("output_0"), Path(f"{export}.onnx")
-    peers = [onnx_runtime_int8] if quant else [onnx_runtime, open_vino]
     flops = summarise(open_program(export), jax.devices("cpu")[0]).functions[0].flops or 0
 
     def measure_peak() -> float:
         time.sleep(_REST)
-        return measure_peaks(peaks, usable_threads())["byte_products" if quant else "float_products"]
+        return measure_peaks(peaks, usable_threads())["byte_products" if quant == "q8_0" else "float_products"]
 
-    with servers.hloserve(export, "--device", "cpu", *(["--quant", "q8_0"] if quant else [])) as server:
+    with servers.hloserve(export, "--device", "cpu", *(["--quant", quant] if quant else [])) as server:
         call = bare_caller(server.port, export.name, arrays)
         runners = [lambda: np.frombuffer(call(), np.float32).reshape(expected.shape)]
-        runners += [peer(file, list(arrays.values())) for peer in peers]
+        runners += [peer(file, list(arrays.values())) for peer in PEERS[quant].values()]
         errors = [relative_error(runner(), expected, average=True) for runner in runners]
         samples = [(*map(take_turn, runners), measure_peak()) for _ in range(rounds)]
     *times, peak = map(median, zip(*samples, strict=True))
@@ -96,11 +100,11 @@ def race(export: Path, quant: bool, rounds: int, peaks: Path) -> None:
 
 def main(
     exports: Annotated[list[Path], typer.Argument(metavar="EXPORT...")],
-    quant: Annotated[bool, typer.Option(help="Race --quant q8_0 against ONNX Runtime's dynamic int8.")] = False,
+    quant: Annotated[Literal["bf16", "q8_0"] | None, typer.Option(help="As for `hloserve serve`.")] = None,
     rounds: int = 9,
 ) -> None:
     print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {openvino.__version__}")
-    names = ["hloserve", "ONNX Runtime", *["OpenVINO"] * (not quant)]
+    names = ["hloserve", *PEERS[quant]]
     print(f"| Model | {' | '.join(names)} | Speed | RMS error from PyTorch | Peak, G/s |\n{'|---' * (len(names) + 4)}|")
     with tempfile.TemporaryDirectory() as folder:
         peaks = build_peaks(Path(folder))

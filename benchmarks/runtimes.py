@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -24,8 +24,6 @@ from server.engine.runners.peers import find_peers
 from server.engine.scheduling.scheduler import Chunk
 from server.engine.scheduling.scheduler import Sequence as TokenSequence
 from server.engine.startup.start import start_runner
-
-_OPENVINO_PEER = Path(__file__).with_name("openvino_peer.py")
 
 
 class Size(NamedTuple):
@@ -106,19 +104,23 @@ def ik_llama_cpp(programs: Path) -> LlamaCpp:
 
 
 @dataclass(frozen=True)
-class OpenVino:
-    """OpenVINO GenAI's continuous batching, called without HTTP. It quantises the model itself, to as many bits."""
+class Library:
+    """A peer that is called without HTTP, by the script of its name. It quantises the model itself, to as many bits."""
 
+    name: str
     python: Path
-    name: str = "OpenVINO"
+    formats: Mapping[int, str]  # Its own, by the bits of a weight.
+
+    def takes(self, file: Path) -> bool:
+        return _bits(file) in self.formats
 
     @contextlib.contextmanager
     def start(self, file: Path, size: Size) -> Iterator[Running]:
         command = self._command("serve", self.export(file), size.threads)
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
             if "ready\n" not in iter(process.stdout.readline, ""):
-                raise RuntimeError("OpenVINO did not start")
-            yield _RunningOpenVino(process)
+                raise RuntimeError(f"{self.name} did not start")
+            yield _RunningLibrary(process)
 
     def divergence(self, file: Path, reference: Reference) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -129,9 +131,8 @@ class OpenVino:
 
     def export(self, file: Path) -> Path:
         """The folder of its own form of the model, which is made once."""
-        size, _, format = file.stem.partition("-")
-        own_format = "fp16" if format.endswith("16") else "int8" if format == "q8_0" else "int4"
-        folder = file.with_name(f"{size}-openvino-{own_format}")
+        size, own_format = file.stem.partition("-")[0], self.formats[_bits(file)]
+        folder = file.with_name(f"{size}-{self.name.lower()}-{own_format}")
         if not folder.exists():
             partial = folder.with_name("partial")
             subprocess.run(self._command("export", HUB_IDS[size], own_format, partial), check=True)
@@ -139,11 +140,26 @@ class OpenVino:
         return folder
 
     def _command(self, *arguments: object) -> list[str]:
-        return list(map(str, [self.python, "-P", _OPENVINO_PEER, *arguments]))
+        script = Path(__file__).with_name(f"{self.name.lower()}_peer.py")
+        return list(map(str, [self.python, "-P", script, *arguments]))
+
+
+def open_vino(python: Path) -> Library:
+    """OpenVINO GenAI's continuous batching."""
+    return Library("OpenVINO", python, {4: "int4", 8: "int8", 16: "fp16"})
+
+
+def c_translate2(python: Path) -> Library:
+    """It runs one batch at a time, and has no 4-bit weights on a CPU."""
+    return Library("CTranslate2", python, {8: "int8", 16: "float32"})
+
+
+def _bits(file: Path) -> int:
+    return int(re.findall(r"\d+", file.stem.partition("-")[2])[0])
 
 
 @dataclass(frozen=True)
-class _RunningOpenVino:
+class _RunningLibrary:
     process: subprocess.Popen
 
     def time_batch(self, prompts: Sequence[Sequence[int]], tokens: int) -> float:

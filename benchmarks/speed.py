@@ -14,7 +14,7 @@ from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, gguf_file
 from benchmarks.peaks import build_peaks, least_work, measure_peaks
 from benchmarks.reference import load_reference
-from benchmarks.runtimes import Hloserve, LlamaCpp, OpenVino, Runtime, Size, ik_llama_cpp
+from benchmarks.runtimes import Hloserve, LlamaCpp, Runtime, Size, c_translate2, ik_llama_cpp, open_vino
 from benchmarks.workloads import WORKLOADS
 from hloserve.model.machine import usable_threads
 
@@ -67,10 +67,10 @@ def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, pea
     return rows
 
 
-def describe(row: Row) -> str:
-    speeds = " | ".join(
-        [*(f"{each:.1f}" for each in row.own), *(f"{each:.1f} ({row.own[0] / each:.2f})" for each in row.peers)]
-    )
+def describe(row: Row, runtimes: int) -> str:
+    """The last of the runtimes may not take this model, and then has an empty cell."""
+    cells = [*(f"{each:.1f}" for each in row.own), *(f"{each:.1f} ({row.own[0] / each:.2f})" for each in row.peers)]
+    speeds = " | ".join(cells + [""] * (runtimes - len(cells)))
     return f"| {row.model} | {row.workload} | {speeds} | {row.bandwidth_share:.0%} | {row.arithmetic_share:.0%} |"
 
 
@@ -108,6 +108,7 @@ def main(
     openvino: Annotated[
         Path | None, typer.Option(help="An interpreter that has openvino-genai and optimum-intel[nncf].")
     ] = None,
+    ctranslate2: Annotated[Path | None, typer.Option(help="An interpreter that has it and transformers.")] = None,
     also: Annotated[
         str | None, typer.Option(help="An instruction set, such as amx_bf16, to time beside the default one.")
     ] = None,
@@ -120,18 +121,19 @@ def main(
     runtimes: list[Runtime] = [Hloserve(), *([Hloserve(also, also)] if also else []), LlamaCpp(llama_cpp)]
     if ik:
         runtimes.append(ik_llama_cpp(ik))
-    if openvino:
-        runtimes.append(OpenVino(openvino))
-    columns = ["Model", "Workload", *(each.name for each in runtimes), "Of bandwidth", "Of arithmetic"]
+    libraries = [make(python) for make, python in ((open_vino, openvino), (c_translate2, ctranslate2)) if python]
+    names = [each.name for each in (*runtimes, *libraries)]
+    columns = ["Model", "Workload", *names, "Of bandwidth", "Of arithmetic"]
     lines, rows = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"], []
     with tempfile.TemporaryDirectory() as folder:
         peaks = build_peaks(Path(folder))
         for name in models or MAIN_MODELS:
             file = gguf_file(name, llama_cpp, cache)
-            own_rows = race(file, runtimes, workloads.split(","), rounds, peaks) if rounds else []
-            own_lines = list(map(describe, own_rows))
+            running = [*runtimes, *(each for each in libraries if each.takes(file))]
+            own_rows = race(file, running, workloads.split(","), rounds, peaks) if rounds else []
+            own_lines = [describe(row, len(names)) for row in own_rows]
             if chunks:
-                own_lines.append(describe_divergence(file, runtimes, chunks))
+                own_lines.append(describe_divergence(file, running, chunks))
             print(*own_lines, sep="\n", flush=True)  # A whole run takes an hour.
             rows += own_rows
             lines += own_lines

@@ -41,6 +41,8 @@ def open_any_checkpoint(
     path = path or hub.fetch_checkpoint(name, revision, needs_weights=needs_weights)
     if path.is_file() and any(map(path.match, [huggingface.CONFIG, *huggingface.WEIGHT_FILES, *meta.FILES[:2]])):
         return replace(open_any_checkpoint(path.parent, needs_weights=needs_weights), name=name)
+    if path.suffix == ".py" and path.is_file():
+        raise InputError(f"{source} is code, which is never run; export its model from Python, with hlo.save")
     if path.suffix in (".safetensors", ".json", ".pth", ".bin") and path.is_file():
         raise InputError(f"{source} is not read by itself; name the folder of a checkpoint")
     before = fingerprint(_files_of(path))  # So that a file that changes while it is read gets another one next time.

@@ -46,6 +46,8 @@ def check_axes(axes: OpenAxes, shapes: Mapping[str, Sequence[int]]) -> None:
     for name, own in axes.items():
         if name not in shapes:
             raise InputError(f"dynamic_axes names {name!r}, but the inputs are {', '.join(shapes)}")
+        if not isinstance(own, Mapping):
+            raise InputError(f"dynamic_axes needs a name for each axis of {name}, as in {{0: 'batch'}}, not {own!r}")
         for axis, size in own.items():
             if axis not in range(len(shapes[name])):
                 raise InputError(f"dynamic_axes names axis {axis!r} of {name}, which has {len(shapes[name])} axes")

@@ -167,6 +167,15 @@ class Function:
         return replace(self, inputs=tuple(inputs))
 
 
+def check_ranges(types: Mapping[str, TensorType], ranges: Mapping[str, Sequence[tuple[int, ...]]]) -> None:
+    """Raises InputError if an input has a size outside those that `Function.ranges` declares."""
+    for name, type in types.items():
+        for size, (least, most) in zip(type.shape, ranges.get(name, ()), strict=False):
+            if size < least or size > most >= 0:
+                allowed = f"{least} or more" if most == ANY else f"{least} to {most}"
+                raise InputError(f"{name} has a size of {size}, outside the program's range of {allowed}")
+
+
 @dataclass(frozen=True)
 class Program:
     """All that one file or folder holds."""

@@ -16,7 +16,7 @@ from hlo.compile.prepare import prepare
 from hlo.compile.tuner import Outcome, Tuned, tune
 from hlo.compile.weight_store import WeightStore
 from hlo.formats.inputs import Arrays, match_inputs, require_inputs
-from hlo.formats.program import Function, Weight
+from hlo.formats.program import Function, Weight, check_ranges
 from hlo.ir.from_mlir import from_mlir
 from hlo.ir.tensors import TensorType
 from hlo.ir.workarounds import compile_graph
@@ -131,6 +131,7 @@ class Executable:
     def _compile(self, size: Size, is_starting: bool) -> _Compiled:
         store, device = self.store, self.store.device
         types = {slot.name: type for slot, type in zip(self.function.inputs, size.types, strict=True)}
+        check_ranges(types, self.function.ranges)
         self.check(types)
         passed = (x for x in self.function.inputs if not x.default or x.is_state or x.name in size.replaced_defaults)
         inputs = [types[slot.name] for slot in passed]

@@ -187,7 +187,7 @@ class Engine:
             raise InputError(f"the prompt is empty: it has 0 tokens, and must have 1 to {context - 1}")
         if length + request.max_new_tokens > context:
             lengths = f"it has {length} tokens and {request.max_new_tokens} new ones are asked for"
-            raise ContextLengthError(lengths, context)
+            raise ContextLengthError(lengths + f", where {context - length} fit" * (length < context), context)
         if request.min_new_tokens > request.max_new_tokens:
             raise InputError(f"min_tokens is more than the {request.max_new_tokens} tokens that may be generated")
         for token in (min(request.prompt), max(request.prompt)):

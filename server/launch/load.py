@@ -1,5 +1,6 @@
 """From the sources that the operator names to a ready service: its decoders, its encoders and its modules."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,6 +33,8 @@ from server.launch.planning import AnyCheckpoint, open_checkpoints, plan_server
 from server.launch.settings import Settings
 from server.launch.sources import open_sources
 from server.modules.register import make_models
+
+logger = logging.getLogger("hloserve")
 
 
 def load(service: Service, settings: Settings, peers: Peers) -> None:
@@ -188,6 +191,8 @@ class _Loader:
     def _engine(self, runner: Runner, name: str, tokenizer: Tokenizer) -> Engine:
         if self.settings.chat_template and not self.service.engine:
             tokenizer = replace(tokenizer, chat_template=self.settings.chat_template)
+        if not tokenizer.backend:
+            logger.info("%s has no tokenizer, so it takes token ids and its text is empty. See --tokenizer.", name)
         return Engine.around(runner, name, tokenizer, self.settings.options, self.timeshare)
 
     def _whole_model(self, module: ModuleSource) -> Model:

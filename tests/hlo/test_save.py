@@ -63,6 +63,8 @@ def test_an_exported_program_keeps_its_limits(tmp_path):
     hlo.save(program, sample(5, 3), tmp_path / "out")
     assert open_program(tmp_path / "out").function().ranges == {"input": [(4, 9), (3, 3)]}
     np.testing.assert_allclose(run(tmp_path / "out", sample(7, 3))[0], model(sample(7, 3)).detach(), atol=1e-5)
+    with pytest.raises(InputError, match="input has a size of 10, outside the program's range of 4 to 9"):
+        run(tmp_path / "out", sample(10, 3))
 
 
 def test_a_jax_function_has_what_it_closes_over_as_weights(tmp_path):
@@ -118,6 +120,7 @@ def test_a_wrong_rule_fails_the_check(tmp_path, monkeypatch):
         (nn.BatchNorm1d(1), None, "keeps no state"),
         (Calls(torch.sin), {"y": {0: "rows"}}, "the inputs are x"),
         (Calls(torch.sin), {"x": {2: "rows"}}, "has 2 axes"),
+        (Calls(torch.sin), {"x": [0]}, "a name for each axis of x"),
         (Calls(torch.sin), {"x": {1: "columns"}}, "give it 2 or more"),
         (Calls(torch.sin), {"x": {0: "rows", 1: "rows"}}, "rows is both 3 and 1"),
         ("model.pt", None, "not a str"),

@@ -12,7 +12,7 @@ from hlo.formats.coreml.convert import Converter, SourceText
 from hlo.formats.coreml.dump import make_dump
 from hlo.formats.coreml.mil import parse_mil
 from hlo.formats.coreml.values import tensor_type
-from hlo.formats.program import Function, Lowered, Program, Slot, Weight
+from hlo.formats.program import Function, Lowered, Program, Slot, Weight, check_ranges
 from hlo.formats.read import read_limited
 from hlo.ir.tensors import TensorType
 from hloserve.model.errors import InputError, about
@@ -63,12 +63,7 @@ def _function(converter: Converter) -> Function:
 
     @lru_cache(1)  # A size is checked, and then compiled.
     def lower_for(types: tuple[TensorType, ...]) -> Lowered:
-        for slot, type in zip(inputs, types, strict=True):
-            for size, (least, most) in zip(type.shape, mil.ranges.get(slot.name, ()), strict=False):
-                if size < least or size > most >= 0:
-                    raise InputError(
-                        f"{slot.name} has a size of {size}, outside the program's range of {least} to {most}"
-                    )
+        check_ranges({slot.name: type for slot, type in zip(inputs, types, strict=True)}, mil.ranges)
         module = converter.lower(call, [*types, *(weight.type for weight in weights)])
         return Lowered(module, [*(slot.name for slot in inputs), *weights])
 

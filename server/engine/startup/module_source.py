@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("hloserve")
 
+_DERIVED = "%s generates with a step that is derived from its graph, and that has been compared with it."
+
 WHOLE_OPTIONS = (
     "--quant, --dtype, --kv-cache and --draft are for a model that the engine runs a token at a time, and --lora and "
     "--tensor-parallel for a listed family; any other module takes only --quant q8_0 or bf16, without --no-tune"
@@ -302,7 +304,9 @@ def choose_module(
         if model and (not best or _continues(model, best[1])):
             best = source, model
     if best:
-        logger.info("%s", " ".join([*reasons[best[0]], "It generates with a step that is derived from its graph."]))
+        if why := reasons[best[0]]:
+            logger.info("No listed family can stand in for it, and none has to. The reason: %s", " ".join(why))
+        logger.info(_DERIVED, best[0].program.source)
         return Choice(*best)
 
     for source in sources:
@@ -310,7 +314,7 @@ def choose_module(
         if found := attempt(source, partial(source.whole, whole_model, peers.devices[0]), lead):
             runner, settled = found
             if runner.has_settled_roles and (model := attempt(source, partial(source.derived, peers, settled))):
-                logger.info("%s generates with a step that is derived from its graph.", source.program.source)
+                logger.info(_DERIVED, source.program.source)
                 return Choice(source, model)
             logger.warning(
                 "%s It generates by itself, and runs the whole text for each token.", " ".join(reasons[source])

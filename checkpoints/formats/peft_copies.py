@@ -6,6 +6,7 @@ whose rank is the number of rows that differ: none for a frozen table, and a few
 
 import logging
 
+import ml_dtypes
 import numpy as np
 
 from hloserve.checkpoints.checkpoint import StoredTensor
@@ -28,9 +29,13 @@ def difference(copy: np.ndarray, base: StoredTensor) -> Factors | None:
         own = Tensor(tensor.format, tensor.data[first : first + step])
         floats = own.floats()[:, :width].astype(np.float32)
         if own.format.is_quantised:
-            is_changed = (np.abs(rows - floats) > _rounding(own)[:, :width]).any(axis=1)
-        else:
-            is_changed = (rows.astype(own.format.dtype) != floats).any(axis=1)
+            differs = np.abs(rows - floats) > _rounding(own)[:, :width] + _half_step(rows, copy.dtype)
+        elif (dtype := own.format.dtype) == copy.dtype:
+            differs = rows != floats
+        else:  # Both may be roundings of one original.
+            slack = _half_step(rows, copy.dtype)
+            differs = ~(((rows - slack).astype(dtype) <= floats) & (floats <= (rows + slack).astype(dtype)))
+        is_changed = differs.any(axis=1)
         indices.append(first + np.flatnonzero(is_changed))
         changes.append(rows[is_changed] - floats[is_changed])
     if not len(changed := np.concatenate(indices)):
@@ -40,6 +45,12 @@ def difference(copy: np.ndarray, base: StoredTensor) -> Factors | None:
     identity, change, up = np.eye(rank, dtype=np.float32), np.concatenate(changes), np.zeros((height, rank), np.float32)
     down, up[changed] = (change, identity) if rank < width else (identity, change)
     return Factors(down, up)
+
+
+def _half_step(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A bound on how far each value has moved when it was rounded to this type of float."""
+    info = ml_dtypes.finfo(dtype)
+    return np.maximum(np.abs(values), float(info.tiny)) * (float(info.eps) / 2)
 
 
 def _rounding(tensor: Tensor) -> np.ndarray:

@@ -180,6 +180,15 @@ def test_a_change_within_the_error_of_a_quantised_base_is_applied(format):
     np.testing.assert_allclose((stored + up @ down)[[3, 7]], trained[[3, 7]], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("copy_type", [ml_dtypes.bfloat16, np.float16])
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "float16", "q8_0", "q4_0"])
+def test_two_roundings_of_one_frozen_table_do_not_differ(format, copy_type):
+    original = 0.02 * np.random.default_rng(0).standard_normal((500, 256), np.float32)
+    stored = Tensor.of_floats(original).convert(FORMATS[format])
+    base = StoredTensor("head", stored.format, original.shape, lambda: stored)
+    assert difference(original.astype(copy_type), base) is None
+
+
 def test_the_least_change_to_a_copy_in_the_bases_own_type_is_applied(tiny, adapters, tmp_path):
     write_orbax(open_checkpoint(tiny.folder), tmp_path / "base", FORMATS["bfloat16"])
     file = shutil.copytree(adapters["tables"].folder, tmp_path / "copy") / "adapter_model.safetensors"

@@ -63,8 +63,9 @@ def _plan(graph: Graph) -> tuple[Mapping[Value, Box], Mapping[Node, list[Box]]]:
 
 def _operand_boxes(node: Node, box: Box) -> list[Box] | None:
     """What the node reads for this box of its result. None if it is to stay whole."""
-    if not (size := math.prod(map(len, box))) or not node.result.type.is_static:
+    if node.captures or not all(each.type.is_static and each.type.size for each in (node.result, *node.operands)):
         return None
+    size = math.prod(map(len, box))
     if node.name == "slice":
         taken = map(range, *map(node.numbers, ("start_indices", "limit_indices", "strides")))
         return [tuple(axis[part.start : part.stop : part.step] for axis, part in zip(taken, box, strict=True))]

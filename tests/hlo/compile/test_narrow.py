@@ -56,7 +56,15 @@ def test_users_that_read_different_parts_each_get_theirs(tmp_path):
     def parts(w, x):
         y = jnp.tanh(x(6, 10, 8) @ w(8, 12))
         across_rows = jnp.tanh(x(6, 10) @ w(10, 12)).reshape(8, 9)[1:3]
-        return [y[1, :2], y[1, 7:], jax.nn.softmax(y, axis=1)[1, 0], across_rows, (x(5, 8) @ w(8, 4))[::-1][0]]
+        of_nothing = (x(6, 8) @ w(8, 12) + x(6, 0) @ w(0, 12))[1:2]
+        return [
+            of_nothing,
+            y[1, :2],
+            y[1, 7:],
+            jax.nn.softmax(y, axis=1)[1, 0],
+            across_rows,
+            (x(5, 8) @ w(8, 4))[::-1][0],
+        ]
 
     case = Case(tmp_path, parts)
     result = tuned(case.path)(case.inputs)

@@ -4,6 +4,7 @@ constexpr unsigned kByteZeroPoint = 0;
 
 #include "avx2.h"
 #include "coarse_tiles.h"
+#include "paired_tiles.h"
 
 namespace hloserve {
 namespace {
@@ -26,7 +27,9 @@ INLINE Ints dot_codes(Ints partial, Ints codes, Ints activations) {
   return in_order((Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)codes, (__m256i)activations)));
 }
 
-constexpr Isa with_coarse_bytes(Isa isa) {
+constexpr Isa with_faster_bytes(Isa isa) {
+  isa.quantise = quantise_for_pairs;
+  isa.multiply = multiply_with_pairs;
   isa.quantise_coarsely = quantise_coarsely;
   isa.multiply_coarsely = multiply_coarsely;
   return isa;
@@ -34,6 +37,6 @@ constexpr Isa with_coarse_bytes(Isa isa) {
 
 }  // namespace
 
-extern const Isa kAvx2 = with_coarse_bytes(make_isa("avx2"));
+extern const Isa kAvx2 = with_faster_bytes(make_isa("avx2"));
 
 }  // namespace hloserve

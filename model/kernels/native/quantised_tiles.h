@@ -154,8 +154,8 @@ struct HeldBlock {
   }
 };
 
-template <int Tokens, typename Block>
-INLINE void add_tokens(const Block& held, const QuantisedBlock* __restrict x, float* __restrict sums) {
+template <int Tokens, typename Block, typename Token>
+INLINE void add_tokens(const Block& held, const Token* __restrict x, float* __restrict sums) {
   UNROLL for (int part = 0; part < Block::kParts; ++part) {
     Ints dots[Tokens][kHeldVectors];
     held.dot(x, part, dots);
@@ -166,8 +166,8 @@ INLINE void add_tokens(const Block& held, const QuantisedBlock* __restrict x, fl
 }
 
 // Adds the products of a held block and `count` tokens to their sums, [count][kPanel].
-template <typename Block, unsigned Tokens = Block::kTokens>
-INLINE void add_block(const Block& held, const QuantisedBlock* x, unsigned count, float* sums) {
+template <typename Block, unsigned Tokens = Block::kTokens, typename Token>
+INLINE void add_block(const Block& held, const Token* x, unsigned count, float* sums) {
   _Pragma("GCC unroll 1") for (; count >= Tokens; count -= Tokens, x += Tokens, sums += Tokens * kPanel) {
     keep_in_memory(held);
     add_tokens<Tokens>(held, x, sums);

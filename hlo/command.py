@@ -1,5 +1,7 @@
 """What all commands share: their common options, their logging, and how they report bad input."""
 
+import atexit
+import gc
 import logging
 import math
 import signal
@@ -59,6 +61,7 @@ def run(app: typer.Typer, name: str) -> None:
     # A KeyboardInterrupt would wait for XLA, get lost in JAX's garbage collection, or crash its import.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    atexit.register(gc.freeze)  # Collecting JAX's objects on the way out takes a tenth of a short command's time.
     try:
         app(prog_name=name)
     except BaseException as error:  # A panic of a library in Rust is no Exception.

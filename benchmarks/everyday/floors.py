@@ -59,7 +59,7 @@ def export(source: str, out: str) -> None:
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, use_cache=False, attn_implementation="eager")
     tokens, lengths = torch.ones(2, 64, dtype=torch.long), {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
     with torch.no_grad():
         program = torch.export.export(model, (tokens,), dynamic_shapes=(lengths,)).run_decompositions()

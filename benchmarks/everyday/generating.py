@@ -72,6 +72,11 @@ def _questions(topic: str) -> Callable[[int], str]:
     return lambda round: f"{topic} {round}. Write a long story about a lighthouse keeper."
 
 
+def _story(round: int) -> str:
+    """A text that the model goes on with for longer than an answer, even without a chat template."""
+    return f"Chapter {round}. Once upon a time, there was a lighthouse keeper who"
+
+
 def _chat(topic: str, **fields: Any) -> Job:
     def job(server: Server, round: int) -> None:
         messages = [{"role": "user", "content": _questions(topic)(round)}]
@@ -93,10 +98,10 @@ def _schema(fields: int, round: int) -> dict[str, Any]:
 
 def routes(setup: Setup) -> Iterator[Case]:
     def native(server: Server, round: int) -> None:
-        _ask(server, "/generate", {"inputs": _questions("TGI")(round), "parameters": {"max_new_tokens": _TOKENS}})
+        _ask(server, "/generate", {"inputs": _story(round), "parameters": {"max_new_tokens": _TOKENS}})
 
     def their_native(server: Server, round: int) -> None:
-        _ask(server, "/completion", {"prompt": _questions("TGI")(round), "n_predict": _TOKENS, "temperature": 0})
+        _ask(server, "/completion", {"prompt": _story(round), "n_predict": _TOKENS, "temperature": 0})
 
     def messages(server: Server, round: int) -> None:
         turns = [{"role": "user", "content": _questions("Messages")(round)}]

@@ -63,7 +63,7 @@ def assert_same_logits(bundle, model, tokens=TOKENS):
 def test_it_gives_the_logits_of_transformers_up_to_the_models_context(saved, bundle):
     assert_same_logits(bundle, saved.reference)
     assert open_program(bundle).function().ranges == {"tokens": [(1, -1), (1, 40)]}
-    with pytest.raises(InputError, match="size of 41, outside the program.s range of 1 to 40"):
+    with pytest.raises(InputError, match="size of 41, outside the program's range of 1 to 40"):
         hlo.load(bundle, tune=False)(np.zeros((1, 41), np.int64))
 
 

@@ -19,6 +19,10 @@ from hloserve.model.errors import InputError
 _LONGEST_WRITE = 3600  # Seconds. Where no lock shows whether a writer is alive, it is taken to be for so long.
 
 
+class WriteError(InputError):
+    """An output cannot be written."""
+
+
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """Yields the folder to fill. Nothing is overwritten."""
@@ -31,13 +35,13 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(out: Path) -> Iterator[BinaryIO]:
-    """Yields the file to write."""
+def replacing(out: Path, *, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields the file to write. Unless it `is_durable`, nothing waits for the disk, and a power cut may damage it."""
     if (out := local_path(out)).exists() and not out.is_file():  # Such as /dev/null, which must not be replaced.
         with _explained(out), out.open("wb") as file:
             yield file
     else:
-        with _staged(out) as path, path.open("wb") as file:
+        with _staged(out, is_durable=is_durable) as path, path.open("wb") as file:
             yield file
 
 
@@ -70,7 +74,7 @@ def _locked(staging: Path, *, waits: bool = False) -> Iterator[bool]:
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
+def _staged(out: Path, *, is_durable: bool = True) -> Iterator[Path]:
     with _explained(out), _interruptible():
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -79,10 +83,11 @@ def _staged(out: Path) -> Iterator[Path]:
         try:
             with _locked(staging, waits=True):
                 yield staging / out.name
-                for path in staging.rglob("*"):
+                for path in staging.rglob("*") if is_durable else ():
                     _flush(path)
                 (staging / out.name).rename(out)
-            _flush(out.parent)
+            if is_durable:
+                _flush(out.parent)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -106,7 +111,7 @@ def _explained(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}") from error
+        raise WriteError(f"cannot write {out}: {error.strerror or error}") from error
 
 
 def _flush(path: Path) -> None:

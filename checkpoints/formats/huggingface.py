@@ -1,12 +1,15 @@
 """A Hugging Face folder: config.json and safetensors, in one file or in shards."""
 
+import json
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, RootModel
 from safetensors import safe_open
 
@@ -18,7 +21,7 @@ from hloserve.checkpoints.tokenizers.huggingface import read_tokenizer
 from hloserve.model.errors import InputError
 from hloserve.model.families import read_config
 from hloserve.model.families.family import Family
-from hloserve.model.spec import ModelSpec, WeightSpec
+from hloserve.model.spec import ModelSpec, Shape, WeightSpec
 from hloserve.model.weights.formats import FORMATS, Format, Tensor
 
 logger = logging.getLogger("hloserve")
@@ -55,10 +58,10 @@ def open_config(folder: Path, name: str) -> Checkpoint:
 
 
 def absent_tensors(folder: Path, weights: Mapping[str, WeightSpec], format: Format) -> dict[str, StoredTensor]:
-    return {
-        key: StoredTensor(key, format, weight.shape, partial(_read_tensor, folder / SINGLE_FILE, key))
-        for key, weight in weights.items()
-    }
+    def refuse() -> Tensor:
+        raise InputError(f"{folder} was opened without its weights")
+
+    return {key: StoredTensor(key, format, weight.shape, refuse) for key, weight in weights.items()}
 
 
 def open_huggingface(folder: Path, name: str) -> Checkpoint:
@@ -98,20 +101,22 @@ def _drop_tied_head(found: dict[str, StoredTensor], family: Family) -> bool:
 
 
 def _list_tensors(file: Path, rename: Renaming) -> dict[str, StoredTensor]:
+    """The library checks the file. NumPy reads the tensors, which it does faster and without holding the GIL."""
     tensors = {}
-    with reading(file), safe_open(file, "numpy") as contents:
+    with reading(file), safe_open(file, "numpy") as contents, file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         for key in contents.keys():  # noqa: SIM118 (not a mapping)
             if not (name := rename(key)):
                 continue
-            header = contents.get_slice(key)
-            if header.get_dtype() not in _FORMATS:
-                raise InputError(f"the tensor {key} has type {header.get_dtype()}; F32, BF16 and F16 are read")
-            format = _FORMATS[header.get_dtype()]
-            tensors[name] = StoredTensor(key, format, tuple(header.get_shape()), partial(_read_tensor, file, key))
+            entry = header[key]
+            if entry["dtype"] not in _FORMATS:
+                raise InputError(f"the tensor {key} has type {entry['dtype']}; F32, BF16 and F16 are read")
+            format, shape, offset = _FORMATS[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"][0]
+            read = partial(_read_tensor, file, format, shape, stream.tell() + offset)
+            tensors[name] = StoredTensor(key, format, shape, read)
     return tensors
 
 
-def _read_tensor(file: Path, key: str) -> Tensor:
-    # Opened anew each time: a mapping that stayed open would keep the whole file resident.
-    with reading(file), safe_open(file, "numpy") as contents:
-        return Tensor.of_floats(contents.get_tensor(key))
+def _read_tensor(file: Path, format: Format, shape: Shape, offset: int) -> Tensor:
+    with reading(file):
+        return Tensor(format, np.fromfile(file, format.dtype, math.prod(shape), offset=offset).reshape(shape))

@@ -59,14 +59,14 @@ def _rounding(tensor: Tensor) -> np.ndarray:
     The steps come from the stored scales, since quantisers differ in the scales that they choose.
     """
     format, values = tensor.format, tensor.floats()
-    codes, factors = split_fields(format, tensor.data.reshape(values.size // format.columns, -1))
+    fields = split_fields(format, tensor.data.reshape(values.size // format.columns, -1))
 
     def per_weight(whole: np.ndarray, parts: np.ndarray) -> np.ndarray:
         factor = np.ascontiguousarray(whole).view(np.float16).astype(np.float32)
         factor = factor * parts.view(np.int8) if parts.size else factor
         return np.abs(factor).repeat(format.columns // factor.shape[1], axis=1).reshape(values.shape)
 
-    steps, *minimums = (per_weight(*each) for each in factors)
+    steps, *minimums = (per_weight(*each) for each in fields.factors)
     ends = (127, 128, 129) if format.bits == 8 else (0, 2**format.bits - 1)  # Eight-bit codes are signed.
-    reach = np.where(np.isin(codes, ends), np.float32(_CLIPPED_STEPS), np.float32(0.5)).reshape(values.shape)
+    reach = np.where(np.isin(fields.codes(), ends), np.float32(_CLIPPED_STEPS), np.float32(0.5)).reshape(values.shape)
     return reach * steps + _SCALE_ROUNDING * (np.abs(values) + steps + sum(minimums))

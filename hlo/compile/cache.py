@@ -127,7 +127,7 @@ class Cache:
         members[_HEADER] = as_array(json.dumps({"format_version": FORMAT_VERSION, "types": types}).encode())
         save = np.savez_compressed if _is_repetitive(max(members.values(), key=len)) else np.savez
         try:
-            with replacing(file) as stream:
+            with replacing(file, is_durable=False) as stream:
                 save(stream, **members)  # type: ignore[arg-type]
                 append_checksum(stream)
         except (OSError, InputError) as error:

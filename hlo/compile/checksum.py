@@ -18,18 +18,18 @@ _CHECKSUM_BYTES = 32  # 128 bits in hexadecimal, which a zip reader cannot mista
 _TASK_BYTES = 16 << 20  # Hashed by one thread. Long enough for the disk to be read in sequence.
 
 
-def append_checksum(file: BinaryIO) -> None:
-    """Ends a file that is being written."""
+def append_checksum(file: BinaryIO, name: str | None = None) -> None:
+    """Ends a file that is being written. `name` is the one that it will get, if it is to be renamed."""
     file.flush()
     with (path := Path(file.name)).open("rb") as written:
-        file.write(_checksum(path, _map(written)))
+        file.write(_checksum(name or path.name, _map(written)))
 
 
 def checked_content(file: BinaryIO) -> memoryview | None:
     """An open file's content, mapped into memory. If it is damaged, the file is removed and the result is None."""
     path, whole = Path(file.name), _map(file)
     content = whole[:-_CHECKSUM_BYTES]
-    if whole[-_CHECKSUM_BYTES:] == _checksum(path, content):
+    if whole[-_CHECKSUM_BYTES:] == _checksum(path.name, content):
         return content
     logger.warning("%s in the disk cache is damaged, and is made again.", path)
     with contextlib.suppress(OSError):  # It may be on a read-only volume.
@@ -46,14 +46,14 @@ def _map(file: BinaryIO) -> memoryview:
     return memoryview(mapping)
 
 
-def _checksum(path: Path, content: memoryview) -> bytes:
+def _checksum(name: str, content: memoryview) -> bytes:
     parts = [content[start : start + _TASK_BYTES] for start in range(0, len(content), _TASK_BYTES)]
     if len(parts) > 1:
         with ThreadPoolExecutor(usable_threads()) as pool:
             hashes = list(pool.map(_hash, parts))
     else:  # A module may have hundreds of small entries, which are hashed sooner than threads start.
         hashes = [_hash(content)]
-    return _hash(b"".join([os.fsencode(path.name), *hashes]))
+    return _hash(b"".join([os.fsencode(name), *hashes]))
 
 
 def _hash(data: bytes | memoryview) -> bytes:

@@ -1,5 +1,6 @@
 """The number formats that weights are held in, and GGML's quantised blocks taken apart into fields."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,11 @@ import gguf
 import ml_dtypes
 import numpy as np
 
+from hloserve.model.weights.rounding import to_q4_0, to_q8_0
+
 BLOCK = 32
+EACH_BYTE = 0x01010101  # Times a byte, it is that byte in each place of a uint32.
+_ROUNDINGS = {"q8_0": to_q8_0, "q4_0": to_q4_0}
 _GGML_FLOATS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
@@ -68,57 +73,72 @@ FORMATS = {
 
 
 class Factors(NamedTuple):
-    """The scales, or the minimums, of n blocks: one for each block, and in a K-quant one for each of its parts."""
+    """The scales, or the minimums, of some blocks: one for each block, and in a K-quant one for each of its parts."""
 
-    whole: np.ndarray  # [n, 2], the bytes of a float16
-    parts: np.ndarray  # [n, blocks * subscales], the bytes of int8s
+    whole: np.ndarray  # [..., 2], the bytes of a float16
+    parts: np.ndarray  # [..., blocks * subscales], the bytes of int8s
 
 
 class Fields(NamedTuple):
-    """GGML blocks with their bit fields separated."""
+    """GGML blocks with their bit fields separated.
 
-    codes: np.ndarray  # [n, columns], a byte each
+    A quad is four adjacent codes, a byte each, as one uint32. The quads' axis comes first because NumPy is quick only
+    along long axes.
+    """
+
+    quads: np.ndarray  # [columns / 4, ...]
     factors: list[Factors]  # The scales, then the minimums if the format has them.
+
+    def codes(self) -> np.ndarray:
+        """[..., columns], a byte each."""
+        return np.ascontiguousarray(np.moveaxis(self.quads, 0, -1)).view(np.uint8)
 
 
 def split_fields(format: Format, raw: np.ndarray) -> Fields:
-    """Takes apart GGML blocks, [n, bytes]. The layouts are those of ggml-common.h."""
+    """Takes apart GGML blocks, [..., bytes]. The layouts are those of ggml-common.h."""
     match format.name:
         case "q8_0":
-            codes, factors = raw[:, 2:], [Factors(raw[:, :2], raw[:, :0])]
+            quads, factors = _words(raw[..., 2:]), [Factors(raw[..., :2], raw[..., :0])]
         case "q4_0" | "q4_1" | "q5_0" | "q5_1":
-            codes, factors = _bit_fields(raw[:, -16:], bits=4, run=16), [Factors(raw[:, :2], raw[:, :0])]
+            quads, factors = _bit_fields(raw[..., -16:], bits=4, run=16), [Factors(raw[..., :2], raw[..., :0])]
             if format.bits == 5:
-                codes |= np.unpackbits(raw[:, -20:-16], axis=1, bitorder="little") * 16
+                quads |= _words(np.unpackbits(raw[..., -20:-16], axis=-1, bitorder="little")) << 4
             if format.has_minimums:  # These add theirs, so its sign bit is flipped.
-                factors.append(Factors(raw[:, 2:4] ^ np.array([0, 0x80], np.uint8), raw[:, :0]))
+                factors.append(Factors(raw[..., 2:4] ^ np.array([0, 0x80], np.uint8), raw[..., :0]))
         case "q4_k":
-            codes, factors = _bit_fields(raw[:, 16:], bits=4, run=32), _six_bit_factors(raw)
+            quads, factors = _bit_fields(raw[..., 16:], bits=4, run=32), _six_bit_factors(raw)
         case "q5_k":
-            high = _bit_fields(raw[:, 16:48], bits=1, run=32)
-            codes, factors = _bit_fields(raw[:, 48:], bits=4, run=32) | high * 16, _six_bit_factors(raw)
+            high = _bit_fields(raw[..., 16:48], bits=1, run=32)
+            quads, factors = _bit_fields(raw[..., 48:], bits=4, run=32) | high << 4, _six_bit_factors(raw)
         case _:
-            high = _bit_fields(raw[:, 128:192], bits=2, run=32)
-            codes = _bit_fields(raw[:, :128], bits=4, run=64) | high * 16
-            factors = [Factors(raw[:, 208:], raw[:, 192:208])]
-    return Fields(codes, factors)
+            high = _bit_fields(raw[..., 128:192], bits=2, run=32)
+            quads = _bit_fields(raw[..., :128], bits=4, run=64) | high << 4
+            factors = [Factors(raw[..., 208:], raw[..., 192:208])]
+    return Fields(quads, factors)
+
+
+def _words(raw: np.ndarray) -> np.ndarray:
+    """Bytes, [..., 4 * words], as uint32 [words, ...]."""
+    return np.moveaxis(raw.view(np.uint32), -1, 0).copy()
 
 
 def _bit_fields(raw: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Unpacks codes of `bits` bits. Each `run` bytes hold several runs of codes, the first in the lowest bits."""
-    words = np.ascontiguousarray(raw).view(np.uint64)  # Eight codes at a time.
-    mask = np.uint64((2**bits - 1) * 0x0101010101010101)
-    runs = [(words >> np.uint64(shift) & mask).view(f"V{run}") for shift in range(0, 8, bits)]
-    return np.stack(runs, axis=-1).view(np.uint8).reshape(len(raw), -1)
+    """The quads of codes of `bits` bits. Each `run` bytes hold several runs of codes, the first in the lowest bits."""
+    runs = _words(raw).reshape(raw.shape[-1] // run, 1, -1)
+    quads = runs >> np.arange(0, 8, bits, dtype=np.uint32)[:, None]
+    quads &= (2**bits - 1) * EACH_BYTE
+    return quads.reshape(-1, *raw.shape[:-1])
 
 
 def _six_bit_factors(raw: np.ndarray) -> list[Factors]:
     """The scales and minimums of q4_k and q5_k. Four of each have a byte; the others borrow those bytes' top bits."""
-    scales, minimums, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
-    return [
-        Factors(raw[:, 0:2], np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])),
-        Factors(raw[:, 2:4], np.hstack([minimums & 63, rest >> 4 | minimums >> 6 << 4])),
-    ]
+    scales, minimums, rest = _words(raw[..., 4:16])
+
+    def parts(own: np.ndarray, low: np.ndarray) -> np.ndarray:
+        others = low & 0x0F * EACH_BYTE | own >> 2 & 0x30 * EACH_BYTE
+        return np.stack([own & 0x3F * EACH_BYTE, others], axis=-1).view(np.uint8)
+
+    return [Factors(raw[..., 0:2], parts(scales, rest)), Factors(raw[..., 2:4], parts(minimums, rest >> 4))]
 
 
 @dataclass(frozen=True)
@@ -145,19 +165,11 @@ class Tensor:
             return self
         if not format.is_quantised:
             return Tensor(format, self.floats().astype(format.dtype))
-        floats = self.floats().astype(np.float32)
-        if missing := -floats.shape[-1] % format.columns:
+        return self.rounded(format, _ROUNDINGS[format.name])
+
+    def rounded(self, format: Format, rounding: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        """The tensor in a quantised format, by one of the functions of rounding.py."""
+        floats = np.ascontiguousarray(self.floats(), np.float32)
+        if missing := -floats.shape[-1] % BLOCK:
             floats = np.pad(floats, [(0, 0)] * (floats.ndim - 1) + [(0, missing)])
-        return Tensor(format, gguf.quantize(floats, format.ggml_type))
-
-
-def round_to_q8_0(matrix: np.ndarray) -> Tensor:
-    """A matrix in q8_0. Unlike GGML's rounding, this keeps weights so small that their scale is a subnormal float16."""
-    blocks = np.pad(matrix.astype(np.float32), [(0, 0), (0, -matrix.shape[1] % BLOCK)]).reshape(len(matrix), -1, BLOCK)
-    exact = np.abs(blocks).max(axis=-1, keepdims=True) / 127
-    scales = exact.astype(np.float16)
-    # Rounded down, a subnormal scale could leave the block's largest weight far out of reach.
-    scales = np.where(scales < exact, np.nextafter(scales, np.float16(np.inf)), scales)
-    codes = np.rint(blocks * (1 / np.where(scales > 0, scales, 1).astype(np.float32))).astype(np.int8)
-    raw = np.concatenate([scales.view(np.uint8), codes.view(np.uint8)], axis=-1)
-    return Tensor(FORMATS["q8_0"], raw.reshape(len(matrix), -1))
+        return Tensor(format, rounding(floats.reshape(-1, BLOCK)).reshape(*floats.shape[:-1], -1))

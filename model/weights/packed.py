@@ -22,7 +22,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hloserve.model.weights.formats import BLOCK, Format, Tensor, round_to_q8_0, split_fields
+from hloserve.model.weights.formats import BLOCK, EACH_BYTE, Format, Tensor, split_fields
+from hloserve.model.weights.rounding import to_q8_0_with_small_weights
 from hloserve.model.weights.tiled import TiledMatrix
 
 PANEL = 32
@@ -47,25 +48,23 @@ def pack_tiles(tensor: Tensor) -> np.ndarray:
     padding = ((0, -len(data) % PANEL), (0, 0 if format.is_quantised else -data.shape[1] % BLOCK))
     if padding != ((0, 0), (0, 0)):
         data = np.pad(data, padding)
-    panels = len(data) // PANEL
+    rows = np.ascontiguousarray(data).view(np.uint8)
+    block_bytes = gguf.GGML_QUANT_SIZES[format.ggml_type][1] if format.is_quantised else BLOCK * data.itemsize
+    blocks = rows.reshape(len(rows) // PANEL, PANEL, -1, block_bytes).swapaxes(1, 2)
 
     if not format.is_quantised:
-        items = np.ascontiguousarray(data).view(f"u{data.itemsize * _columns_together(format)}")
-        columns = np.ascontiguousarray(items.reshape(panels, PANEL, -1).swapaxes(1, 2))
-        return columns.view(np.uint8).reshape(panels, data.shape[1] // BLOCK, -1)
+        # Tiles are gathered first. Rows that lie a power of two apart would evict each other from the cache.
+        items = blocks.copy().view(f"u{data.itemsize * _columns_together(format)}")
+        return items.swapaxes(2, 3).copy().view(np.uint8).reshape(*blocks.shape[:2], -1)
 
-    # Blocks are put in their final order first, while a row of them is still one item to move.
-    block_bytes = gguf.GGML_QUANT_SIZES[format.ggml_type][1]
-    blocks = np.ascontiguousarray(data).view(f"V{block_bytes}").reshape(panels, PANEL, -1).swapaxes(1, 2)
-    codes, factors = split_fields(format, np.ascontiguousarray(blocks).view(np.uint8).reshape(-1, block_bytes))
-    count = len(codes) // PANEL
+    quads, factors = split_fields(format, blocks)  # Their middle axes are [panels, tiles, PANEL].
     sections = []
     for whole, parts in factors:
-        sections += [whole, parts.reshape(count, PANEL, parts.shape[1]).swapaxes(1, 2)]
-    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(count, PANEL, format.blocks, _QUADS)
-    sections.append(_planes(np.ascontiguousarray(quads.transpose(0, 2, 3, 1)), format.bits).view(np.uint8))
-    tiles = np.hstack([section.reshape(count, section.size // count) for section in sections])
-    return tiles.reshape(panels, count // panels, -1)
+        sections += [whole.view(np.uint16), parts.swapaxes(2, 3)]
+    planes = _planes(quads.reshape(format.blocks, _QUADS, *quads.shape[1:]), format.bits)
+    sections.append(planes.transpose(2, 3, 0, 1, 4))
+    flat = [np.ascontiguousarray(each).reshape(*blocks.shape[:2], -1).view(np.uint8) for each in sections if each.size]
+    return np.concatenate(flat, axis=2)
 
 
 def _columns_together(format: Format) -> int:
@@ -74,15 +73,18 @@ def _columns_together(format: Format) -> int:
 
 
 def _planes(quads: np.ndarray, bits: int) -> np.ndarray:
-    """Packs [tiles, blocks, quads, rows] of four codes each into [tiles, blocks, planes, rows]."""
+    """Packs [blocks, quads, ...] of four codes each into [blocks, planes, ...]."""
     if bits == 8:
         return quads
     planes = []
     for low_bit, width in _bit_groups(bits):
         share = 8 // width
-        part = quads >> low_bit & (2**width - 1) * 0x01010101
-        planes.append(np.bitwise_or.reduce([part[:, :, i::share] << i * width for i in range(share)]))
-    return np.concatenate(planes, axis=2)
+        part = quads if width == bits else quads >> low_bit & (2**width - 1) * EACH_BYTE
+        plane = part[:, ::share].copy()
+        for place in range(1, share):
+            plane |= part[:, place::share] << place * width
+        planes.append(plane)
+    return np.concatenate(planes, axis=1)
 
 
 def _bit_groups(bits: int) -> list[tuple[int, int]]:
@@ -154,7 +156,7 @@ Matrix = jax.Array | PackedMatrix | TiledMatrix
 def pack_matrix(matrix: np.ndarray, format: Format) -> PackedMatrix:
     """A matrix of floats, rounded to the format and packed on the host. Its columns are all its axes but the first."""
     floats = Tensor.of_floats(matrix.reshape(len(matrix), -1))
-    rounded = round_to_q8_0(floats.data) if format.name == "q8_0" else floats.convert(format)
+    rounded = floats.rounded(format, to_q8_0_with_small_weights) if format.name == "q8_0" else floats.convert(format)
     return PackedMatrix(cast(jax.Array, pack_tiles(rounded)), format, *floats.data.shape)
 
 

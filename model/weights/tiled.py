@@ -154,7 +154,7 @@ def _split_rows(tensor: Tensor) -> Tiles[np.ndarray]:
     tile_bytes = TILE // format.columns * block_bytes
     padded = np.pad(tensor.data, ((0, 0), (0, -tensor.data.shape[1] % tile_bytes)))
     fields = split_fields(format, padded.reshape(-1, block_bytes))
-    codes = fields.codes.reshape(rows, -1, TILE)
+    codes = fields.codes().reshape(rows, -1, TILE)
     if format.bits == 8:
         codes = codes ^ 128
     scales, *minimums = (_multiply_out(each).reshape(*codes.shape[:2], -1) for each in fields.factors)

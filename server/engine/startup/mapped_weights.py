@@ -9,9 +9,10 @@ import contextlib
 import fcntl
 import json
 import logging
+import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,13 +23,12 @@ import xxhash
 from hlo.compile.cache import MAX_BYTES, Cache, mark_as_used
 from hlo.compile.checksum import append_checksum, checked_content
 from hlo.compile.digest import digest
-from hloserve.checkpoints.checkpoint import LanguageModel
-from hloserve.checkpoints.writing import replacing
-from hloserve.model.errors import InputError
+from hloserve.checkpoints.checkpoint import LanguageModel, read_tensors
+from hloserve.checkpoints.writing import WriteError, replacing
 from hloserve.model.weights.arena import ALIGNMENT, HUGE_PAGE
 from hloserve.model.weights.formats import Format
 from hloserve.model.weights.packed import Matrix, PackedMatrix, packed_shape
-from hloserve.model.weights.placement import placed_bytes
+from hloserve.model.weights.placement import packed_bytes, placed_bytes
 
 logger = logging.getLogger("hloserve")
 
@@ -47,14 +47,14 @@ class Link(NamedTuple):
 
 
 def map_weights(
-    source: LanguageModel, formats: Mapping[str, Format], device: jax.Device, pack: Callable[[], Weights]
-) -> Weights:
-    """The weights for the CPU kernels. `pack` makes them in memory, if the cache does not have them or cannot."""
+    source: LanguageModel, formats: Mapping[str, Format], device: jax.Device, threads: int
+) -> Weights | None:
+    """The weights for the CPU kernels, packed now if the cache does not have them. None if it cannot hold them."""
     layout, cache = _Layout(source, formats), Cache()
     names = {name: format.name for name, format in formats.items()}
     link = cache.link_file(digest(source.fingerprint, source.step, names))
     if not link or not source.fingerprint or layout.nbytes > MAX_BYTES // 2:
-        return pack()
+        return None
 
     def follow_link() -> Weights | None:
         if not (found := read_link(link)):
@@ -67,20 +67,20 @@ def map_weights(
     with _turn_to_pack(link.with_suffix(".lock"), _LEAST_PATIENCE + layout.nbytes / _SLOWEST_PACKING):
         if mapped := follow_link():
             return mapped
-        weights = pack()
-        path = link.with_name(f"{layout.digest(weights)}.weights")
         try:
-            if not (mapped := layout.map(path, device)):
-                if shutil.disk_usage(path.parent).free < 2 * layout.nbytes:
-                    raise InputError(f"the disk of {path.parent} is nearly full")
-                _write(path, layout.blocks(weights))
-            _write(link, [json.dumps(Link(path.name, source.name)).encode()])
-        except (OSError, InputError) as error:
+            if shutil.disk_usage(link.parent).free < 2 * layout.nbytes:
+                raise WriteError(f"the disk of {link.parent} is nearly full")
+            specs = source.step.spec.weights
+            tensors = read_tensors({name: source.tensors[name] for name in specs})
+            path = _write_weights(link.parent, packed_bytes(tensors, specs, formats, threads))
+            with replacing(link, is_durable=False) as file:
+                file.write(json.dumps(Link(path.name, source.name)).encode())
+                append_checksum(file)
+        except (OSError, WriteError) as error:
             logger.warning("The packed weights are not cached: %s. HLOSERVE_CACHE names another folder.", error)
-            return mapped or weights
-    del weights
+            return None
     cache.trim()
-    return mapped or layout.map(path, device) or pack()  # Someone may have emptied the cache in the meantime.
+    return layout.map(path, device)
 
 
 def read_link(path: Path) -> Link | None:
@@ -99,23 +99,6 @@ class _Layout:
             self._places[name] = slice(self.nbytes, self.nbytes + size)
             self.nbytes += size + -size % ALIGNMENT
 
-    def digest(self, weights: Weights) -> str:
-        """A name for the file's content. SHA-256 over all of it would add seconds to a start."""
-        return digest([xxhash.xxh3_128_hexdigest(_bytes_of(weights[name]).data) for name in self._places])
-
-    def blocks(self, weights: Weights) -> Iterator[bytearray]:
-        """The file's content. Linux caches what is written a huge page at a time as huge pages."""
-        pending = bytearray()
-        for name in self._places:
-            data = _bytes_of(weights[name])
-            for start in range(0, len(data), HUGE_PAGE):
-                pending += data[start : start + HUGE_PAGE].data
-                while len(pending) >= HUGE_PAGE:
-                    yield pending[:HUGE_PAGE]
-                    del pending[:HUGE_PAGE]
-            pending += bytes(-len(data) % ALIGNMENT)
-        yield pending
-
     def map(self, path: Path, device: jax.Device) -> Weights | None:
         """The weights in the file, or None if it is absent or damaged."""
         content = _read(path)
@@ -133,11 +116,6 @@ class _Layout:
         return PackedMatrix(tiles, format, *shape[-2:])
 
 
-def _bytes_of(weight: Matrix) -> np.ndarray:
-    (array,) = jax.tree.leaves(weight)
-    return np.asarray(array).reshape(-1).view(np.uint8)
-
-
 def _read(path: Path) -> memoryview | None:
     try:
         with path.open("rb") as file:
@@ -146,10 +124,33 @@ def _read(path: Path) -> memoryview | None:
         return None
 
 
-def _write(path: Path, blocks: Iterable[bytes | bytearray]) -> None:
-    with replacing(path) as file:
-        file.writelines(blocks)
-        append_checksum(file)
+def _write_weights(folder: Path, pieces: Iterable[np.ndarray]) -> Path:
+    """Writes the pieces as they come, and then names the file by them."""
+    unnamed, content = folder / f"{digest(secrets.token_hex())}.weights", xxhash.xxh3_128()
+    with replacing(unnamed, is_durable=False) as file:
+        for page in _huge_pages(pieces):
+            content.update(page)
+            file.write(page)
+        path = folder / f"{digest(content.hexdigest())}.weights"
+        append_checksum(file, path.name)
+    if _read(path):  # Other processes may have it mapped.
+        unnamed.unlink()
+    else:
+        unnamed.rename(path)
+    return path
+
+
+def _huge_pages(pieces: Iterable[np.ndarray]) -> Iterator[memoryview]:
+    """The same bytes in one reused buffer. Linux caches what is written a huge page at a time as huge pages."""
+    page, filled = np.empty(HUGE_PAGE, np.uint8), 0
+    for piece in pieces:
+        while filled + len(piece) >= HUGE_PAGE:
+            page[filled:], piece = np.split(piece, [HUGE_PAGE - filled])
+            filled = 0
+            yield page.data
+        page[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    yield page[:filled].data
 
 
 @contextlib.contextmanager

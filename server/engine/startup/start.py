@@ -172,11 +172,12 @@ def _compile_and_check(runner: DecoderRunner, device: jax.Device) -> dict[Kernel
 def _load_weights(source: LanguageModel, plan: Plan, options: Options, peers: Peers) -> list[Weights]:
     """The weights of each device of this process."""
     kernels, threads = plan.kernels, options.threads or machine.usable_threads()
-
-    def place() -> list[Weights]:
-        tensors = read_tensors(source.tensors)
-        return place_weights(
-            tensors,
+    is_mappable = isinstance(kernels, CpuKernels) and len(peers.devices) == 1
+    if is_mappable and (mapped := map_weights(source, plan.formats, peers.devices[0], threads)):
+        shards = [mapped]
+    else:
+        shards = place_weights(
+            read_tensors(source.tensors),
             plan.spec.weights,
             plan.formats,
             peers.devices,
@@ -184,9 +185,6 @@ def _load_weights(source: LanguageModel, plan: Plan, options: Options, peers: Pe
             threads=threads,
             tile=kernels.tiles_weights,
         )
-
-    if isinstance(kernels, CpuKernels) and len(peers.devices) == 1:
-        weights = map_weights(source, plan.formats, peers.devices[0], lambda: place()[0])
-        spread_over_nodes(weights.values(), threads)
-        return [weights]
-    return place()
+    if is_mappable:
+        spread_over_nodes(shards[0].values(), threads)
+    return shards

@@ -1,5 +1,6 @@
 """Packed weights that are mapped from the disk cache."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -12,11 +13,10 @@ import jax
 import psutil
 import pytest
 
-from hloserve.checkpoints.checkpoint import Checkpoint
 from hloserve.checkpoints.files import fingerprint
 from hloserve.checkpoints.sources import open_checkpoint
+from hloserve.model.errors import InputError
 from hloserve.model.kernels.cpu import instruction_sets
-from hloserve.model.weights.placement import place_weights
 from server import Engine
 from server.engine.startup import mapped_weights
 from tests import models
@@ -45,7 +45,7 @@ def test_a_second_start_maps_the_weights_until_they_change(cache, tmp_path, monk
     (file,) = cache.rglob("*.weights")
     (saved.folder / "server.log").write_text("not a part of the model")
     with monkeypatch.context() as patch:
-        patch.delattr(Checkpoint, "read_tensors")
+        patch.delattr(mapped_weights, "packed_bytes")
         assert str(file) in check(saved)
 
     saved.reference.model.layers[0].mlp.up_proj.weight.data *= -3
@@ -93,15 +93,24 @@ def load(folder, before_packing=lambda: None):
     checkpoint, devices, packed = open_checkpoint(folder), jax.devices()[:1], []
     formats = {name: each.format for name, each in checkpoint.tensors.items()}
 
-    def pack():
+    def read_first():
         packed.append(before_packing())
-        tensors = checkpoint.read_tensors()
-        return place_weights(
-            tensors, checkpoint.spec.weights, formats, devices, pack_floats=True, threads=1, tile=False
-        )[0]
+        return first.read()
 
-    mapped_weights.map_weights(checkpoint, formats, devices[0], pack)
+    name, first = next(iter(checkpoint.tensors.items()))
+    watched = dataclasses.replace(
+        checkpoint, tensors={**checkpoint.tensors, name: dataclasses.replace(first, read=read_first)}
+    )
+    assert mapped_weights.map_weights(watched, formats, devices[0], threads=1)
     return bool(packed)
+
+
+def test_a_checkpoint_that_fails_while_it_is_packed_is_blamed_and_leaves_nothing(cache, tiny, tmp_path, caplog):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    with pytest.raises(InputError, match=r"model\.safetensors"):
+        load(folder, lambda: os.truncate(folder / "model.safetensors", 100))
+    assert "not cached" not in caplog.text
+    assert not list((cache / "tuned").iterdir())
 
 
 def test_equal_weights_are_kept_once_whatever_happens_to_their_files(cache, tiny, tmp_path):

@@ -80,24 +80,6 @@ def describe_divergence(file: Path, runtimes: list[Runtime], chunks: int) -> str
     return f"| {file.stem} | KL divergence | {cells} | | |"
 
 
-def draw(rows: list[Row], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    models = list(dict.fromkeys(row.model for row in rows))
-    workloads = list(dict.fromkeys(row.workload for row in rows))
-    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    width = 0.8 / len(workloads)
-    for index, workload in enumerate(workloads):
-        leads = [row.lead for row in rows if row.workload == workload]
-        bars = axes.bar([x + (index + 0.5) * width - 0.4 for x in range(len(models))], leads, width, label=workload)
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(xticks=range(len(models)), xticklabels=models, ylabel="hloserve's speed / the fastest peer's")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(workloads), frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main(
     llama_cpp: Annotated[Path, typer.Option(help="The folder of llama.cpp's programs.")],
     models: Annotated[
@@ -110,12 +92,11 @@ def main(
     ] = None,
     ctranslate2: Annotated[Path | None, typer.Option(help="An interpreter that has it and transformers.")] = None,
     also: Annotated[
-        str | None, typer.Option(help="An instruction set, such as amx_bf16, to time beside the default one.")
+        str | None, typer.Option(help="An instruction set, such as avx2, to time beside the default one.")
     ] = None,
     workloads: str = "prefill,decode-8,decode-1,mixed",
     rounds: int = 5,
     chunks: Annotated[int, typer.Option(help="Of 512 tokens, for the KL divergence. 0 leaves it out.")] = 2,
-    chart: Path | None = None,
     cache: Path = DEFAULT_CACHE,
 ) -> None:
     runtimes: list[Runtime] = [Hloserve(), *([Hloserve(also, also)] if also else []), LlamaCpp(llama_cpp)]
@@ -124,7 +105,7 @@ def main(
     libraries = [make(python) for make, python in ((open_vino, openvino), (c_translate2, ctranslate2)) if python]
     names = [each.name for each in (*runtimes, *libraries)]
     columns = ["Model", "Workload", *names, "Of bandwidth", "Of arithmetic"]
-    lines, rows = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"], []
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     with tempfile.TemporaryDirectory() as folder:
         peaks = build_peaks(Path(folder))
         for name in models or MAIN_MODELS:
@@ -135,11 +116,8 @@ def main(
             if chunks:
                 own_lines.append(describe_divergence(file, running, chunks))
             print(*own_lines, sep="\n", flush=True)  # A whole run takes an hour.
-            rows += own_rows
             lines += own_lines
     print("", *lines, sep="\n")
-    if chart:
-        draw(rows, chart)
 
 
 if __name__ == "__main__":

@@ -121,8 +121,8 @@ class CpuKernels(Kernels):
         return CpuKernels(self.instruction_set, self.threads, precision)
 
     def saturating_tokens(self, format: Format) -> int:
-        in_tiles = self.instruction_set == "amx_bf16" or (self.instruction_set == "amx" and not format.is_quantised)
-        return 256 if in_tiles and format.bits < 32 else super().saturating_tokens(format)
+        in_tiles = self.instruction_set == "amx" and format.bits == 16
+        return 256 if in_tiles else super().saturating_tokens(format)
 
     def step_shapes(self, limits: Limits) -> list[StepShape]:
         return whole_table_shapes(limits, ())  # Rows past the live count cost nothing.

@@ -37,15 +37,11 @@ def random_matrix(rng, name, rows, columns):
     return packed(tensor, rows, columns), values
 
 
-def is_requantised(name, isa):
-    return isa == "avx512_requantised" and FORMATS[name].bits == 4
-
-
 def product_error(name, isa):
     """A bound on the relative error of a product's row, most of which comes from rounding the activations."""
     if FORMATS[name].is_quantised:
-        return 0.05 if is_requantised(name, isa) else 0.03
-    if name == "float16" and isa.startswith("amx"):
+        return 0.03
+    if name == "float16" and isa == "amx":
         return 3e-5  # An activation is the sum of two bfloat16.
     return 0.01 if name == "bfloat16" and (isa == "amx" or isa.endswith("bf16")) else 2e-6
 

@@ -1,4 +1,4 @@
-// A product in bfloat16 on AMX, whose sums stay in the tiles. Weights in another format are converted on the way.
+// A product in bfloat16 on AMX, whose sums stay in the tiles. Weights in float16 are converted on the way.
 //
 // It takes a single token too: no vector instruction rounds as AMX does, and a result must not depend on its batch.
 #pragma once
@@ -27,7 +27,7 @@ struct Lines {
   }
 };
 
-// Each of the next three gives a block as the sum of `kTerms` PairBlocks, which it writes to `room` if it must.
+// Each of the next two gives a block as the sum of `kTerms` PairBlocks, which it writes to `room` if it must.
 struct StoredBfloat16 {
   static constexpr int kTerms = 1;
 
@@ -54,40 +54,6 @@ struct SplitFloat16 {
       }
     }
     return room;
-  }
-};
-
-// Quantised weights with their scales multiplied in.
-template <Format F>
-struct Dequantised {
-  static constexpr int kTerms = 1;
-  static constexpr float kCarrier = 32768;     // With a code as its second byte, this float is kCarrier + code.
-  static constexpr float kUnbiased = 1.0028f;  // Rounding toward zero loses this much on average.
-
-  static INLINE const PairBlock* block(const uint8_t* panel, uint64_t index, PairBlock* room, Lines ahead) {
-    using Block = HeldBlock<F>;
-    const Block held(panel, index, 0);
-    UNROLL for (int part = 0; part < Block::kParts; ++part) {
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Floats scales = held.scales[part][v] * kUnbiased;
-        Floats offsets = scales * -(kCarrier + zero_point_of(F));
-        if constexpr (Block::kLayout.has_minimums) offsets += held.minimums[v] * kUnbiased;
-        UNROLL for (int quad = 0, pair = 2 * part * Block::kQuads; quad < Block::kQuads; ++quad, pair += 2) {
-          ahead.fetch(layout_of(F).bits == 8 ? 2 : 1);
-          const auto column = [&](int i) { return multiply_add(carried(held.codes[part][quad][v], i), scales, offsets); };
-          room[0][pair][v] = pair_of(column(0), column(1));
-          room[0][pair + 1][v] = pair_of(column(2), column(3));
-        }
-      }
-    }
-    return room;
-  }
-
-  // kCarrier plus byte `i` of each lane.
-  static INLINE Floats carried(Ints codes, int i) {
-    if (i == 1) return (Floats)((codes & 0xff00) | (Ints)splat(kCarrier));  // Leaves the one port that shuffles free.
-    const __m512i order = _mm512_broadcast_i32x4(_mm_setr_epi32(i << 8, (4 + i) << 8, (8 + i) << 8, (12 + i) << 8));
-    return (Floats)_mm512_mask_shuffle_epi8((__m512i)splat(kCarrier), 0x2222222222222222, (__m512i)codes, order);
   }
 };
 
@@ -212,8 +178,7 @@ OWN_FUNCTION void multiply_many_in_tiles(const Product& product, int64_t blocks)
 
 template <typename Weights>
 void multiply_bfloat16_in_tiles(const Product& product) {
-  const int64_t blocks = product.tiles * layout_of(product.format).blocks;
-  (product.tokens <= 2 * kTileTokens ? multiply_few_in_tiles<Weights> : multiply_many_in_tiles<Weights>)(product, blocks);
+  (product.tokens <= 2 * kTileTokens ? multiply_few_in_tiles<Weights> : multiply_many_in_tiles<Weights>)(product, product.tiles);
 }
 
 }  // namespace

@@ -9,8 +9,6 @@ constexpr int kPanel = 32;  // Output rows that are stored interleaved.
 constexpr int kPair = 2 * kPanel;  // Many rows go through two panels at once.
 constexpr int kTableRows = 16;  // Output rows that share a table of codes.
 constexpr int kBlock = 32;  // Columns whose activations share a scale.
-// Where weights are requantised, a superblock's weights share a scale. It has four links, whose activations each share one.
-constexpr int kSuperblock = 256, kLink = 64;
 
 // In the order of FORMATS in model/weights/formats.py.
 enum class Format : int32_t { kFloat32, kBfloat16, kFloat16, kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K, kQ4_1, kQ5_1, kCount };

@@ -26,10 +26,9 @@ class Rounder {
  public:
   Rounder(const Job& job, const std::vector<Run>& runs)
       : job_(job),
-        block_columns_(rounded_block_columns(job.intake.rounding)),
-        blocks_(ceil_div(job.layers->matrix.columns, block_columns_)),
+        blocks_(ceil_div(job.layers->matrix.columns, kBlock)),
         block_bytes_(rounded_block_bytes(job.intake.rounding)),
-        token_blocks_(ceil_div(job.input.width, block_columns_)),
+        token_blocks_(ceil_div(job.input.width, kBlock)),
         tokens_in_row_(job.layers->matrix.columns / job.input.width) {
     // A token that goes to several experts, or a pixel that lies in several windows, is rounded only once.
     const Input& input = job.input;
@@ -48,7 +47,7 @@ class Rounder {
   // How many of a row's blocks one call of `write` should take. A long row is shared out, unless it is needed whole.
   int64_t blocks_in_task() const {
     const bool is_whole = tokens_ || tokens_in_row_ > 1 || job_.input.has_norm() || is_padded() || job_.has_adapters();
-    return is_whole ? blocks_ : kColumnsInTask / block_columns_;
+    return is_whole ? blocks_ : kColumnsInTask / kBlock;
   }
 
   // Writes some blocks of consecutive rows among those of a group of `size` rows.
@@ -56,14 +55,14 @@ class Rounder {
     if (tokens_) return copy_rounded(rows, out, size);
     for (int64_t row = rows.first; row < rows.end(); ++row, out += block_bytes_) {
       const int64_t start = job_.input.start_of(row);
-      round((tokens_in_row_ > 1 ? gather(start) : read(start)) + first * block_columns_, count, out, size);
+      round((tokens_in_row_ > 1 ? gather(start) : read(start)) + first * kBlock, count, out, size);
     }
   }
 
  private:
-  bool is_padded() const { return job_.input.width % block_columns_; }
+  bool is_padded() const { return job_.input.width % kBlock; }
 
-  const float* read(int64_t token) const { return job_.read_token(token, token_blocks_ * block_columns_, job_.input.normed); }
+  const float* read(int64_t token) const { return job_.read_token(token, token_blocks_ * kBlock, job_.input.normed); }
 
   // A block at a time, so that it writes in order.
   void copy_rounded(const Run& rows, uint8_t* out, int size) const {
@@ -82,9 +81,9 @@ class Rounder {
   const float* gather(int64_t start) const {
     const Input& input = job_.input;
     thread_local Scratch scratch;
-    float *row = scratch.get<float>(blocks_ * block_columns_), *end = row;
+    float *row = scratch.get<float>(blocks_ * kBlock), *end = row;
     for (const Stretch& stretch : input.stretches) end = std::copy_n(input.x + (start + stretch.offset) * input.width, stretch.length * input.width, end);
-    std::fill(end, row + blocks_ * block_columns_, 0.0f);
+    std::fill(end, row + blocks_ * kBlock, 0.0f);
     return row;
   }
 
@@ -93,7 +92,7 @@ class Rounder {
   }
 
   const Job& job_;
-  int64_t block_columns_, blocks_, block_bytes_, token_blocks_, tokens_in_row_;
+  int64_t blocks_, block_bytes_, token_blocks_, tokens_in_row_;
   uint8_t* tokens_ = nullptr;  // [tokens][token_blocks_], if they are rounded ahead.
 };
 
@@ -102,21 +101,12 @@ int64_t fewest_slabs(int threads, int64_t tasks_in_slab, int64_t runs) {
   return ceil_div(kTasksForEachThread * threads, std::max<int64_t>(1, tasks_in_slab * runs));
 }
 
-// Only if many rows would stay together, once the work is cut into enough tasks for the threads.
-bool takes_pairs(const Job& job, const std::vector<Run>& runs) {
-  if (!job.intake.many_tokens || job.intake.rounding == Rounding::kNone) return false;
-  const int64_t slabs = fewest_slabs(job.threads, Schedule(job.panels(), 2).tasks_in_slab(), runs.size());
-  return std::any_of(runs.begin(), runs.end(), [&](const Run& run) {
-    return std::max(std::min(run.count, kSlabUnit), run.count / slabs) >= job.intake.many_tokens;
-  });
-}
-
 // Asks for rows that the epilogue will write, or read if they are const. They lie far apart, and would arrive one by one.
 template <typename Float>
-void prefetch_rows(Float* rows, int64_t columns, Panels panels, const Run& group) {
+void prefetch_rows(Float* rows, int64_t columns, int64_t panel, const Run& group) {
   for (int64_t row = group.first; rows && row < group.end(); ++row) {
-    for (int i = 0; i < panels.count * kPanel; i += kLine / sizeof(float)) {
-      __builtin_prefetch(rows + row * columns + panels.first * kPanel + i, !std::is_const_v<Float>, 2);
+    for (int i = 0; i < kPanel; i += kLine / sizeof(float)) {
+      __builtin_prefetch(rows + row * columns + panel * kPanel + i, !std::is_const_v<Float>, 2);
     }
   }
 }
@@ -132,10 +122,9 @@ class Wave {
         lines_(ceil_div(job.layers->matrix.panel_bytes, rounder.blocks() * kLine)),
         first_(runs.front().first),
         end_(runs.back().end()),
-        in_pairs_(takes_pairs(job, runs)),
-        schedule_(job.panels(), in_pairs_ ? 2 : 1) {
+        schedule_(job.panels(), 1) {
     const int64_t fitting = job.intake.slab_bytes / row_bytes_;
-    group_size_ = std::min<int64_t>(std::max(fitting / kSlabUnit, int64_t{2}) * kSlabUnit, in_pairs_ ? kMaxGroup : job.intake.group);
+    group_size_ = std::min<int64_t>(std::max(fitting / kSlabUnit, int64_t{2}) * kSlabUnit, job.intake.group);
     const int64_t unit = std::min(group_size_, kSlabUnit), most_rows = std::max<int64_t>(1, std::min(fitting, kMostSlabRows) / group_size_) * group_size_;
     const int64_t fewest = fewest_slabs(job.threads, schedule_.tasks_in_slab(), runs.size());
     for (const Run& run : runs) {
@@ -156,17 +145,12 @@ class Wave {
     });
   }
 
-  // A task takes its panels through all the groups of its slab in turn.
+  // A task takes its panel through all the groups of its slab in turn.
   void multiply() const {
     schedule_.run(job_.threads, [&](size_t chain, Panels panels, const Run& slab) {
       for (int64_t index = 0, groups = ceil_div(slab.count, group_size_); index < groups; ++index) {
         const Run group = group_of(slab, index);
-        const int at_once = group.count < job_.intake.many_tokens ? 1 : panels.count;
-        for (int done = 0; done < panels.count; done += at_once) {
-          for (size_t i = 0; i < job_.chained; ++i) {
-            multiply_group(job_.layers[chain * job_.chained + i], {panels.first + done, at_once}, group, index, groups);
-          }
-        }
+        for (size_t i = 0; i < job_.chained; ++i) multiply_group(job_.layers[chain * job_.chained + i], panels.first, group, index, groups);
       }
     });
   }
@@ -190,10 +174,10 @@ class Wave {
   }
 
   // The group is the one at `index` of so many in its slab.
-  void multiply_group(const Layer& layer, Panels panels, const Run& group, int64_t index, int64_t groups) const {
+  void multiply_group(const Layer& layer, int64_t panel, const Run& group, int64_t index, int64_t groups) const {
     const Matrix& matrix = layer.matrix;
     const Epilogue& epilogue = layer.epilogue;
-    const uint8_t* weights = matrix.data + (group.expert * matrix.panels + panels.first) * matrix.panel_bytes;
+    const uint8_t* weights = matrix.data + (group.expert * matrix.panels + panel) * matrix.panel_bytes;
     note_weights(weights);
     // A lone group reads each weight once, and needs it only a little ahead.
     const uint8_t* prefetch = weights + kLookahead;
@@ -203,25 +187,23 @@ class Wave {
       prefetch = weights + matrix.panel_bytes + rounder_.blocks() * from;
       prefetch_bytes = ceil_div(lines_ * (index + 1), groups) * kLine - from;
     }
-    for (int i = 0; layer.low_rank && i < panels.count; ++i) {
-      for (int64_t row = group.first; row < group.end(); ++row) layer.low_rank->prefetch(row, panels.first + i);
-    }
+    for (int64_t row = group.first; layer.low_rank && row < group.end(); ++row) layer.low_rank->prefetch(row, panel);
 
-    alignas(kLine) float sums[kMaxGroup * kPair];
+    alignas(kLine) float sums[kMaxGroup * kPanel];
     const Product product{matrix.format, weights, tiles_, data_of(group), static_cast<int>(group.count), prefetch, prefetch_bytes,
-                          sums, panels.count, groups == 1};
+                          sums, groups == 1};
     const float* other = other_tensor(epilogue);
     if (job_.intake.rounding == Rounding::kCoarseBytes) {
-      const int64_t start = group.first * matrix.rows + panels.first * kPanel;
+      const int64_t start = group.first * matrix.rows + panel * kPanel;
       job_.isa.multiply_coarsely(product, {{epilogue.out + start, other ? other + start : nullptr}, matrix.rows});
     } else {
       if (other != epilogue.out) {  // A gate finds its rows in the cache.
-        prefetch_rows(epilogue.out, matrix.rows, panels, group);
-        prefetch_rows(other, matrix.rows, panels, group);
+        prefetch_rows(epilogue.out, matrix.rows, panel, group);
+        prefetch_rows(other, matrix.rows, panel, group);
       }
       job_.isa.multiply(product);
     }
-    job_.finish(layer, panels, group, sums, panels.count * kPanel);
+    job_.finish(layer, {panel, 1}, group, sums, kPanel);
   }
 
   const Job job_;  // A copy, so that another thread has one cache line less to wait for.
@@ -229,7 +211,6 @@ class Wave {
   int64_t row_bytes_;
   int64_t tiles_, lines_;  // In a panel, and its cache lines for each block.
   int64_t first_, end_;    // Of the rows.
-  bool in_pairs_;
   Schedule schedule_;
   int64_t group_size_;
   uint8_t* data_;

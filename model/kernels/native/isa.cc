@@ -49,7 +49,7 @@ void add_vector_sets(std::vector<Isa>& found) {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     if (__builtin_cpu_supports("avx512vnni")) {
 #ifdef HLOSERVE_WITH_AMX
-      if (has.amx) found.insert(found.end(), {amx(), amx_bf16()});
+      if (has.amx) found.push_back(amx());
 #endif
 #ifdef HLOSERVE_WITH_AVX512_BF16
       if (has.avx512_bf16) found.push_back(avx512_bf16());
@@ -57,7 +57,6 @@ void add_vector_sets(std::vector<Isa>& found) {
       found.push_back(kAvx512Vnni);
     }
     found.push_back(kAvx512);
-    if (__builtin_cpu_supports("avx512vnni")) found.push_back(avx512_requantised());  // It rounds more, so it comes later.
   }
 #ifdef HLOSERVE_WITH_AVX_VNNI
   if (has_avx2 && has.avx_vnni) found.push_back(kAvxVnni);
@@ -106,8 +105,6 @@ void round_activations(const Isa& isa, Format format, Rounding rounding, const f
       return isa.quantise(format, x, blocks, reinterpret_cast<QuantisedBlock*>(out), tokens);
     case Rounding::kCoarseBytes:
       return isa.quantise_coarsely(x, blocks, reinterpret_cast<QuantisedBlock*>(out), tokens);
-    case Rounding::kSuperblockBytes:
-      return isa.quantise_superblocks(x, blocks, reinterpret_cast<QuantisedSuperblock*>(out), tokens);
     case Rounding::kBfloat16:
     case Rounding::kTwoBfloat16:
       return isa.round_to_bfloat16(rounding, x, blocks, reinterpret_cast<uint16_t*>(out), stride / sizeof(uint16_t));

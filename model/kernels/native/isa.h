@@ -25,20 +25,9 @@ struct QuantisedBlock {
   int32_t starts[2];   // Of the integer sums, one for each weight scale. See scale_dots.
 };
 
-// One token's activations in one superblock, rounded to 8 bits. See superblock_sums.h.
-struct alignas(kLine) QuantisedSuperblock {
-  int8_t codes[kSuperblock];
-  int32_t sums[kSuperblock / kBlock];  // Of each block's codes.
-  struct {
-    float ratio, term;  // sum * ratio + term converts a sum from the units of the link before.
-  } links[kSuperblock / kLink];
-  float scales[kSuperblock / kLink];
-  float total;  // Of the rounded activations.
-};
-
 // The form in which a product takes its activations. kTwoBfloat16 has a block in bfloat16, and then what that left out.
 // kCoarseBytes is described in coarse_tiles.h.
-enum class Rounding { kNone, kBytes, kCoarseBytes, kSuperblockBytes, kBfloat16, kTwoBfloat16 };
+enum class Rounding { kNone, kBytes, kCoarseBytes, kBfloat16, kTwoBfloat16 };
 
 // The bytes of a core's second-level cache that activations may take. The weights go through the rest.
 int64_t most_of_cache();
@@ -46,22 +35,18 @@ int64_t most_of_cache();
 // How an instruction set takes the activations for weights of some format.
 struct Intake {
   Rounding rounding;
-  int group;                             // The most tokens in a Product with one panel.
+  int group;                             // The most tokens in a Product.
   int64_t slab_bytes = most_of_cache();  // Of activations, that stay in the second-level cache while the weights go by.
-  // If not 0, this many tokens go through two panels at once. Rounded ones are a Product of up to kMaxGroup tokens,
-  // and the others a RowsProduct.
-  int many_tokens = 0;
+  int many_tokens = 0;                   // From so many on, tokens that are not rounded make a RowsProduct.
 };
 
-// Activations are rounded and laid out in blocks of this many columns, and this many bytes.
-static constexpr int rounded_block_columns(Rounding rounding) { return rounding == Rounding::kSuperblockBytes ? kSuperblock : kBlock; }
+// The bytes of one token's activations in one block.
 static constexpr int rounded_block_bytes(Rounding rounding) {
-  if (rounding == Rounding::kSuperblockBytes) return sizeof(QuantisedSuperblock);
   if (rounding == Rounding::kBytes || rounding == Rounding::kCoarseBytes) return sizeof(QuantisedBlock);
   return kBlock * (rounding == Rounding::kBfloat16 ? 2 : 4);
 }
 
-// One panel, or two adjacent ones, times a group of tokens.
+// One panel times a group of tokens.
 struct Product {
   Format format;
   const uint8_t* panel;
@@ -70,8 +55,7 @@ struct Product {
   int tokens;
   const uint8_t* prefetch;  // For products in floats: weights that come next, fetched `prefetch_bytes` for each block.
   int64_t prefetch_bytes;
-  float* out;  // [tokens][panels][kPanel]
-  int panels = 1;
+  float* out;  // [tokens][kPanel]
   bool is_only_group = false;  // If so, the panel comes from memory, and goes by once.
 };
 
@@ -183,8 +167,7 @@ struct Isa {
   void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
   void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
   void (*recur)(const HeadToken&);
-  // Each is set if an Intake asks for it. A stride counts elements of `out`.
-  void (*quantise_superblocks)(const float* x, int64_t count, QuantisedSuperblock* out, int64_t out_stride) = nullptr;
+  // Set if an Intake asks for it. A stride counts elements of `out`.
   void (*round_to_bfloat16)(Rounding, const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) = nullptr;
   // These two are set if q8_0 is faster with Rounding::kCoarseBytes.
   void (*quantise_coarsely)(const float* x, int64_t blocks, QuantisedBlock* out, int64_t out_stride) = nullptr;
@@ -197,7 +180,7 @@ void round_activations(const Isa&, Format, Rounding, const float* x, int64_t blo
 // Each is in a file of its own, which is compiled for it. A function adds some instructions to another set, and may itself
 // be called only on a processor that has them.
 extern const Isa kAvx512Vnni, kAvx512, kAvxVnni, kAvx2, kNeon, kPortable;
-Isa amx(), amx_bf16(), avx512_bf16(), avx512_requantised(), neon_bf16(), neon_i8mm();
+Isa amx(), avx512_bf16(), neon_bf16(), neon_i8mm();
 
 // The instruction sets that this processor runs, the preferred first; null past the last.
 const Isa* supported_isa(int index);

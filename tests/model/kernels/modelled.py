@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-MODELLED_SETS = ("amx", "amx_bf16", "avx512_bf16", "avx512_vnni", "avx512", "avx512_requantised", "avx_vnni")
+MODELLED_SETS = ("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni")
 _INCLUDE = f'#include "{Path(__file__).with_name("x86_model.h")}"'
 _REWRITES = {
     # The compiler splits vectors that are too wide for its target.

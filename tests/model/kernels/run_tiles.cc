@@ -54,29 +54,27 @@ void linear(const Isa& isa, Format format, int tiles, int tokens) {
   constexpr int kPanels = 3, kRows = kPanels * kPanel;
   const Intake intake = isa.intake(format);
   const int columns = tiles * layout_of(format).blocks * kBlock, panel_bytes = tiles * tile_bytes(format);
-  const int width = rounded_block_columns(intake.rounding), blocks = (columns + width - 1) / width, bytes = rounded_block_bytes(intake.rounding);
+  const int blocks = columns / kBlock, bytes = rounded_block_bytes(intake.rounding);
   const uint8_t* weights = read_array<uint8_t>(kPanels * panel_bytes);
   const float *norm = read_array<float>(columns), *x = read_array<float>(tokens * columns);
   float* out = guarded<float>(tokens * kRows);
-  const bool is_many = intake.many_tokens && tokens >= intake.many_tokens, is_in_place = is_many && intake.rounding == Rounding::kNone;
+  const bool is_in_place = intake.rounding == Rounding::kNone && tokens >= intake.many_tokens;
   float* normed = guarded<float>(tokens * columns);
   for (int t = 0; t < tokens; ++t) isa.map_row({RowFunction::kRmsNorm, 1e-5f, norm}, x + t * columns, columns, normed + t * columns);
   if (is_in_place) multiply_in_place(isa, {Storage::kPacked, format, weights, kRows, columns, kPanels, panel_bytes}, normed, tokens, {out, kRows});
-  const int group = is_many ? kMaxGroup : intake.group;
-  for (int first = 0; !is_in_place && first < tokens; first += group) {
-    const int size = std::min(group, tokens - first);
+  for (int first = 0; !is_in_place && first < tokens; first += intake.group) {
+    const int size = std::min(intake.group, tokens - first);
     uint8_t* activations = guarded<uint8_t>(blocks * size * bytes);
     for (int t = 0; t < size; ++t) {
-      float* row = guarded<float>(blocks * width);
-      std::fill(std::copy_n(normed + (first + t) * columns, columns, row), row + blocks * width, 0.0f);
+      float* row = guarded<float>(columns);
+      std::copy_n(normed + (first + t) * columns, columns, row);
       round_activations(isa, format, intake.rounding, row, blocks, activations + t * bytes, size);
     }
-    for (int panel = 0, panels; panel < kPanels; panel += panels) {
-      panels = is_many && panel + 1 < kPanels ? 2 : 1;
+    for (int panel = 0; panel < kPanels; ++panel) {
       const uint8_t* own = weights + panel * panel_bytes;
-      float* products = guarded<float>(size * panels * kPanel);
-      isa.multiply({format, own, tiles, activations, size, own, kLine, products, panels, size == tokens});
-      for (int t = 0; t < size; ++t) std::copy_n(products + t * panels * kPanel, panels * kPanel, out + (first + t) * kRows + panel * kPanel);
+      float* products = guarded<float>(size * kPanel);
+      isa.multiply({format, own, tiles, activations, size, own, kLine, products, size == tokens});
+      for (int t = 0; t < size; ++t) std::copy_n(products + t * kPanel, kPanel, out + (first + t) * kRows + panel * kPanel);
     }
   }
   std::fwrite(out, sizeof(float), tokens * kRows, stdout);

@@ -7,7 +7,7 @@ from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
 from hloserve.model.kernels.interface import Norm, Projection, Residual
 from hloserve.model.kernels.xla import XlaLinear
 from hloserve.model.weights.formats import FORMATS
-from tests.model.quantised import is_requantised, product_error, random_matrix
+from tests.model.quantised import product_error, random_matrix
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -83,16 +83,13 @@ def test_agrees_with_the_xla_twin(isa, name):
 @every_isa
 @every_format
 def test_activations_that_survive_rounding_give_the_exact_product(isa, name):
-    if is_requantised(name, isa):
-        pytest.skip("it rounds the weights; see test_requantised.py")
     rng = np.random.default_rng(1)
     matrix, weights = random_matrix(rng, name, 96, 512)
     x = rng.integers(-127, 128, (7, 512)).astype(np.float32)
     x[:, ::32] = 127
     x[0], x[1] = 127, -127  # The largest sums, which would overflow 16 bits first.
     actual = CpuKernels(isa, 2).linear(np.int32(7)).accumulate(x, Projection(matrix), None)
-    rounds_weights = isa == "amx_bf16" and FORMATS[name].is_quantised
-    assert row_errors(actual, x.astype(np.float64) @ weights.T).max() < (2**-8 if rounds_weights else 2e-6)
+    assert row_errors(actual, x.astype(np.float64) @ weights.T).max() < 2e-6
 
 
 @every_isa

@@ -155,7 +155,7 @@ def test_the_handlers_on_the_modelled_sets(build, tmp_path):
     (isa_name := ctypes.CDLL(library).hloserve_isa_name).restype = ctypes.c_char_p
     assert tuple(isa_name(index).decode() for index in range(len(MODELLED_SETS))) == MODELLED_SETS
     names = [each.name for each in Path(__file__).parent.glob("test_*.py") if each != Path(__file__)]
-    run_tests_with(library, " or ".join([*MODELLED_SETS, "requantised"]), names)
+    run_tests_with(library, " or ".join(MODELLED_SETS), names)
 
 
 @pytest.mark.slow

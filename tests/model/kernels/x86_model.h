@@ -136,11 +136,8 @@ using Words = Lanes<uint32_t>;
 #define FLOATS(lane) each<float, __m512>([&](int i) { return lane; })
 #define INTEGERS(type, lane) each<type>([&](int i) { return lane; })
 
-// What does not fit, NaN included, becomes the lowest integer.
-int32_t to_integer(float whole) { return whole >= -0x1p31f && whole < 0x1p31f ? static_cast<int32_t>(whole) : INT32_MIN; }
 int16_t saturate(int32_t value) { return value < INT16_MIN ? INT16_MIN : value > INT16_MAX ? INT16_MAX : value; }
 
-__m512 abs_ps(Floats a) { return FLOATS(__builtin_fabsf(a[i])); }
 __m512 max_ps(Floats a, Floats b) { return FLOATS(a[i] > b[i] ? a[i] : b[i]); }
 __m512 min_ps(Floats a, Floats b) { return FLOATS(a[i] < b[i] ? a[i] : b[i]); }
 __m512 fmadd_ps(Floats a, Floats b, Floats c) { return FLOATS(__builtin_fmaf(a[i], b[i], c[i])); }
@@ -153,8 +150,6 @@ __attribute__((noinline)) void mask_storeu_ps(float* to, __mmask16 mask, Floats 
 }
 
 __m512 cvtph_ps(Lanes<uint16_t, 32> a) { return FLOATS(_cvtsh_ss(a[i])); }
-__m512i cvtps_epi32(Floats a) { return INTEGERS(int32_t, to_integer(__builtin_nearbyintf(a[i]))); }
-__m512i cvttps_epi32(Floats a) { return INTEGERS(int32_t, to_integer(__builtin_truncf(a[i]))); }
 __m512i cvtepi8_epi32(Lanes<int8_t, 16> a) { return INTEGERS(int32_t, a[i]); }
 __m512i cvtepu16_epi32(Lanes<uint16_t, 32> a) { return INTEGERS(int32_t, a[i]); }
 __m128i cvtepi32_epi8(Words a) { return each<uint8_t, __m128i>([&](int i) { return a[i]; }); }
@@ -167,12 +162,7 @@ __m256i cvtps_ph(Floats a, int rounding) {
 __m512i set1_epi16(int16_t value) { return INTEGERS(int16_t, value); }
 __m512i broadcast_i32x4(Lanes<uint32_t, 16> a) { return INTEGERS(uint32_t, a[i % 4]); }
 __m512i abs_epi8(Bytes a) { return INTEGERS(uint8_t, a[i] < 0 ? -a[i] : a[i]); }
-__m512i add_epi8(Bytes a, Bytes b) { return INTEGERS(uint8_t, a[i] + b[i]); }
 __m512i add_epi16(Shorts a, Shorts b) { return INTEGERS(uint16_t, a[i] + b[i]); }
-__m512i mullo_epi16(Shorts a, Shorts b) { return INTEGERS(uint16_t, a[i] * b[i]); }
-__m512i mulhi_epu16(UnsignedShorts a, UnsignedShorts b) { return INTEGERS(uint16_t, uint32_t{a[i]} * b[i] >> 16); }
-__m512i slli_epi16(UnsignedShorts a, int bits) { return INTEGERS(uint16_t, a[i] << bits); }
-__m512i ror_epi32(Words a, int bits) { return INTEGERS(uint32_t, a[i] >> bits | a[i] << (32 - bits) % 32); }
 __m512i madd_epi16(Shorts a, Shorts b) { return INTEGERS(uint32_t, uint32_t(a[2 * i] * b[2 * i]) + a[2 * i + 1] * b[2 * i + 1]); }
 __m512i maddubs_epi16(UnsignedBytes a, Bytes b) { return INTEGERS(int16_t, saturate(a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1])); }
 __m512i mask_blend_epi8(__mmask64 mask, Bytes a, Bytes b) { return INTEGERS(int8_t, mask >> i & 1 ? b[i] : a[i]); }
@@ -184,15 +174,6 @@ __attribute__((noinline)) __mmask64 movepi8_mask(Bytes a) {
   __mmask64 mask = 0;
   for (int i = 0; i < a.kCount; ++i) mask |= __mmask64{a[i] < 0} << i;
   return mask;
-}
-
-// A bit of each operand makes a number from 0 to 7, which picks the result's bit from the table.
-__attribute__((noinline)) __m512i ternarylogic_epi32(__m512i a, __m512i b, __m512i c, int table) {
-  __m512i result{};
-  for (int row = 0; row < 8; ++row) {
-    if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
-  }
-  return result;
 }
 
 // The odd elements' product is added first, and then the even ones'.
@@ -209,13 +190,7 @@ Vector vpdpbusd(Vector sums, Lanes<uint8_t, sizeof(Vector)> a, Lanes<int8_t, siz
 }
 
 template <typename Vector>
-Vector vpdpwssd(Vector sums, Shorts a, Shorts b) { return sums + (Vector)madd_epi16(a, b); }
-
-template <typename Vector>
 Vector vfmadd231ps(Vector first, Floats second, Floats third) { return (Vector)fmadd_ps(second, third, first); }
-
-template <typename Vector>
-Vector vfmadd213ps(Vector first, Floats second, Floats third) { return (Vector)fmadd_ps(second, first, third); }
 
 #undef FLOATS
 #undef INTEGERS

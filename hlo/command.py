@@ -17,6 +17,9 @@ from hloserve.model.errors import InputError
 from hloserve.model.machine import out_of_memory
 
 EXIT_ERROR = 2
+USUAL_GC_THRESHOLDS = gc.get_threshold()
+# The imports and a graph are a million objects that all stay in use, and the collector would search them many times.
+_ALLOCATIONS_BEFORE_COLLECTING = 100_000
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Platform = Literal["cpu", "cuda", "tpu"]
@@ -61,6 +64,7 @@ def run(app: typer.Typer, name: str) -> None:
     # A KeyboardInterrupt would wait for XLA, get lost in JAX's garbage collection, or crash its import.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(_ALLOCATIONS_BEFORE_COLLECTING)
     atexit.register(gc.freeze)  # Collecting JAX's objects on the way out takes a tenth of a short command's time.
     try:
         app(prog_name=name)

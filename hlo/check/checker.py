@@ -1,5 +1,6 @@
 """Runs a function on every backend, and looks into each that disagrees with the reference."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,8 +40,10 @@ def check(program: Program, settings: Settings) -> CheckReport:
     if unknown := [each for each in settings.backends if each not in known]:
         raise InputError(f"there is no backend named {unknown[0]} here, but {', '.join(known)}")
     case = case_of(function, settings.inputs)
-    report = CheckReport(str(program.path), _tolerance(case, settings))
-    report.backends = [_try(name, case, settings) for name in settings.backends or known]
+    _ = case.expected  # First, since the reference stops a loop that never ends, and a backend would wait it out.
+    results = [_try(name, case, settings) for name in settings.backends or known]
+    report = CheckReport(str(program.path), _tolerance(case, settings, max(each.error or 0 for each in results)))
+    report.backends = results
     if all(each.status == "refused" for each in report.backends):
         raise InputError(f"no backend runs it; {report.backends[0].name} says: {report.backends[0].reason}")
     # A fault of XLA shows in the tuned path too, and is better reported where it is.
@@ -49,8 +52,11 @@ def check(program: Program, settings: Settings) -> CheckReport:
     return report
 
 
-def _tolerance(case: Case, settings: Settings) -> float:
-    return case.tolerance if settings.rtol is None else settings.rtol
+def _tolerance(case: Case, settings: Settings, error: float = math.inf) -> float:
+    """The tolerance to judge this error by. Only one above the least tolerance is worth a run in float64."""
+    if settings.rtol is not None:
+        return settings.rtol
+    return TOLERANCE if error <= TOLERANCE else case.tolerance
 
 
 def _try(backend: str, case: Case, settings: Settings) -> BackendResult:
@@ -61,8 +67,7 @@ def _try(backend: str, case: Case, settings: Settings) -> BackendResult:
     if [each.shape for each in outputs] != [each.shape for each in case.expected]:
         return BackendResult(backend, "wrong", reason="its outputs have other shapes")
     error = case.error(outputs)
-    is_right = (settings.rtol is None and error <= TOLERANCE) or error <= _tolerance(case, settings)
-    return BackendResult(backend, "ok" if is_right else "wrong", error)
+    return BackendResult(backend, "ok" if error <= _tolerance(case, settings, error) else "wrong", error)
 
 
 def _shows(fault: BackendResult, settings: Settings, case: Case) -> bool:

@@ -20,8 +20,8 @@ from hlo.compile.lowering.lower import lower
 from hlo.compile.lowering.quantise import quantise
 from hlo.compile.lowering.residents import Residents, Source
 from hlo.compile.options import Tuning
-from hlo.compile.prepare import Prepared, prepare
-from hlo.compile.reference import Outputs, Reference
+from hlo.compile.prepare import Prepared
+from hlo.compile.reference import Original, Outputs, Reference
 from hlo.compile.rewriter import Rewriter, has_kernels, resident_arguments, why_too_large, why_untunable
 from hlo.compile.weight_store import WeightStore
 from hlo.formats.program import Function, Weight
@@ -30,7 +30,6 @@ from hlo.ir.tensors import TensorType
 from hlo.ir.workarounds import compile_graph
 from hlo.ir.xla import first_line, load_executable, memory_needed, to_device
 from hloserve.model import machine
-from hloserve.model.devices import platform_of
 from hloserve.model.errors import InputError
 from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
 from hloserve.model.machine import out_of_memory
@@ -71,13 +70,18 @@ class _Build(NamedTuple):
 
 
 def tune(
-    function: Function, types: Mapping[str, TensorType], given: frozenset[str], store: WeightStore, tuning: Tuning
+    function: Function,
+    types: Mapping[str, TensorType],
+    given: frozenset[str],
+    prepared: Callable[[], Prepared],
+    store: WeightStore,
+    tuning: Tuning,
 ) -> Tuned:
     """The tuned function, or the reason why there is none. A failure only leaves the function untuned.
 
-    `given` has the inputs that callers pass although they have a default.
+    `given` has the inputs that callers pass although they have a default. `prepared` gives the graph at these types.
     """
-    tuner = _Tuner(function, types, given, store, tuning)
+    tuner = _Tuner(function, types, given, prepared, store, tuning)
     try:
         tuned = tuner.from_cache() or tuner.run()
     except InputError as error:
@@ -114,15 +118,17 @@ class _Tuner:
         function: Function,
         types: Mapping[str, TensorType],
         given: frozenset[str],
+        prepared: Callable[[], Prepared],
         store: WeightStore,
         tuning: Tuning,
     ) -> None:
         self._function, self._types, self._store, self._tuning = function, types, store, tuning
-        self._lowered, self._device = function.lower(types), store.device
+        self._lowered, self._prepare, self._device = function.lower(types), prepared, store.device
         self._arguments = resident_arguments(function, self._lowered.arguments, given)
         threads = tuning.threads or machine.usable_threads()
         self._kernels = CpuKernels(instruction_sets()[0], threads) if has_kernels(store.device) else None
         self._bytes = sum((types[each] if isinstance(each, str) else each.type).nbytes for each in self._arguments)
+        self._original: Original  # Set by `run`.
 
     def from_cache(self) -> Tuned | None:
         """The tuned function from the disk cache, if it is there. The module's operations are not read."""
@@ -149,6 +155,7 @@ class _Tuner:
     def run(self) -> Tuned:
         if reason := why_untunable(self._prepared):
             return Tuned(Outcome(False, reason))
+        self._original = Original(self._prepared.graph, self._sources, self._device)
         outcome, build = self._attempt(self._rewriter)
         record = {"outcome": asdict(outcome), "arguments": build.arguments if build else []}
         entry = {"record": as_array(json.dumps(record).encode())}
@@ -270,7 +277,7 @@ class _Tuner:
 
     @cached_property
     def _prepared(self) -> Prepared:
-        return prepare(self._lowered.module, self._lowered.sizes(self._types, platform_of(self._device)))
+        return self._prepare()
 
     @cached_property
     def _sources(self) -> dict[int, Source]:
@@ -288,4 +295,4 @@ class _Tuner:
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self._prepared.graph, self._rewriter.canonical, self._sources, self._device)
+        return Reference(self._original, self._rewriter.canonical)

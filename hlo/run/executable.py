@@ -1,7 +1,7 @@
 """One function on one device, compiled for each size that it is called with."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jaxlib import xla_client
 
 from hlo.compile.checks import Check, Miss, judge
 from hlo.compile.options import Tuning
-from hlo.compile.prepare import prepare
+from hlo.compile.prepare import Prepared, prepare
 from hlo.compile.tuner import Outcome, Tuned, tune
 from hlo.compile.weight_store import WeightStore
 from hlo.formats.inputs import Arrays, match_inputs, require_inputs
@@ -139,7 +139,7 @@ class Executable:
         prepared = cache(lambda: prepare(lowered.module, lowered.sizes(types, platform_of(device))))
         # A start has no request to make room for, and from the disk cache it need not read the graph.
         needed = tuning_bytes(prepared().graph, inputs, device) if self.tuning and not is_starting else 0
-        tuned = self._tune(types, size.replaced_defaults, needed)
+        tuned = self._tune(types, size.replaced_defaults, prepared, needed)
         if tuned and tuned.executable:
             needed = run_bytes(tuned.executable, inputs, device)
             return _Compiled(tuned.executable, list(tuned.arguments), [], needed, tuned.outcome)
@@ -154,13 +154,19 @@ class Executable:
         needed = run_bytes(executable, inputs, device)
         return _Compiled(executable, arguments, checks, needed, tuned.outcome if tuned else None)
 
-    def _tune(self, types: Mapping[str, TensorType], replaced_defaults: frozenset[str], needed: int) -> Tuned | None:
+    def _tune(
+        self,
+        types: Mapping[str, TensorType],
+        replaced_defaults: frozenset[str],
+        prepared: Callable[[], Prepared],
+        needed: int,
+    ) -> Tuned | None:
         """Tunes it if there is room for the `needed` bytes. A run alone may need far fewer."""
         if not self.tuning:
             return None
         try:
             with budget.HOST.claim(needed, "tuning it at this size"):
-                tuned = tune(self.function, types, replaced_defaults, self.store, self.tuning)
+                tuned = tune(self.function, types, replaced_defaults, prepared, self.store, self.tuning)
                 if needed >= budget.SMALL_BYTES and not tuned.outcome.is_cached:
                     return_freed_memory()  # The comparison's arrays are held in cycles.
         except OutOfMemoryError as error:

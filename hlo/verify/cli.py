@@ -1,6 +1,5 @@
 """The `verify` command."""
 
-import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -35,8 +34,6 @@ def verify(
     html: Annotated[Path | None, typer.Option(help="Write the report as a page.")] = None,
 ) -> None:
     """Check that a module computes a Llama, or another decoder. Exits with 0 on a match, 1 on a mismatch, else 2."""
-    # A large graph is a million objects that all stay in use, and the collector would search them again and again.
-    gc.set_threshold(200_000, 50, 100)
     from hlo.formats.npz import write_arrays
     from hlo.verify.report.html import render_html
     from hlo.verify.report.text import render

@@ -53,10 +53,15 @@ GRAMMARS = WorkQueue("their grammar", threads=2)
 TENSORS = WorkQueue("their tensors to be converted", threads=2)
 
 
-async def encode(engine: Engine, prompt: str | list[int]) -> list[int]:
+async def tokenising(prompt: str | list[int], work: Callable[..., Result], *arguments: object) -> Result:
+    """Does work that tokenises a prompt. For a short one, a thread would take longer to wake than the work does."""
     if isinstance(prompt, str) and len(prompt) > _LONG_TEXT:
-        return await TEXTS.run(engine.encode, prompt)
-    return engine.encode(prompt)
+        return await TEXTS.run(work, *arguments)
+    return work(*arguments)
+
+
+async def encode(engine: Engine, prompt: str | list[int]) -> list[int]:
+    return await tokenising(prompt, engine.encode, prompt)
 
 
 async def compile_output(engine: Engine, output: OutputFormat | None) -> Grammar | None:

@@ -17,7 +17,7 @@ from server.api.body import MAX_CHOICES, MAX_LOGPROBS, Body, Items, Penalty, Pro
 from server.api.call import MAY_STREAM, Call
 from server.api.errors import FieldError
 from server.api.identity import IdentifiedBody
-from server.api.preparing import TEXTS, compile_output, encode
+from server.api.preparing import compile_output, encode, tokenising
 from server.api.service import ReadyModels, TextModel, TextModels, ready_service
 from server.chat.conversation import OutputFormat
 from server.engine.engine import DEFAULT_NEW_TOKENS, MAX_STOP_STRINGS, Engine
@@ -224,7 +224,7 @@ class TokenizeBody(Body):
 async def tokenize(body: TokenizeBody, models: ReadyModels) -> fastapi.Response:
     """The text's tokens. `start` and `stop` count characters."""
     model = _choose(models, body.model, (body.parameters or Parameters()).adapter_id)
-    return await TEXTS.run(_tokenize, body, model.engine)
+    return await tokenising(body.inputs, _tokenize, body, model.engine)
 
 
 def _tokenize(body: TokenizeBody, engine: Engine) -> fastapi.Response:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from hlo.command import DeviceOption, TokenizerOption, TuneOption, WeightsOption, option
+from hlo.command import USUAL_GC_THRESHOLDS, DeviceOption, TokenizerOption, TuneOption, WeightsOption, option
 from hlo.compile.options import Tuning
 from hloserve.model import machine
 from hloserve.model.errors import InputError
@@ -153,11 +153,10 @@ def serve(
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if not replicas:
         machine.share_one_heap()  # Before the imports, which start threads.
-        gc.disable()  # The imports make no garbage, and looking for it takes a tenth of their time.
         from server.launch.http import serve
 
         gc.freeze()
-        gc.enable()
+        gc.set_threshold(*USUAL_GC_THRESHOLDS)  # A request's garbage may hold large tensors.
         serve(settings)
     elif not find_spec("ray"):
         raise InputError("--replicas needs Ray Serve: install hloserve with its `ray` extra")

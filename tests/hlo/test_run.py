@@ -15,7 +15,9 @@ from hlo.compile.checks import Check, judge
 from hlo.compile.weight_store import WeightStore
 from hlo.formats.npz import write_arrays
 from hlo.formats.sources import open_program
+from hlo.ir.tensors import TensorType
 from hlo.run import sizes
+from hlo.run.examples import random_inputs
 from hlo.run.executable import Executable
 from hloserve.model.errors import InputError
 from tests.commands import hloserve, run_module
@@ -206,3 +208,12 @@ def test_a_bounded_size_is_a_dynamic_one(save, tmp_path):
 def test_quantised_types_are_refused_with_the_cure(save):
     with pytest.raises(InputError, match="quant-to-math"):
         hloserve("inspect", save(doubling("tensor<2x!quant.uniform<i8:f32, 0.1:3>>")))
+
+
+def test_random_inputs_leave_each_row_something_to_attend_to():
+    shapes = {"flag": (), "mask": (64, 5), "column": (64, 5, 1)}
+    arrays = random_inputs({name: TensorType(shape, np.dtype(bool)) for name, shape in shapes.items()})
+    assert arrays["flag"]
+    for mask in (arrays["mask"], arrays["column"]):
+        assert mask[:, 0].all()
+        assert not mask[:, 1:].all()

@@ -14,6 +14,7 @@ class BertStep:
     def __init__(self, spec: EncoderSpec) -> None:
         self._spec, self.position_ids = spec, spec.position_ids
         self.weights, self.tables, self.heads = spec.weights, spec.tables, spec.heads
+        self.key = repr(spec)
         self.token_floats = spec.ffn_size + 6 * spec.hidden_size
 
     def run(self, kernels: Kernels, weights: Mapping[str, Any], texts: Texts) -> jax.Array:

@@ -31,6 +31,10 @@ class Texts(NamedTuple):
 
 class EncoderStep(Protocol):
     @property
+    def key(self) -> str | None:
+        """A text that is equal only for steps that compute the same. Without one, no program is cached."""
+
+    @property
     def weights(self) -> Mapping[str, WeightSpec]: ...
 
     @property

@@ -168,6 +168,7 @@ def _is_repetitive(data: np.ndarray) -> bool:
 @cache
 def _code_digest() -> str:
     """A hash of the code that decides what an entry holds. A version number would miss an edited checkout."""
-    root, parts = Path(__file__).parents[2], ("hloserve/checkpoints", "hloserve/model", "hlo", "server/engine")
+    root = Path(__file__).parents[2]
+    parts = "hloserve/checkpoints", "hloserve/model", "hlo", "server/engine", "server/encoders"
     files = sorted(file for part in parts for file in (root / part).rglob("*.py"))
     return digest(*(as_array(each.read_bytes()) for each in (*files, LIBRARY) if each.is_file()))

@@ -1,6 +1,7 @@
 """Runs an encoder's steps on its device: loading, the check of the kernels, and a program for each size of step."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,19 +9,20 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Lowered
 
 from hlo.ir.workarounds import safe_options
 from hloserve.checkpoints.checkpoint import EncoderCheckpoint
 from hloserve.checkpoints.progress import with_progress
 from hloserve.model.encoder_step import Texts
 from hloserve.model.errors import InputError
-from hloserve.model.kernels.selfcheck import check_encoder
 from hloserve.model.kernels.xla import XlaKernels
 from hloserve.model.pooling import pool, pooled_tokens
 from hloserve.model.weights.formats import FORMATS
 from hloserve.model.weights.packed import PackedMatrix, pack_matrix
 from server.encoders.plan import EncoderPlan
 from server.encoders.texts import Text
+from server.engine.runners.program_cache import ProgramCache
 
 logger = logging.getLogger("hloserve")
 
@@ -41,40 +43,56 @@ class TextRunner(Protocol):
 
 
 class EncoderRunner:
-    """Runs texts packed end to end. `sizes` takes the place of the plan's."""
+    """Runs texts packed end to end. `sizes` takes the place of the plan's.
+
+    It can run once `load_programs` has succeeded, or after `compile`.
+    """
 
     def __init__(
         self, checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device, sizes: Sequence[int] = ()
     ) -> None:
-        self._step, self._pipeline = plan.step, checkpoint.pipeline
+        self._plan, self._step, self._pipeline, self._device = plan, plan.step, checkpoint.pipeline, device
         self.step_tokens, self.format, self.kernels = plan.step_tokens, plan.format, plan.kernels.name
         names = with_progress(plan.step.weights, "Loading weights")
         # Flattened once: walking them would cost more than a short text's whole step.
-        self._weights, structure = jax.tree.flatten(
+        self._weights, self._structure = jax.tree.flatten(
             {name: _load_weight(checkpoint, name, plan, device) for name in names}
         )
+        self._sizes = sizes or plan.sizes
+        self._programs: list[Compiled] = []  # One for each size.
+        key = plan.step.key
+        self._cache = ProgramCache([device], plan.kernels, key, plan.format, self._sizes) if key else None
+
+    def load_programs(self) -> bool:
+        """Takes the programs that an earlier start saved, if there are any."""
+        self._programs = (self._cache and self._cache.read()) or []
+        return bool(self._programs)
+
+    def save_programs(self) -> None:
+        if self._cache:
+            self._cache.write(self._programs)
+
+    def compile(self) -> None:
+        kernels = self._plan.kernels
 
         def step(weights: list[jax.Array], ids: jax.Array) -> jax.Array:
             tokens, positions, token_types, wanted = ids[:_STARTS, :-1]
             texts = Texts(tokens, positions, token_types, ids[_STARTS], wanted, wanted_count=ids[_WANTED, -1])
-            return plan.step.run(plan.kernels, jax.tree.unflatten(structure, weights), texts)
+            return self._step.run(kernels, jax.tree.unflatten(self._structure, weights), texts)
 
-        function = jax.jit(step, compiler_options={**safe_options(device), **plan.kernels.compiler_options})
-        sizes = sizes or plan.sizes
+        function = jax.jit(step, compiler_options={**safe_options(self._device), **kernels.compiler_options})
+        lowered = (function.lower(self._weights, self._ids([], [], size)) for size in self._sizes)
         # An accelerator would otherwise multiply float32 in fewer bits.
-        with (
-            jax.default_matmul_precision("highest" if plan.format == "float32" else None),
-            ThreadPoolExecutor() as compilers,
-        ):
-            jobs = [compilers.submit(function.lower(self._weights, self._ids([], [], size)).compile) for size in sizes]
-        self._programs = {size: job.result() for size, job in zip(sizes, jobs, strict=True)}
+        precision = "highest" if self.format == "float32" else None
+        with jax.default_matmul_precision(precision), ThreadPoolExecutor() as compilers:
+            self._programs = list(compilers.map(Lowered.compile, lowered))
 
     def run(self, texts: Sequence[Text]) -> list[np.ndarray]:
         """Together the texts must fit the largest size."""
         modes, stages = self._pipeline.modes, self._pipeline.stages
         wanted = [pooled_tokens(len(text.tokens), text.unpooled, modes) for text in texts]
-        size = next(size for size in self._programs if size >= sum(len(text.tokens) for text in texts))
-        rows = np.asarray(self._programs[size](self._weights, self._ids(texts, wanted, size)))
+        index = bisect_left(self._sizes, sum(len(text.tokens) for text in texts))
+        rows = np.asarray(self._programs[index](self._weights, self._ids(texts, wanted, self._sizes[index])))
         parts = np.split(rows, np.cumsum([len(each) for each in wanted]))
         return [pool(states, tokens, modes, stages) for states, tokens in zip(parts, wanted, strict=False)]
 
@@ -97,13 +115,23 @@ class EncoderRunner:
 
 def start_encoder_runner(checkpoint: EncoderCheckpoint, plan: EncoderPlan, device: jax.Device) -> EncoderRunner:
     """A loaded and checked runner. It uses plain XLA if the tuned kernels disagree with that."""
-    if type(plan.kernels) is not XlaKernels and not check_encoder(plan.kernels, FORMATS[plan.format], device).passed:
-        logger.warning("The %s disagree with plain XLA, so %s uses that.", plan.kernels.name, checkpoint.name)
-        plan = replace(plan, kernels=XlaKernels())
     runner = EncoderRunner(checkpoint, plan, device)
+    if not runner.load_programs():  # They are saved only once the same kernels have passed the check on this device.
+        if not _kernels_pass(plan, device):
+            logger.warning("The %s disagree with plain XLA, so %s uses that.", plan.kernels.name, checkpoint.name)
+            del runner  # Its weights are laid out for those kernels.
+            return start_encoder_runner(checkpoint, replace(plan, kernels=XlaKernels()), device)
+        runner.compile()
+        runner.save_programs()
     if not np.isfinite(runner.run([Text(np.zeros(1, np.int32), np.zeros(1, np.int8))])).all():
         raise InputError(f"the outputs of {checkpoint.name} are not finite; its weights hold NaN, or are too large")
     return runner
+
+
+def _kernels_pass(plan: EncoderPlan, device: jax.Device) -> bool:
+    from hloserve.model.kernels.selfcheck import check_encoder  # A start from cached programs does without it.
+
+    return type(plan.kernels) is XlaKernels or check_encoder(plan.kernels, FORMATS[plan.format], device).passed
 
 
 def _load_weight(checkpoint: EncoderCheckpoint, name: str, plan: EncoderPlan, device: jax.Device) -> Any:

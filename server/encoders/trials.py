@@ -53,7 +53,9 @@ class Trials:
         expected = self._run_module(text, texts)
         self._untuned = None  # There need not be room for its weights beside the step's.
         plan = plan_encoder(packed, Options(threads=threads), platform_of(self.device))
-        found = EncoderRunner(packed, plan, self.device, [sum(len(each.tokens) for each in texts) + 1]).run(texts)
+        runner = EncoderRunner(packed, plan, self.device, [sum(len(each.tokens) for each in texts) + 1])
+        runner.compile()
+        found = runner.run(texts)
         error = relative_error(np.concatenate(found), np.concatenate(expected), average=True)
         if not error <= (_EXACT if is_exact and self.device.platform == "cpu" else _ROUNDED):
             raise InputError(f"the step that was derived from it differs from it by {error:.2g}")

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from hloserve.checkpoints.sources import open_any_checkpoint, open_checkpoint
 from hloserve.model.errors import InputError
 from hloserve.model.pooling import pool
+from server.encoders.runner import EncoderRunner
 from server.encoders.texts import TextReader, Truncation
 from tests import encoders
 from tests.encoders import SCRIPTS, add_modules, edit_json, loaded, write_json
@@ -52,6 +53,19 @@ def test_each_family_embeds_every_script_as_transformers_does(tmp_path, kind, se
     length = 100 if kind == "bert" else 98  # RoBERTa's first two positions belong to no token.
     expected = [saved.states(text, truncation=True, max_length=length).mean(axis=0) for text in [*SCRIPTS, "a b" * 99]]
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
+
+
+def test_a_second_start_compiles_nothing_unless_the_model_differs(folder, monkeypatch):
+    def embed():
+        with loaded(folder) as service:
+            return run(service, lambda reader: reader.from_strings(["the fox"], None, None))[0]
+
+    first = embed()
+    with monkeypatch.context() as patch:
+        patch.delattr(EncoderRunner, "compile")
+        np.testing.assert_array_equal(embed(), first)
+    other = encoders.save_encoder(folder, layer_norm_eps=0.5)
+    np.testing.assert_allclose(embed(), other.states("the fox").mean(axis=0), atol=1e-5)
 
 
 def test_robertas_classifier_reranks_as_transformers_does(tmp_path):

@@ -36,6 +36,7 @@ from hloserve.model.step import Batch, Caches
 class PackedCalls:
     """The `EncoderStep` of a module."""
 
+    key = None
     tables: tuple[str, ...] = ()
 
     def __init__(self, graph: TokenGraph, reading: Reading) -> None:

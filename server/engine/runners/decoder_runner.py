@@ -81,7 +81,7 @@ class DecoderRunner:
             for mode in Mode
         ]
         # Processes tune and compile together, so one of them alone cannot skip that.
-        self._program_cache = ProgramCache(plan, devices, choices) if peers.count == 1 else None
+        self._program_cache = _program_cache(plan, devices, choices) if peers.count == 1 else None
         self._newest: _Steps | None = None  # Set once the adapters have been changed.
 
     def load_programs(self) -> bool:
@@ -206,6 +206,12 @@ class DecoderRunner:
         if self.chooses_tokens:
             self._chosen = np.zeros(self.limits.step_logits, np.int32)
         self._dispatch.make_caches()
+
+
+def _program_cache(plan: Plan, devices: Sequence[jax.Device], choices: int) -> ProgramCache:
+    formats = {name: format.name for name, format in plan.formats.items()}
+    sizes = plan.limits, plan.cache_dtype, choices, plan.adapter_layout
+    return ProgramCache(devices, plan.kernels, plan.shard, formats, sizes)
 
 
 def _parameters(plan: Plan, shards: Sequence[Mapping[str, Matrix]], devices: Sequence[jax.Device]) -> Parameters:

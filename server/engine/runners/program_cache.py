@@ -1,9 +1,8 @@
-"""Keeps an engine's compiled programs on disk, so that a second start traces and compiles nothing."""
+"""Keeps a model's compiled programs on disk, so that a second start traces and compiles nothing."""
 
 import logging
 import pickle
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 from jax.experimental import serialize_executable
@@ -12,28 +11,24 @@ from jax.stages import Compiled
 from hlo.compile.cache import Cache, as_array, describe_target
 from hlo.compile.digest import digest
 from hlo.ir.xla import first_line
-from server.engine.plan import Plan
+from hloserve.model.kernels.interface import Kernels
 
 logger = logging.getLogger("hloserve")
 
 
 class ProgramCache:
-    """The entry of one plan on its devices. It does not depend on the values of the weights.
+    """The entry of some programs. `description` has all else that decides them, which the weights' values do not.
 
     JAX serialises a program by pickling. `Cache` reads only a folder that nobody but this user can write to.
     """
 
-    def __init__(self, plan: Plan, devices: Sequence[jax.Device], choices: int) -> None:
+    def __init__(self, devices: Sequence[jax.Device], kernels: Kernels, *description: object) -> None:
         self._cache, self._devices = Cache(), devices
-        sources = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
         self._key = digest(
-            *map(as_array, sources),
             [describe_target(device) for device in devices],
             jax.config.jax_enable_x64,  # type: ignore[attr-defined]
-            (type(plan.kernels).__name__, plan.kernels.name, plan.kernels.is_accelerated),
-            (plan.shard, plan.limits, plan.cache_dtype, choices),
-            {name: format.name for name, format in plan.formats.items()},
-            plan.adapter_layout,
+            (type(kernels).__name__, kernels.name, kernels.is_accelerated),
+            *description,
         )
 
     def read(self) -> list[Compiled] | None:

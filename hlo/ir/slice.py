@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from typing import cast
 
 import jax
 import numpy as np
@@ -37,7 +38,8 @@ class Slice:
         holder = Module(ir.Module.create(ir.Location.unknown(outputs[0].ir_type.context)), [], "")
         module = safe_module(Graph(list(inputs), ancestors(outputs, stop=inputs), list(outputs), holder, 0))
         size = max(sum(each.type.size for each in values) for values in (inputs, outputs))
-        text, is_small = module.operation.get_asm(), quickly or size < _SMALL  # Unlike MLIR, text suits any thread.
+        text = cast(str, module.operation.get_asm())  # Unlike MLIR's objects, it may go to another thread.
+        is_small = quickly or size < _SMALL
         self._executable = _BACKGROUND.submit(_checked, text, is_small) if in_background else _checked(text, is_small)
 
     def __call__(self, arrays: Sequence[Array]) -> list[np.ndarray]:

@@ -29,6 +29,7 @@ from hloserve.model.weights.formats import BLOCK, Factors, Format, Tensor, split
 TILE = 256
 LOW_BITS = 4
 HALF_WORD = 16  # In bits.
+_STRIP = 32  # Rows that are transposed at a time.
 
 Part = TypeVar("Part")
 
@@ -139,10 +140,21 @@ def tile_matrix(tensor: Tensor, format: Format, columns: int, map_parts: Callabl
         band = Tensor(tensor.format, tensor.data[index[:-1]][index[-1] * TILE :][:TILE])
         parts = _split_rows(band.convert(format).trimmed(columns))
         for target, part in zip(jax.tree.leaves(matrix), jax.tree.leaves(parts), strict=True):
-            target[index][..., : len(part)] = part.transpose(1, 2, 0)
+            _put_rows_last(part.astype(target.dtype, copy=False), target[index])
 
     list(map_parts(fill, np.ndindex(*stack, empty.tile_counts[0])))
     return matrix
+
+
+def _put_rows_last(part: np.ndarray, target: np.ndarray) -> None:
+    """Copies [rows, column tiles, items] into [column tiles, items, rows].
+
+    It goes a strip at a time, since rows that lie a power of two apart would evict each other from the cache.
+    """
+    bits = f"u{part.itemsize}"  # NumPy copies bfloat16 by a call for each element.
+    for first in range(0, len(part), _STRIP):
+        strip = part[first : first + _STRIP].view(bits).swapaxes(0, 1).copy()
+        target.view(bits)[..., first : first + strip.shape[1]] = strip.swapaxes(1, 2)
 
 
 def _split_rows(tensor: Tensor) -> Tiles[np.ndarray]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
 from hloserve.checkpoints.files import reading
+from hloserve.checkpoints.formats.array_file import ArrayFile
 from hloserve.checkpoints.formats.gguf_config import WEIGHT_NAMES, read_spec
 from hloserve.checkpoints.formats.gguf_header import Entry, read_header
 from hloserve.checkpoints.matching import match_tensors, rotate_pairs
@@ -49,8 +50,9 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
     found: dict[str, StoredTensor] = {}
     for part in parts:
         with reading(part):
+            file = ArrayFile(part)
             headers.append(read_header(part))
-            found |= {entry.name: _stored(part, entry) for entry in headers[-1][1]}
+            found |= {entry.name: _stored(file, entry) for entry in headers[-1][1]}
     metadata = headers[0][0]
     with reading(parts[0]):
         if (count := metadata.get("split.count") or 1) != len(parts):
@@ -80,21 +82,20 @@ def _can_dequantise(code: int) -> bool:
     return True
 
 
-def _stored(path: Path, entry: Entry) -> StoredTensor:
+def _stored(file: ArrayFile, entry: Entry) -> StoredTensor:
     if not _can_dequantise(entry.type):
         name = next((type.name for type in Type if type == entry.type), entry.type)
         raise InputError(f"the tensor {entry.name} has type {name}, which the gguf package cannot dequantise")
     shape = gguf.quant_shape_to_byte_shape(entry.shape, Type(entry.type))
-    if entry.offset + math.prod(shape) > path.stat().st_size:
+    if entry.offset + math.prod(shape) > file.size:
         raise InputError(f"the file is truncated: it ends before the tensor {entry.name} does")
     return StoredTensor(
-        entry.name, _FORMATS.get(entry.type, _STAND_IN), entry.shape, partial(_read, path, entry, shape)
+        entry.name, _FORMATS.get(entry.type, _STAND_IN), entry.shape, partial(_read, file, entry, shape)
     )
 
 
-def _read(path: Path, entry: Entry, shape: tuple[int, ...]) -> Tensor:
-    with reading(path):
-        data = np.fromfile(path, np.uint8, math.prod(shape), offset=entry.offset).reshape(shape)
+def _read(file: ArrayFile, entry: Entry, shape: tuple[int, ...]) -> Tensor:
+    data = file.read(np.uint8, shape, entry.offset)
     if format := _FORMATS.get(entry.type):
         return Tensor(format, data if format.is_quantised else data.view(format.dtype))
     rows, step = data.reshape(-1, shape[-1]), max(1, _CHUNK_ELEMENTS // entry.shape[-1])

@@ -2,19 +2,18 @@
 
 import json
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, RootModel
 from safetensors import safe_open
 
 from hloserve.checkpoints.checkpoint import Checkpoint, StoredTensor
 from hloserve.checkpoints.files import read_json, reading
+from hloserve.checkpoints.formats.array_file import ArrayFile
 from hloserve.checkpoints.matching import match_tensors, name_in_file, rotate_pairs
 from hloserve.checkpoints.tokenizer import Tokenizer
 from hloserve.checkpoints.tokenizers.huggingface import read_tokenizer
@@ -104,6 +103,7 @@ def _list_tensors(file: Path, rename: Renaming) -> dict[str, StoredTensor]:
     """The library checks the file. NumPy reads the tensors, which it does faster and without holding the GIL."""
     tensors = {}
     with reading(file), safe_open(file, "numpy") as contents, file.open("rb") as stream:
+        arrays = ArrayFile(file)
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         for key in contents.keys():  # noqa: SIM118 (not a mapping)
             if not (name := rename(key)):
@@ -112,11 +112,10 @@ def _list_tensors(file: Path, rename: Renaming) -> dict[str, StoredTensor]:
             if entry["dtype"] not in _FORMATS:
                 raise InputError(f"the tensor {key} has type {entry['dtype']}; F32, BF16 and F16 are read")
             format, shape, offset = _FORMATS[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"][0]
-            read = partial(_read_tensor, file, format, shape, stream.tell() + offset)
+            read = partial(_read_tensor, arrays, format, shape, stream.tell() + offset)
             tensors[name] = StoredTensor(key, format, shape, read)
     return tensors
 
 
-def _read_tensor(file: Path, format: Format, shape: Shape, offset: int) -> Tensor:
-    with reading(file):
-        return Tensor(format, np.fromfile(file, format.dtype, math.prod(shape), offset=offset).reshape(shape))
+def _read_tensor(file: ArrayFile, format: Format, shape: Shape, offset: int) -> Tensor:
+    return Tensor(format, file.read(format.dtype, shape, offset))

@@ -14,7 +14,7 @@ from hloserve.model.machine import usable_threads
 
 logger = logging.getLogger("hloserve")
 
-_CHECKSUM_BYTES = 32  # 128 bits in hexadecimal, which a zip reader cannot mistake for the end of its directory.
+CHECKSUM_BYTES = 32  # 128 bits in hexadecimal, which a zip reader cannot mistake for the end of its directory.
 _TASK_BYTES = 16 << 20  # Hashed by one thread. Long enough for the disk to be read in sequence.
 
 
@@ -28,8 +28,8 @@ def append_checksum(file: BinaryIO, name: str | None = None) -> None:
 def checked_content(file: BinaryIO) -> memoryview | None:
     """An open file's content, mapped into memory. If it is damaged, the file is removed and the result is None."""
     path, whole = Path(file.name), _map(file)
-    content = whole[:-_CHECKSUM_BYTES]
-    if whole[-_CHECKSUM_BYTES:] == _checksum(path.name, content):
+    content = whole[:-CHECKSUM_BYTES]
+    if whole[-CHECKSUM_BYTES:] == _checksum(path.name, content):
         return content
     logger.warning("%s in the disk cache is damaged, and is made again.", path)
     with contextlib.suppress(OSError):  # It may be on a read-only volume.

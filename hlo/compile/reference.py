@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxlib import xla_client
 
 from hlo.compare.probes import TRIALS, Probe, Trial
 from hlo.compile.hostile import hostile_inputs
@@ -38,57 +37,23 @@ class Comparison(NamedTuple):
     problem: str | None = None
 
 
-class Original:
-    """The function as it is written. On a CPU it compiles in the background, while the rewrites are applied."""
-
-    def __init__(self, graph: Graph, sources: Mapping[int, Source], device: jax.Device) -> None:
-        self.graph, self.sources, self._device = graph, sources, device
-        self.has_loop = any(node.name == "while" for node in graph.walk())
-        self.is_large = _is_large(graph)
-        # It runs on the device itself, since an accelerator rounds in its own way.
-        self.run: Run = self._on_cpu(graph) if device.platform == "cpu" else self._run_on_accelerator
-
-    @cached_property
-    def run_in_float64(self) -> Run:
-        return self._on_cpu(widen(self.graph, np.float64))
-
-    def _on_cpu(self, graph: Graph) -> Run:
-        # The interpreter stops a loop that never ends, and holds one weight at a time, but takes long to start.
-        if self.has_loop or _is_large(graph):
-            return lambda inputs: Interpreter().run(graph.results, lambda argument: self._load(inputs, argument))
-        whole = Slice(graph.arguments, graph.results, in_background=True)
-        return lambda inputs: whole([self._load(inputs, each) for each in graph.arguments])
-
-    def _run_on_accelerator(self, inputs: Inputs) -> Outputs:
-        if self.has_loop:  # Only the interpreter can stop one that never ends.
-            self._on_cpu(self.graph)(inputs)
-        arrays = [to_device(self._load(inputs, each), self._device) for each in self.graph.arguments]
-        return list(map(np.asarray, self._executable.execute(arrays)))
-
-    @cached_property
-    def _executable(self) -> xla_client.LoadedExecutable:
-        return compile_graph(self.graph, self._device)
-
-    def _load(self, inputs: Inputs, argument: Value) -> np.ndarray:
-        source = self.sources.get(argument.index)
-        return np.asarray(source.read() if source else inputs[argument.index], argument.type.dtype)
-
-
 class Reference:
     """What the original gives for some inputs. Raises InputError if that shows nothing.
 
     What each input is for is read from the `canonical` graph, where no loop hides it.
     """
 
-    def __init__(self, original: Original, canonical: Graph) -> None:
-        self._original = original
-        probes = {each: Probe(canonical, each) for each in canonical.arguments if each.index not in original.sources}
+    def __init__(self, graph: Graph, canonical: Graph, sources: Mapping[int, Source], device: jax.Device) -> None:
+        self._graph, self._sources, self._device = graph, sources, device
+        probes = {each: Probe(canonical, each) for each in canonical.arguments if each.index not in sources}
         # Outliers in the weights of layer after layer would make a network chaotic, and leave nothing to compare.
         is_deep = sum(probe.is_weight for probe in probes.values()) > _FEW_WEIGHTS
         self._data = [each.index for each, probe in probes.items() if not (is_deep and probe.is_weight)]
+        self._has_loop = any(node.name == "while" for node in graph.walk())
+        self._is_large = sum(each.type.nbytes for each in graph.arguments) > _LARGE
         for trial in (TRIALS[0], TRIALS[2]):  # The second, if the first gives only NaN.
             self.inputs = {each.index: _draw(canonical, each, probe, trial) for each, probe in probes.items()}
-            self.outputs = original.run(self.inputs)
+            self.outputs = self._original(self.inputs)
             if all(np.isfinite(each).any() for each in self.outputs if each.size):
                 return
         raise InputError("on random inputs, an output has no finite value to compare")
@@ -120,29 +85,53 @@ class Reference:
 
         if _error(chosen(outputs), chosen(original)) <= tolerance:
             return True
-        exact_outputs = self._original.run_in_float64(inputs)
         return all(
             relative_error(ours, theirs) <= tolerance
             or relative_error(ours, exact) <= min(_NOISE_MARGIN * relative_error(theirs, exact), 0.5)
-            for ours, theirs, exact in zip(*map(chosen, (outputs, original, exact_outputs)), strict=True)
+            for ours, theirs, exact in zip(*map(chosen, (outputs, original, self._exact(inputs))), strict=True)
         )
 
     @cached_property
     def _hostile(self) -> dict[str, tuple[Inputs, Outputs]]:
         """None for a large module, which is slow to run, nor where a loop or a library might never get over a NaN."""
-        original = self._original
-        calls_out = any(node.target and not is_elementwise(node) for node in original.graph.walk())
-        if original.is_large or original.has_loop or calls_out:
+        calls_out = any(node.target and not is_elementwise(node) for node in self._graph.walk())
+        if self._is_large or self._has_loop or calls_out:
             return {}
-        edited = hostile_inputs(original.graph, {index: self.inputs[index] for index in self._data})
+        edited = hostile_inputs(self._graph, {index: self.inputs[index] for index in self._data})
         whole = {name: self.inputs | each for name, each in edited.items()}
-        cases = {name: (each, original.run(each)) for name, each in whole.items()}
+        cases = {name: (each, self._original(each)) for name, each in whole.items()}
         # Only finite values are judged, so a case without any needs no run of the tuned function.
         return {name: case for name, case in cases.items() if any(np.isfinite(each).any() for each in case[1])}
 
+    @cached_property
+    def _original(self) -> Run:
+        """It runs on the device itself, since an accelerator rounds in its own way."""
+        if self._device.platform == "cpu":
+            return self._on_cpu(self._graph)
+        executable = compile_graph(self._graph, self._device)
 
-def _is_large(graph: Graph) -> bool:
-    return sum(each.type.nbytes for each in graph.arguments) > _LARGE
+        def run(inputs: Inputs) -> Outputs:
+            if self._has_loop:  # Only the interpreter can stop one that never ends.
+                self._on_cpu(self._graph)(inputs)
+            arrays = [to_device(self._load(inputs, each), self._device) for each in self._graph.arguments]
+            return list(map(np.asarray, executable.execute(arrays)))
+
+        return run
+
+    @cached_property
+    def _exact(self) -> Run:
+        return self._on_cpu(widen(self._graph, np.float64))
+
+    def _on_cpu(self, graph: Graph) -> Run:
+        # The interpreter stops a loop that never ends, and holds one weight at a time, but takes long to start.
+        if self._has_loop or sum(each.type.nbytes for each in graph.arguments) > _LARGE:
+            return lambda inputs: Interpreter().run(graph.results, lambda argument: self._load(inputs, argument))
+        whole = Slice(graph.arguments, graph.results)
+        return lambda inputs: whole([self._load(inputs, each) for each in graph.arguments])
+
+    def _load(self, inputs: Inputs, argument: Value) -> np.ndarray:
+        source = self._sources.get(argument.index)
+        return np.asarray(source.read() if source else inputs[argument.index], argument.type.dtype)
 
 
 def _draw(graph: Graph, argument: Value, probe: Probe, trial: Trial) -> np.ndarray:

@@ -21,7 +21,7 @@ from hlo.compile.lowering.quantise import quantise
 from hlo.compile.lowering.residents import Residents, Source
 from hlo.compile.options import Tuning
 from hlo.compile.prepare import Prepared
-from hlo.compile.reference import Original, Outputs, Reference
+from hlo.compile.reference import Outputs, Reference
 from hlo.compile.rewriter import Rewriter, has_kernels, resident_arguments, why_too_large, why_untunable
 from hlo.compile.weight_store import WeightStore
 from hlo.formats.program import Function, Weight
@@ -128,7 +128,6 @@ class _Tuner:
         threads = tuning.threads or machine.usable_threads()
         self._kernels = CpuKernels(instruction_sets()[0], threads) if has_kernels(store.device) else None
         self._bytes = sum((types[each] if isinstance(each, str) else each.type).nbytes for each in self._arguments)
-        self._original: Original  # Set by `run`.
 
     def from_cache(self) -> Tuned | None:
         """The tuned function from the disk cache, if it is there. The module's operations are not read."""
@@ -155,7 +154,6 @@ class _Tuner:
     def run(self) -> Tuned:
         if reason := why_untunable(self._prepared):
             return Tuned(Outcome(False, reason))
-        self._original = Original(self._prepared.graph, self._sources, self._device)
         outcome, build = self._attempt(self._rewriter)
         record = {"outcome": asdict(outcome), "arguments": build.arguments if build else []}
         entry = {"record": as_array(json.dumps(record).encode())}
@@ -295,4 +293,4 @@ class _Tuner:
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self._original, self._rewriter.canonical)
+        return Reference(self._prepared.graph, self._rewriter.canonical, self._sources, self._device)

@@ -1,9 +1,7 @@
 """Runs a slice of a graph on the CPU. An accelerator's faster, coarser float32 would hide faults."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import cast
 
 import jax
 import numpy as np
@@ -21,40 +19,25 @@ from hloserve.model.machine import usable_memory
 
 Array = np.ndarray | jax.Array
 
-_BACKGROUND = ThreadPoolExecutor(1, "hloserve-compile")
 _SMALL = 100_000  # Elements. Below this, optimising takes longer than it saves.
 _NUMPY_TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))  # noqa: SIM905
 
 
 class Slice:
-    """The part of a graph that computes `outputs` from `inputs`, compiled. It is not optimised if `quickly`.
+    """The part of a graph that computes `outputs` from `inputs`, compiled. It is not optimised if `quickly`."""
 
-    With `in_background`, another thread compiles it, and the first call waits for that.
-    """
-
-    def __init__(
-        self, inputs: Sequence[Value], outputs: Sequence[Value], *, quickly: bool = False, in_background: bool = False
-    ) -> None:
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], *, quickly: bool = False) -> None:
         holder = Module(ir.Module.create(ir.Location.unknown(outputs[0].ir_type.context)), [], "")
         module = safe_module(Graph(list(inputs), ancestors(outputs, stop=inputs), list(outputs), holder, 0))
         size = max(sum(each.type.size for each in values) for values in (inputs, outputs))
-        text = cast(str, module.operation.get_asm())  # Unlike MLIR's objects, it may go to another thread.
-        is_small = quickly or size < _SMALL
-        self._executable = _BACKGROUND.submit(_checked, text, is_small) if in_background else _checked(text, is_small)
+        self._executable, needed = _compile(module.operation.get_asm(), quickly or size < _SMALL)
+        check_memory(needed)
 
     def __call__(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         return [np.asarray(output) for output in self.on_device([on_cpu(array) for array in arrays])]
 
     def on_device(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        executable = self._executable
-        return (executable.result() if isinstance(executable, Future) else executable).execute(arrays)
-
-
-def _checked(text: str, is_small: bool) -> xla_client.LoadedExecutable:
-    """The compiled module, if there is memory to run it."""
-    executable, needed = _compile(text, is_small)
-    check_memory(needed)
-    return executable
+        return self._executable.execute(arrays)
 
 
 @lru_cache(maxsize=2048)  # Layers repeat, and two versions of one model have most of their slices in common.

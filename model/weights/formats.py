@@ -160,7 +160,7 @@ class Tensor:
         return self if self.format.is_quantised else Tensor(self.format, self.data[..., :columns])
 
     def convert(self, format: Format) -> "Tensor":
-        """The tensor in another format. Quantising pads its rows with zeros to whole blocks."""
+        """The tensor in a float format, q8_0 or q4_0. Quantising pads its rows with zeros to whole blocks."""
         if format == self.format:
             return self
         if not format.is_quantised:
@@ -172,4 +172,5 @@ class Tensor:
         floats = np.ascontiguousarray(self.floats(), np.float32)
         if missing := -floats.shape[-1] % BLOCK:
             floats = np.pad(floats, [(0, 0)] * (floats.ndim - 1) + [(0, missing)])
-        return Tensor(format, rounding(floats.reshape(-1, BLOCK)).reshape(*floats.shape[:-1], -1))
+        blocks = rounding(floats.reshape(-1, BLOCK))
+        return Tensor(format, blocks.reshape(gguf.quant_shape_to_byte_shape(floats.shape, format.ggml_type)))

@@ -77,7 +77,7 @@ def place_table(table: np.ndarray, device: jax.Device) -> jax.Array:
     return jax.device_put(Arena().copy(table), device, may_alias=True)
 
 
-def packed_bytes(
+def packed_pieces(
     tensors: Iterable[tuple[str, Tensor]], specs: Mapping[str, WeightSpec], formats: Mapping[str, Format], threads: int
 ) -> Iterator[np.ndarray]:
     """The weights for the CPU kernels, in pieces and in order. Zeros fill each weight up to a multiple of ALIGNMENT."""

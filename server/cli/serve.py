@@ -163,6 +163,7 @@ def serve(
     else:
         from server.launch.replicas import serve_replicas
 
+        gc.set_threshold(*USUAL_GC_THRESHOLDS)
         serve_replicas(settings, replicas)
 
 

@@ -21,14 +21,14 @@ import numpy as np
 import xxhash
 
 from hlo.compile.cache import MAX_BYTES, Cache, mark_as_used
-from hlo.compile.checksum import append_checksum, checked_content
+from hlo.compile.checksum import CHECKSUM_BYTES, append_checksum, checked_content
 from hlo.compile.digest import digest
 from hloserve.checkpoints.checkpoint import LanguageModel, read_tensors
 from hloserve.checkpoints.writing import WriteError, replacing
 from hloserve.model.weights.arena import ALIGNMENT, HUGE_PAGE
 from hloserve.model.weights.formats import Format
 from hloserve.model.weights.packed import Matrix, PackedMatrix, packed_shape
-from hloserve.model.weights.placement import packed_bytes, placed_bytes
+from hloserve.model.weights.placement import packed_pieces, placed_bytes
 
 logger = logging.getLogger("hloserve")
 
@@ -62,17 +62,21 @@ def map_weights(
         mark_as_used(link)
         return layout.map(link.with_name(found.file), device)
 
+    def pack() -> Iterator[np.ndarray]:
+        specs = source.step.spec.weights
+        yield from packed_pieces(read_tensors({name: source.tensors[name] for name in specs}), specs, formats, threads)
+
     if mapped := follow_link():
         return mapped
     with _turn_to_pack(link.with_suffix(".lock"), _LEAST_PATIENCE + layout.nbytes / _SLOWEST_PACKING):
         if mapped := follow_link():
             return mapped
+        path: Path | None
         try:
-            if shutil.disk_usage(link.parent).free < 2 * layout.nbytes:
+            if shutil.disk_usage(link.parent).free >= 2 * layout.nbytes:
+                path = _write_weights(link.parent, pack())
+            elif not (path := _find_weights(link.parent, layout.nbytes, pack())):
                 raise WriteError(f"the disk of {link.parent} is nearly full")
-            specs = source.step.spec.weights
-            tensors = read_tensors({name: source.tensors[name] for name in specs})
-            path = _write_weights(link.parent, packed_bytes(tensors, specs, formats, threads))
             with replacing(link, is_durable=False) as file:
                 file.write(json.dumps(Link(path.name, source.name)).encode())
                 append_checksum(file)
@@ -131,13 +135,27 @@ def _write_weights(folder: Path, pieces: Iterable[np.ndarray]) -> Path:
         for page in _huge_pages(pieces):
             content.update(page)
             file.write(page)
-        path = folder / f"{digest(content.hexdigest())}.weights"
+        path = _named_by(folder, content)
         append_checksum(file, path.name)
     if _read(path):  # Other processes may have it mapped.
         unnamed.unlink()
     else:
         unnamed.rename(path)
     return path
+
+
+def _find_weights(folder: Path, size: int, pieces: Iterable[np.ndarray]) -> Path | None:
+    """The file that has these pieces already. They are made only if some file is of their size."""
+    if not any(each.stat().st_size == size + CHECKSUM_BYTES for each in folder.glob("*.weights")):
+        return None
+    content = xxhash.xxh3_128()
+    for piece in pieces:
+        content.update(piece.data)
+    return path if _read(path := _named_by(folder, content)) else None
+
+
+def _named_by(folder: Path, content: xxhash.xxh3_128) -> Path:
+    return folder / f"{digest(content.hexdigest())}.weights"
 
 
 def _huge_pages(pieces: Iterable[np.ndarray]) -> Iterator[memoryview]:

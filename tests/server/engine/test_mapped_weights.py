@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import jax
 import psutil
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from hloserve.checkpoints.files import fingerprint
 from hloserve.checkpoints.sources import open_checkpoint
@@ -45,7 +46,7 @@ def test_a_second_start_maps_the_weights_until_they_change(cache, tmp_path, monk
     (file,) = cache.rglob("*.weights")
     (saved.folder / "server.log").write_text("not a part of the model")
     with monkeypatch.context() as patch:
-        patch.delattr(mapped_weights, "packed_bytes")
+        patch.delattr(mapped_weights, "packed_pieces")
         assert str(file) in check(saved)
 
     saved.reference.model.layers[0].mlp.up_proj.weight.data *= -3
@@ -76,6 +77,13 @@ def test_a_full_disk_leaves_the_weights_in_memory(cache, tiny, monkeypatch, capl
     check(tiny)
     assert "nearly full" in caplog.text
     assert not list(cache.rglob("*.weights"))
+
+
+def test_a_full_disk_still_serves_the_weights_that_it_has(cache, tiny, tmp_path, monkeypatch):
+    load(tiny.folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    copy = shutil.copytree(tiny.folder, tmp_path / "copy")
+    assert [load(copy), load(copy)] == [True, False]
 
 
 def test_files_with_one_status_are_told_apart_by_their_content(tmp_path, monkeypatch):
@@ -111,6 +119,12 @@ def test_a_checkpoint_that_fails_while_it_is_packed_is_blamed_and_leaves_nothing
         load(folder, lambda: os.truncate(folder / "model.safetensors", 100))
     assert "not cached" not in caplog.text
     assert not list((cache / "tuned").iterdir())
+
+
+def test_a_checkpoint_that_is_saved_again_meanwhile_is_not_read_at_its_old_offsets(cache, tiny, tmp_path):
+    file = shutil.copytree(tiny.folder, tmp_path / "model") / "model.safetensors"
+    with pytest.raises(InputError, match="has changed since it was opened"):
+        load(file.parent, lambda: save_file(load_file(file), file, {"note": "a longer header" * 9}))
 
 
 def test_equal_weights_are_kept_once_whatever_happens_to_their_files(cache, tiny, tmp_path):

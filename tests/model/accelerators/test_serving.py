@@ -45,7 +45,7 @@ def test_without_triton_plain_xla_serves_and_says_so(tiny, monkeypatch, caplog):
 
 def test_a_wrong_kernel_falls_back_alone(tiny, monkeypatch, caplog):
     monkeypatch.setenv("HLOSERVE_CACHE", "")
-    monkeypatch.setattr(GpuKernels, "attend", lambda self, step, layer, rotations, q, k, v, cache: (q, cache))
+    monkeypatch.setattr(GpuKernels, "attend", lambda self, step, layer, rotations, q, k, v, cache, *_: (q, cache))
     with start(tiny.folder, GpuKernels(capability=90), quant="q8_0", max_batch=1) as engine:
         assert engine.facts.kernels == "Triton kernels for products"
         assert "the kernel for attention differs from plain XLA" in caplog.text

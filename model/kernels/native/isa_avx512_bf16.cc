@@ -1,4 +1,6 @@
 // AVX-512 with VNNI and the dot product of bfloat16 pairs, as on AMD's Zen 4 and later.
+#define ONE_STREAM
+
 #include "avx512_vnni.h"
 #include "bfloat16_tiles.h"
 
@@ -15,7 +17,7 @@ Isa avx512_bf16() {
   Isa isa = kAvx512Vnni;
   isa.name = "avx512_bf16";
   isa.multiply = [](const Product& product) {
-    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs<dot_pairs>>(product) : kAvx512Vnni.multiply(product);
+    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs<dot_pairs>>(product) : multiply(product);
   };
   isa.round_to_bfloat16 = round_to_bfloat16;
   isa.intake = intake_of_pairs;

@@ -10,6 +10,8 @@ namespace {
 // A processor's own prefetcher keeps only a few lines in flight for each 4 KB page, so one stream leaves a fifth of a
 // core's bandwidth unused. This reads the next pages side by side, each a little further along than the one after it.
 // What it fetches depends on the address alone, so the next panel goes on where this one stops.
+//
+// With ONE_STREAM it fetches in order, two pages ahead. On Zen 5 one stream fills the bandwidth, and eight lose a fifth of it.
 class Streams {
  public:
   INLINE explicit Streams(const uint8_t* start) : reached_((reinterpret_cast<uintptr_t>(start) + kStride - 1) / kStride * kStride) {}
@@ -17,13 +19,18 @@ class Streams {
   // Fetches as many lines ahead as the reader has passed on its way to `position`.
   INLINE void follow(const uint8_t* position) {
     for (; reached_ < reinterpret_cast<uintptr_t>(position); reached_ += kStride) {
-      const uintptr_t newest = reached_ / kMemoryPage * kMemoryPage + kStreams * kMemoryPage + reached_ % kMemoryPage / kStreams;
-      UNROLL for (int i = 0; i < kStreams; ++i) __builtin_prefetch(reinterpret_cast<const char*>(newest) - i * (kMemoryPage - kMemoryPage / kStreams));
+      const uintptr_t newest = reached_ / kSpacing * kSpacing + kStreams * kSpacing + reached_ % kSpacing / kStreams;
+      UNROLL for (int i = 0; i < kStreams; ++i) __builtin_prefetch(reinterpret_cast<const char*>(newest) - i * (kSpacing - kSpacing / kStreams));
     }
   }
 
  private:
-  static constexpr int kStreams = 8, kMemoryPage = 4096, kStride = kStreams * kLine;
+#ifdef ONE_STREAM
+  static constexpr int kStreams = 1, kSpacing = 8192;
+#else
+  static constexpr int kStreams = 8, kSpacing = 4096;
+#endif
+  static constexpr int kStride = kStreams * kLine;
   uintptr_t reached_;
 };
 

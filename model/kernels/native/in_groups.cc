@@ -128,7 +128,8 @@ class Wave {
     const int64_t unit = std::min(group_size_, kSlabUnit), most_rows = std::max<int64_t>(1, std::min(fitting, kMostSlabRows) / group_size_) * group_size_;
     const int64_t fewest = fewest_slabs(job.threads, schedule_.tasks_in_slab(), runs.size());
     for (const Run& run : runs) {
-      schedule_.add_slabs(run, std::max(ceil_div(run.count, most_rows), std::min(fewest, ceil_div(run.count, unit))), unit);
+      const int64_t slabs = std::max(ceil_div(run.count, most_rows), std::min(fewest, ceil_div(run.count, unit)));
+      schedule_.add_slabs(run, slabs_for_each_thread(slabs, run.count, job.threads), unit);
     }
     thread_local Scratch scratch;
     data_ = scratch.get<uint8_t>((end_ - first_) * row_bytes_);

@@ -29,6 +29,7 @@ struct Parts {
 // A slab stays in the second-level cache while the panels go by, and there are enough to share out evenly.
 int64_t count_slabs(int threads, int64_t rows, int64_t columns, int64_t tasks_in_slab) {
   int64_t slabs = ceil_div(rows, std::clamp<int64_t>(kSlabBytes / (columns * sizeof(float)), kLeastSlabRows, kMostSlabRows));
+  slabs = slabs_for_each_thread(slabs, rows, threads);
   const auto is_uneven = [=](int64_t tasks) { return ceil_div(tasks, threads) * threads * 16 > tasks * 17; };
   while (is_uneven(slabs * tasks_in_slab) && rows / (slabs + 1) >= kLeastSharedRows) ++slabs;
   return slabs;

@@ -37,10 +37,15 @@ def random_matrix(rng, name, rows, columns):
     return packed(tensor, rows, columns), values
 
 
+def largest_code(name, isa):
+    """The largest integer to which an activation is rounded, for weights in this format."""
+    return {4: 120, 5: 112}.get(FORMATS[name].bits, 127) if isa == "avx512_bf16" else 127
+
+
 def product_error(name, isa):
     """A bound on the relative error of a product's row, most of which comes from rounding the activations."""
     if FORMATS[name].is_quantised:
-        return 0.03
+        return 0.03 if largest_code(name, isa) == 127 else 0.04
     if name == "float16" and isa == "amx":
         return 3e-5  # An activation is the sum of two bfloat16.
     return 0.01 if name == "bfloat16" and (isa == "amx" or isa.endswith("bf16")) else 2e-6

@@ -3,6 +3,7 @@
 
 #include "avx512_vnni.h"
 #include "bfloat16_tiles.h"
+#include "paired_code_tiles.h"
 
 namespace hloserve {
 namespace {
@@ -16,8 +17,11 @@ INLINE Floats dot_pairs(Floats sum, Ints weights, Ints activations) {
 Isa avx512_bf16() {
   Isa isa = kAvx512Vnni;
   isa.name = "avx512_bf16";
+  isa.quantise = quantise_for_paired_codes;
   isa.multiply = [](const Product& product) {
-    product.format == Format::kBfloat16 ? multiply_floats<Bfloat16Pairs<dot_pairs>>(product) : multiply(product);
+    if (product.format == Format::kBfloat16) return multiply_floats<Bfloat16Pairs<dot_pairs>>(product);
+    // Intel's cores, which get this set where AMX is hidden from them, have no spare pipes. The bits are the same.
+    __builtin_cpu_is("amd") ? multiply_with_paired_codes(product) : kAvx512Vnni.multiply(product);
   };
   isa.round_to_bfloat16 = round_to_bfloat16;
   isa.intake = intake_of_pairs;

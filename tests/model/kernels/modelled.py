@@ -9,7 +9,7 @@ _INCLUDE = f'#include "{Path(__file__).with_name("x86_model.h")}"'
 _REWRITES = {
     # The compiler splits vectors that are too wide for its target.
     r"-m(avx512\w+|amx-\w+|avxvnni)": "-mavx2",
-    r'__builtin_cpu_supports\("avx512\w+"\)': "true",
+    r'__builtin_cpu_supports\("avx512\w+"\)|__builtin_cpu_is\("amd"\)': "true",
     r"= recent_features\(\)": "= {true, true, true}",
     r"#include <immintrin.h>": _INCLUDE,
     r"#ifdef __AVX512F__": "#ifdef SIXTEEN_LANES",

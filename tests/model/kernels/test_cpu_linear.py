@@ -7,7 +7,7 @@ from hloserve.model.kernels.cpu import CpuKernels, instruction_sets
 from hloserve.model.kernels.interface import Norm, Projection, Residual
 from hloserve.model.kernels.xla import XlaLinear
 from hloserve.model.weights.formats import FORMATS
-from tests.model.quantised import product_error, random_matrix
+from tests.model.quantised import largest_code, product_error, random_matrix
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -85,9 +85,10 @@ def test_agrees_with_the_xla_twin(isa, name):
 def test_activations_that_survive_rounding_give_the_exact_product(isa, name):
     rng = np.random.default_rng(1)
     matrix, weights = random_matrix(rng, name, 96, 512)
-    x = rng.integers(-127, 128, (7, 512)).astype(np.float32)
-    x[:, ::32] = 127
-    x[0], x[1] = 127, -127  # The largest sums, which would overflow 16 bits first.
+    most = largest_code(name, isa)
+    x = rng.integers(-most, most + 1, (7, 512)).astype(np.float32)
+    x[:, ::32] = most
+    x[0], x[1] = most, -most  # The largest sums, which would overflow first.
     actual = CpuKernels(isa, 2).linear(np.int32(7)).accumulate(x, Projection(matrix), None)
     assert row_errors(actual, x.astype(np.float64) @ weights.T).max() < 2e-6
 

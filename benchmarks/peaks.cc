@@ -85,6 +85,12 @@ double bandwidth(int threads) {
 int main(int, char** arguments) {
   constexpr long kRounds = 20000000;
   const int threads = std::atoi(arguments[1]);
-  std::printf("{\"bytes\": %.4g, \"float_products\": %.4g, \"byte_products\": %.4g}\n", bandwidth(threads),
-              PRODUCTS_PER_SECOND(FLOAT_PRODUCT, kBytes / 4), PRODUCTS_PER_SECOND(BYTE_PRODUCT, kBytes));
+  const double floats = PRODUCTS_PER_SECOND(FLOAT_PRODUCT, kBytes / 4);
+#ifdef __AVX512BF16__
+  const double bfloat16s = std::max(floats, PRODUCTS_PER_SECOND("vdpbf16ps %2, %2, %0", kBytes / 2));
+#else
+  const double bfloat16s = floats;
+#endif
+  std::printf("{\"bytes\": %.4g, \"float_products\": %.4g, \"bfloat16_products\": %.4g, \"byte_products\": %.4g}\n",
+              bandwidth(threads), floats, bfloat16s, PRODUCTS_PER_SECOND(BYTE_PRODUCT, kBytes));
 }

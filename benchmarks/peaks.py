@@ -19,6 +19,13 @@ def measure_peaks(program: Path, threads: int) -> dict[str, float]:
     return json.loads(subprocess.run([program, str(threads)], check=True, capture_output=True).stdout)
 
 
+def arithmetic_of(format: str) -> str:
+    """The peak that bounds products with weights in this format, such as q4_0, bf16 or float32."""
+    if format.startswith("q"):
+        return "byte_products"
+    return "bfloat16_products" if format.startswith("bf") else "float_products"
+
+
 def least_work(file: Path, workload: Workload) -> tuple[float, float]:
     """The bytes of weights that must be read, and the multiplications by weights that must be done."""
     reader = gguf.GGUFReader(file)

@@ -22,7 +22,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from benchmarks import servers
 from benchmarks.modules import bare_caller, seconds
-from benchmarks.peaks import build_peaks, measure_peaks
+from benchmarks.peaks import arithmetic_of, build_peaks, measure_peaks
 from hlo.formats.sources import open_program
 from hlo.inspect.summary import summarise
 from hlo.ir.error import relative_error
@@ -84,7 +84,7 @@ def race(export: Path, quant: str | None, rounds: int, peaks: Path) -> None:
 
     def measure_peak() -> float:
         time.sleep(_REST)
-        return measure_peaks(peaks, usable_threads())["byte_products" if quant == "q8_0" else "float_products"]
+        return measure_peaks(peaks, usable_threads())[arithmetic_of(quant or "float32")]
 
     with servers.hloserve(export, "--device", "cpu", *(["--quant", quant] if quant else [])) as server:
         call = bare_caller(server.port, export.name, arrays)

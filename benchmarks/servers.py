@@ -111,6 +111,10 @@ def _running(command: list[object]) -> Iterator[Server]:
                     raise RuntimeError(f"{command} did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.03)
             yield Server(port, process, time.perf_counter() - start)
+        except ConnectionError as error:  # Several servers run at once, so say how each of them is.
+            log.seek(0)
+            error.add_note(f"{command[0]} has the exit status {process.poll()}, and wrote:\n{log.read()[-500:]}")
+            raise
         finally:
             process.kill()
             process.wait()

@@ -12,7 +12,7 @@ import typer
 
 from benchmarks import servers
 from benchmarks.models import DEFAULT_CACHE, gguf_file
-from benchmarks.peaks import build_peaks, least_work, measure_peaks
+from benchmarks.peaks import arithmetic_of, build_peaks, least_work, measure_peaks
 from benchmarks.reference import load_reference
 from benchmarks.runtimes import Hloserve, LlamaCpp, Runtime, Size, c_translate2, ik_llama_cpp, open_vino
 from benchmarks.workloads import WORKLOADS
@@ -56,7 +56,7 @@ def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, pea
                     seconds[name][side].append(running[side].time_batch(prompts, workload.output))
         memory = ", ".join(f"{server.peak_bytes() / 1e9:.2f}" for server in running)
     bandwidth = median(each["bytes"] for each in measured)
-    arithmetic = median(each["float_products" if file.stem.endswith("f16") else "byte_products"] for each in measured)
+    arithmetic = median(each[arithmetic_of(file.stem.partition("-")[2])] for each in measured)
     print(f"{file.stem}: {bandwidth / 1e9:.0f} GB/s, {arithmetic / 1e9:.0f} G products/s, peak memory {memory} GB")
     rows, own = [], sum(isinstance(each, Hloserve) for each in runtimes)
     for name, workload in workloads.items():

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from benchmarks.peaks import build_peaks, measure_peaks
+from benchmarks.peaks import arithmetic_of, build_peaks, measure_peaks
 from benchmarks.tracing import trace_loops
 from hloserve.checkpoints.sources import open_checkpoint
 from hloserve.model.machine import usable_threads
@@ -84,7 +84,7 @@ def print_speed(file: Path, names: list[str], rounds: int) -> None:
     runner, threads = start(file), usable_threads()
     weights = runner.plan.spec.weights
     in_layers = sum(math.prod(each.shape) for name, each in weights.items() if name.startswith("layers"))
-    peak = "float_products" if "float" in runner.facts.dtype else "byte_products"
+    peak = arithmetic_of(runner.facts.dtype)
     steps = {name: step_of(runner, STEPS[name]) for name in names}
     with tempfile.TemporaryDirectory() as folder:
         program = build_peaks(Path(folder))

@@ -13,7 +13,6 @@ constexpr int64_t kSlabUnit = 16;
 constexpr int64_t kMostSlabRows = 3 * kMaxGroup;  // Short rows leave room for more, but their outputs would leave the cache.
 // Of the rounding. Four rows' quantised blocks fill whole cache lines.
 constexpr int64_t kRowsInTask = 4, kMostRowsInTask = 16, kColumnsInTask = 2048;
-constexpr int64_t kLeastWave = 256;  // Rows. A decoder's step is one wave, so its threads wait for each other only once.
 
 // The usual block is too short for a call of memcpy.
 void copy_block(const uint8_t* from, int64_t bytes, uint8_t* to) {
@@ -221,17 +220,21 @@ class Wave {
 
 void multiply_in_groups(const Job& job, const std::vector<Run>& runs) {
   const Rounder rounder(job, runs);
-  const auto run = [&](const std::vector<Run>& some) {
-    const Wave wave(job, rounder, some);
+  const auto run = [&](const Job& own, const std::vector<Run>& some) {
+    const Wave wave(own, rounder, some);
     wave.round();
     wave.multiply();
   };
-  // An image has too many rows to round at once. Each wave has as many as stay in the threads' caches.
-  const int64_t most_rows = std::max(kLeastWave, job.threads * job.intake.slab_bytes / (rounder.blocks() * rounder.block_bytes()));
   const Run& all = runs.front();
-  if (runs.size() > 1 || all.count <= most_rows) return run(runs);
-  const int64_t size = ceil_div(all.count, ceil_div(all.count, most_rows) * kSlabUnit) * kSlabUnit;
-  for (int64_t first = all.first; first < all.end(); first += size) run({{all.expert, first, std::min(size, all.end() - first)}});
+  if (runs.size() > 1 || all.count < kTasksForEachThread * kLeastOwnRows * job.threads) return run(job, runs);
+  // An image has too many rows to round at once. Each task is a wave of its own, which stays in its thread's cache.
+  Job alone = job;
+  alone.threads = 1;
+  const int64_t most_rows = std::clamp(job.intake.slab_bytes / (rounder.blocks() * rounder.block_bytes()), kLeastOwnRows, kMostSlabRows);
+  Schedule waves({}, 1);
+  waves.add_slabs(all, std::max(kTasksForEachThread, ceil_div(all.count, most_rows * job.threads)) * job.threads,
+                  std::min<int64_t>(job.intake.group, kSlabUnit));
+  parallel_for(job.threads, waves.slabs().size(), [&](int64_t task) { run(alone, {waves.slabs()[task]}); });
 }
 
 }  // namespace hloserve

@@ -16,10 +16,11 @@ struct Run {
   int64_t end() const { return first + count; }
 };
 
+constexpr int64_t kLeastOwnRows = 64;  // That pay for a thread's reading all the weights.
+
 // A thread that has slabs of its own reads only the activations that it wrote itself. That saves trips between the
-// cores' caches, if each has enough rows to pay for reading all the weights.
+// cores' caches.
 inline int64_t slabs_for_each_thread(int64_t slabs, int64_t rows, int threads) {
-  constexpr int64_t kLeastOwnRows = 64;
   return rows >= kLeastOwnRows * threads ? ceil_div(slabs, threads) * threads : slabs;
 }
 

@@ -165,10 +165,12 @@ Pool& pool() {
 // See benchmarks/tracing.py.
 struct Trace {
   double *next = nullptr, *end = nullptr;
+  bool is_in_loop = false;
 
-  // False if there is no trace, or no room in it.
+  // False if there is no trace, or no room in it. A loop inside a task counts as part of that.
   bool run(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-    if (count >= end - next) return false;
+    if (is_in_loop || count >= end - next) return false;
+    is_in_loop = true;
     *next++ = static_cast<double>(count);
     auto start = std::chrono::steady_clock::now();
     for (int64_t index = 0; index < count; ++index) {
@@ -177,6 +179,7 @@ struct Trace {
       *next++ = std::chrono::duration<double>(finish - start).count();
       start = finish;
     }
+    is_in_loop = false;
     return true;
   }
 } trace;

@@ -117,6 +117,14 @@ def test_many_tokens_go_through_in_slabs(isa, name, columns):
             np.testing.assert_array_equal(np.asarray(actual)[:live], np.asarray(wanted)[:live])
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "q4_0"])
+def test_rows_that_each_thread_rounds_for_itself_give_the_same_bits(name):
+    """Two threads have enough of these rows to do so, and five have not."""
+    inputs, isa = random_inputs([name] * 2, 601, 40, 75), instruction_sets()[0]
+    for alone, shared in zip(tuned(isa, 2)(601, *inputs), tuned(isa, 5)(601, *inputs), strict=True):
+        np.testing.assert_array_equal(alone, shared)
+
+
 @every_isa
 def test_formats_may_differ_within_a_layer(isa):
     inputs = random_inputs(["q4_k", "q6_k"], 5, 64, 256)

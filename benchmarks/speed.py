@@ -44,16 +44,28 @@ def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, pea
     rng, measured = random.Random(0), []
     with contextlib.ExitStack() as stack:
         running = [stack.enter_context(runtime.start(file, size)) for runtime in runtimes]
+
+        def time_batch(side: int, prompts: list[list[int]], tokens: int) -> list[float]:
+            """The seconds, or none if a peer has died, as ik_llama.cpp does on some prompts. It is started again."""
+            try:
+                return [running[side].time_batch(prompts, tokens)]
+            except ConnectionError:
+                if isinstance(runtimes[side], Hloserve):
+                    raise
+                print(f"{runtimes[side].name} has died on {file.stem}, and that batch does not count")
+                running[side] = stack.enter_context(runtimes[side].start(file, size))
+                return []
+
         for round in range(rounds):
-            for server in running:  # In every round, since the system may page out the weights of one that waits.
-                server.time_batch(servers.random_prompts(rng, size.clients, 2), 2)
+            for side in range(len(running)):  # In every round, since the system may page out one that waits.
+                time_batch(side, servers.random_prompts(rng, size.clients, 2), 2)
             measured.append(measure_peaks(peaks, size.threads))
             for name, workload in workloads.items():
                 prompts = servers.random_prompts(rng, workload.clients, workload.prompt)
                 for turn in range(len(running)):
                     side = (round + turn) % len(running)
                     time.sleep(0.1)  # For the threads of the last one to stop spinning.
-                    seconds[name][side].append(running[side].time_batch(prompts, workload.output))
+                    seconds[name][side] += time_batch(side, prompts, workload.output)
         memory = ", ".join(f"{server.peak_bytes() / 1e9:.2f}" for server in running)
     bandwidth = median(each["bytes"] for each in measured)
     arithmetic = median(each[arithmetic_of(file.stem.partition("-")[2])] for each in measured)

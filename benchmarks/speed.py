@@ -46,7 +46,7 @@ def race(file: Path, runtimes: list[Runtime], names: list[str], rounds: int, pea
         running = [stack.enter_context(runtime.start(file, size)) for runtime in runtimes]
 
         def time_batch(side: int, prompts: list[list[int]], tokens: int) -> list[float]:
-            """The seconds, or none if a peer has died, as ik_llama.cpp does on some prompts. It is started again."""
+            """The seconds, or none if a peer's server has died and is started again. ik_llama.cpp often does."""
             try:
                 return [running[side].time_batch(prompts, tokens)]
             except ConnectionError:

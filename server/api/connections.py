@@ -32,7 +32,7 @@ class TimedProtocol(HttpToolsProtocol):
         for timer in filter(None, (self._read_timer, self._write_timer)):
             timer.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self.timeout_keep_alive_task:  # A new request begins, with the whole of its time.
             self._request_deadline = math.inf
         super().data_received(data)

@@ -4,13 +4,13 @@ import asyncio
 import math
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from server.api.upgrades import NoUpgradeProtocol
 
 PATIENCE_SECONDS = 30.0
 _SLOWEST_UPLOAD = 10_000  # Bytes a second. Or a client could hold a connection with a byte every half minute.
 
 
-class TimedProtocol(HttpToolsProtocol):
+class TimedProtocol(NoUpgradeProtocol):
     """Uvicorn's HTTP protocol, with deadlines for reading and for writing.
 
     Idle time between requests is left to uvicorn's keep-alive limit.

@@ -96,7 +96,9 @@ class _DerivedStep:
         return weights
 
     def run(self, kernels: Kernels, parameters: Parameters, caches: Caches, batch: Batch) -> tuple[jax.Array, Caches]:
-        return self.derivation().program.run(kernels, parameters, caches, batch)
+        with jax.core.eval_context():  # Deriving runs programs of its own, which are no part of the step being traced.
+            program = self.derivation().program
+        return program.run(kernels, parameters, caches, batch)
 
 
 @dataclass(eq=False)

@@ -266,6 +266,15 @@ def test_a_second_start_derives_nothing(tmp_path, monkeypatch):
         assert_generates_as_jax(engine, TWISTS["token_shift"])
 
 
+def test_a_second_start_that_must_compile_again_keeps_the_kernels(tmp_path):
+    path = twisted.export(tmp_path / "model.jax", (1, LENGTH), **TWISTS["token_shift"])
+    with start(path) as engine:
+        first = engine.facts.kernels
+    with Engine(path, dtype="float32", max_batch=4, threads=1) as engine:
+        assert engine.facts.kernels == first
+        assert_generates_as_jax(engine, TWISTS["token_shift"])
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", some_slow(TWISTS, quick=["recurrence", "gathered"]))
 def test_a_derived_step_lowers_for_an_accelerator(name, platform, tmp_path):

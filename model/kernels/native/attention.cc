@@ -7,6 +7,7 @@
 
 #include "flash.h"
 #include "handler.h"
+#include "schedule.h"
 
 namespace hloserve {
 namespace {
@@ -19,16 +20,8 @@ using AnyFloats = ffi::Buffer<ffi::F32>;
 // A context is cut into segments of this many slots, which threads can share. Every query's is cut at the same places,
 // whether or not they do. A sliding window is one segment: its positions count from a page that depends on the step.
 constexpr int kSegment = 256;
+constexpr int kShortContext = 2 * kSegment;
 constexpr int64_t kStoresInTask = 32;  // Of one head of one token.
-
-// Multiplies a head by `scale`, and the adjacent pairs of its first `turned` elements by complex numbers too.
-void rotate(const float* x, const float* rotation, int turned, int head_dim, float scale, float* out) {
-  for (int d = turned; d < head_dim; ++d) out[d] = x[d] * scale;
-  for (int d = 0; d < turned; d += 2) {
-    out[d] = (x[d] * rotation[d] - x[d + 1] * rotation[d + 1]) * scale;
-    out[d + 1] = (x[d] * rotation[d + 1] + x[d + 1] * rotation[d]) * scale;
-  }
-}
 
 // RoPE in any layout: each element times its factor, plus its partner times the factor in the second row.
 void mix(const float* x, const float* factors, const int64_t* partners, int head_dim, float scale, float* out) {
@@ -127,10 +120,27 @@ struct Attention {
     isa.store(pages_of(token, head), positions[token], key, value);
   }
 
-  void write_cache() const {
+  // Into how many parts the tokens are cut, which then go head by head. Over a long context it is best that a thread keeps
+  // to the pages of a few heads. Over a short one it keeps to its own tokens, as it does in the products around this.
+  int64_t count_parts() const {
+    const bool is_short = std::all_of(positions, positions + tokens, [](int32_t position) { return position < kShortContext; });
+    return is_short && tokens >= kLeastOwnRows * threads ? threads : 1;
+  }
+
+  // The KV head of a task, and its index among that head's `count` tokens or spans.
+  std::pair<int64_t, int64_t> locate(int64_t task, int64_t count, int64_t parts) const {
+    const int64_t part_size = ceil_div(count, parts), first = task / (part_size * kv_heads) * part_size;
+    const int64_t size = std::min(part_size, count - first), within = task - first * kv_heads;
+    return {within / size, first + within % size};
+  }
+
+  void write_cache(int64_t parts) const {
     const int64_t stores = kv_heads * tokens;
     parallel_for(threads, ceil_div(stores, kStoresInTask), [&](int64_t task) {
-      for (int64_t i = task * kStoresInTask; i < std::min(stores, (task + 1) * kStoresInTask); ++i) store(i / tokens, i % tokens);
+      for (int64_t i = task * kStoresInTask; i < std::min(stores, (task + 1) * kStoresInTask); ++i) {
+        const auto [head, token] = locate(i, tokens, parts);
+        store(head, token);
+      }
     });
   }
 
@@ -145,15 +155,17 @@ struct Attention {
     // In plain decoding only one task reads a token's key and value, so it can write them too. That saves a barrier.
     const bool is_one_each = count == tokens && std::adjacent_find(sequences, sequences + tokens, std::greater_equal()) == sequences + tokens;
     const bool task_stores = task_is_span && is_one_each;
-    if (!task_stores) write_cache();
+    const int64_t parts = count_parts();
+    if (!task_stores) write_cache(parts);
     if (task_is_span) {
       return parallel_for(threads, kv_heads * count, [&](int64_t task) {
         thread_local Scratch scratch;
-        if (task_stores) store(task / count, task % count);
-        const Span& span = spans[task % count];
+        const auto [head, index] = locate(task, count, parts);
+        if (task_stores) store(head, index);
+        const Span& span = spans[index];
         Partial* partials = scratch.get<Partial>(span.segments * segment_size);
-        attend(task / count, span, 0, span.segments, partials);
-        merge(task / count, span, partials);
+        attend(head, span, 0, span.segments, partials);
+        merge(head, span, partials);
       });
     }
     // A whole span would be too large a share of the work, so a task is one segment. The last of a span to finish merges them.
@@ -254,8 +266,12 @@ struct Attention {
 
   // A query or a key, as it goes into the scores.
   void turn(const float* x, int64_t token, float factor, float* turned_x) const {
-    if (factors) mix(x, factors + token * 2 * cache.head_dim, partners, cache.head_dim, factor, turned_x);
-    else rotate(x, rotations + token * turned, turned, cache.head_dim, factor, turned_x);
+    if (factors) {
+      mix(x, factors + token * 2 * cache.head_dim, partners, cache.head_dim, factor, turned_x);
+    } else {
+      isa.rotate(x, rotations + token * turned, turned, factor, turned_x);
+      for (int d = turned; d < cache.head_dim; ++d) turned_x[d] = x[d] * factor;
+    }
     std::fill(turned_x + cache.head_dim, turned_x + cache.width, 0.0f);
     if (cache.type == CacheType::kQ8_0) spread_outliers(turned_x, cache.width);
   }

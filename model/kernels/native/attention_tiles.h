@@ -6,6 +6,7 @@
 // The template parameter T is the type of a cached element: float, uint16_t for float16, or int8_t for q8_0.
 #pragma once
 
+#include "activation_tiles.h"
 #include "quantised_tiles.h"
 
 namespace hloserve {
@@ -45,6 +46,16 @@ INLINE uint16_t* key_scales_at(const HeadPages& pages, unsigned slot) {
 
 INLINE uint16_t* value_scales_at(const HeadPages& pages, unsigned slot) {
   return key_scales_at(pages, slot) + pages.width / kBlock * kPage;
+}
+
+void rotate(const float* x, const float* rotation, int count, float scale, float* out) {
+  const Floats signs = interleave<0>(splat(-1.0f), splat(1.0f));
+  for (int d = 0; d < count; d += kLanes) {
+    const Floats pairs = load_some(x + d, count - d), factors = load_some(rotation + d, count - d);
+    const Floats swapped = shuffle<1, 2, -1>(pairs, pairs);
+    const Floats cosines = shuffle<0, 2, 0>(factors, factors), sines = shuffle<1, 2, 0>(factors, factors);
+    save_some(out + d, count - d, (pairs * cosines + swapped * sines * signs) * scale);
+  }
 }
 
 template <typename T>
@@ -149,21 +160,46 @@ INLINE void score(const HeadPages& pages, const QueryGroup& group) {
   }
 }
 
-// Turns scores into unnormalised weights, zero outside the slots from `start` to `length`.
-INLINE void exponentiate(float* scores, int start, int length, int padded, Partial* out) {
-  for (int slot = 0; slot < start; ++slot) scores[slot] = -__builtin_inff();
-  // Overwritten, not added to: a slot past the end may hold anything, NaN included.
-  for (int slot = length; slot < padded; ++slot) scores[slot] = -__builtin_inff();
-  Floats peak = splat(-__FLT_MAX__), total{};  // Finite, because a mask may hide a whole segment.
-  for (int slot = 0; slot < padded; slot += kLanes) peak = larger(peak, load<Floats>(scores + slot));
-  const float largest = largest_lane<float>(peak);
-  for (int slot = 0; slot < padded; slot += kLanes) {
-    const Floats weights = exponential(load<Floats>(scores + slot) - largest);
-    save(scores + slot, weights);
-    total += weights;
+// Turns scores into unnormalised weights, zero for the slots that a row does not see. The rows go side by side, since a
+// short one alone is a single chain of dependent instructions.
+template <int Rows>
+OWN_FUNCTION void weigh_scores(const QueryGroup& original) {
+  const QueryGroup group = original;  // A copy, which the stores cannot alias.
+  const int length = group.lengths[Rows - 1];
+  for (int r = 0; r < Rows; ++r) {
+    float* scores = group.scores + r * group.score_stride;
+    if (group.cap) soft_cap(scores, group.lengths[r], group.cap);
+    if (group.change) group.change(group.changer, r, scores, group.lengths[r]);
   }
-  out->peak = largest;
-  out->total = sum_lanes<float>(total);
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  Floats peaks[Rows], totals[Rows] = {};
+  UNROLL for (int r = 0; r < Rows; ++r) peaks[r] = splat(-__FLT_MAX__);  // Finite, because a mask may hide a whole segment.
+  for (int slot = 0; slot < length; slot += kLanes) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      float* scores = group.scores + r * group.score_stride + slot;
+      const int end = group.lengths[r], start = group.window ? end - group.window : 0;
+      Floats seen = load<Floats>(scores);
+      if (slot < start || slot + kLanes > end) {  // Replaced, not added to: a slot past the end may hold anything, NaN included.
+        seen = (lanes >= start - slot) & (lanes < end - slot) ? seen : splat(-kInfinity);
+        save(scores, seen);
+      }
+      peaks[r] = larger(peaks[r], seen);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) peaks[r] = splat(largest_lane<float>(peaks[r]));
+  for (int slot = 0; slot < length; slot += kLanes) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      float* scores = group.scores + r * group.score_stride + slot;
+      const Floats weights = power_of_two((load<Floats>(scores) - peaks[r]) * kLog2E);
+      save(scores, weights);
+      totals[r] += weights;
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    Partial& out = group.out[r * group.out_stride];
+    out.peak = peaks[r][0], out.total = sum_lanes<float>(totals[r]);
+  }
 }
 
 template <typename T, int Rows, int Vectors>
@@ -197,21 +233,11 @@ INLINE void mix_values(const HeadPages& pages, const QueryGroup& group, int d) {
   }
 }
 
-OWN_FUNCTION void weigh_scores(const QueryGroup& group) {
-  const int padded = (group.lengths[group.rows - 1] + kLanes - 1) / kLanes * kLanes;
-  for (int r = 0; r < group.rows; ++r) {
-    float* scores = group.scores + r * group.score_stride;
-    if (group.cap) soft_cap(scores, padded, group.cap);
-    if (group.change) group.change(group.changer, r, scores, group.lengths[r]);
-    exponentiate(scores, group.window ? group.lengths[r] - group.window : 0, group.lengths[r], padded, group.out + r * group.out_stride);
-  }
-}
-
 template <typename T, int Rows>
 OWN_FUNCTION void attend_group(const HeadPages& pages, const QueryGroup& group) {
   if constexpr (kIsQuantised<T>) score_quantised<Rows>(pages, group);
   else score<T, Rows>(pages, group);
-  weigh_scores(group);
+  weigh_scores<Rows>(group);
   constexpr int kVectors = Rows * 4 <= kQueryGroup * kValueVectors ? 4 : kValueVectors;
   int d = 0;
   for (; d + kVectors * kLanes <= pages.width; d += kVectors * kLanes) mix_values<T, Rows, kVectors>(pages, group, d);

@@ -14,6 +14,12 @@ INLINE Halves narrow_bfloat16(Floats floats) {
 
 void round_to_bfloat16(Rounding rounding, const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) {
   for (int64_t block = 0; block < blocks; ++block, x += kBlock, out += out_stride) {
+#ifdef __AVX512BF16__
+    if (rounding == Rounding::kBfloat16) {  // This flushes subnormals, as the dot product would.
+      save(out, _mm512_cvtne2ps_pbh(load<Floats>(x + kLanes), load<Floats>(x)));
+      continue;
+    }
+#endif
     UNROLL for (int i = 0; i < kBlock; i += kLanes) {
       const Floats floats = load<Floats>(x + i);
       const Halves rounded = narrow_bfloat16(floats);

@@ -1,5 +1,6 @@
 // A product whose rows are first rounded as the weights' format asks, and laid out in groups as [blocks][rows].
 #include <cstring>
+#include <mutex>
 #include <numeric>
 
 #include "job.h"
@@ -11,6 +12,7 @@ namespace {
 // a group if that is smaller.
 constexpr int64_t kSlabUnit = 16;
 constexpr int64_t kMostSlabRows = 3 * kMaxGroup;  // Short rows leave room for more, but their outputs would leave the cache.
+constexpr int64_t kLeastWaveRows = 64;            // That pay for a wave's reading all the weights.
 // Of the rounding. Four rows' quantised blocks fill whole cache lines.
 constexpr int64_t kRowsInTask = 4, kMostRowsInTask = 16, kColumnsInTask = 2048;
 
@@ -42,10 +44,11 @@ class Rounder {
 
   int64_t blocks() const { return blocks_; }  // In a row.
   int64_t block_bytes() const { return block_bytes_; }
+  int64_t rows_in_cache() const { return job_.intake.slab_bytes / (blocks_ * block_bytes_); }
 
   // How many of a row's blocks one call of `write` should take. A long row is shared out, unless it is needed whole.
   int64_t blocks_in_task() const {
-    const bool is_whole = tokens_ || tokens_in_row_ > 1 || job_.input.has_norm() || is_padded() || job_.has_adapters();
+    const bool is_whole = tokens_ || tokens_in_row_ > 1 || job_.input.has_norm() || is_padded();
     return is_whole ? blocks_ : kColumnsInTask / kBlock;
   }
 
@@ -121,56 +124,88 @@ class Wave {
         lines_(ceil_div(job.layers->matrix.panel_bytes, rounder.blocks() * kLine)),
         first_(runs.front().first),
         end_(runs.back().end()),
+        has_own_rows_(threads_own_rows(job.threads, job.layers->matrix, runs)),
         schedule_(job.panels(), 1) {
-    const int64_t fitting = job.intake.slab_bytes / row_bytes_;
+    const int64_t fitting = rounder.rows_in_cache();
     group_size_ = std::min<int64_t>(std::max(fitting / kSlabUnit, int64_t{2}) * kSlabUnit, job.intake.group);
     const int64_t unit = std::min(group_size_, kSlabUnit), most_rows = std::max<int64_t>(1, std::min(fitting, kMostSlabRows) / group_size_) * group_size_;
     const int64_t fewest = fewest_slabs(job.threads, schedule_.tasks_in_slab(), runs.size());
     for (const Run& run : runs) {
-      const int64_t slabs = std::max(ceil_div(run.count, most_rows), std::min(fewest, ceil_div(run.count, unit)));
-      schedule_.add_slabs(run, slabs_for_each_thread(slabs, run.count, job.threads), unit);
+      const int64_t slabs = ceil_div(run.count, most_rows);
+      if (has_own_rows_) schedule_.add_own_slabs(job.threads, run, slabs, unit);
+      else schedule_.add_slabs(run, std::max(slabs, std::min(fewest, ceil_div(run.count, unit))), unit);
     }
     thread_local Scratch scratch;
     data_ = scratch.get<uint8_t>((end_ - first_) * row_bytes_);
+    // Spread over all the scratch, a thread's rows lie in the same part of it whatever their width, and so in its own cache.
+    pitch_ = has_own_rows_ ? std::max(row_bytes_, scratch.bytes() / (end_ - first_) / kLine * kLine) : row_bytes_;
   }
 
+  void run() const {
+    if (has_own_rows_) return round_and_multiply();
+    round();
+    schedule_.run(job_.threads, [&](size_t chain, Panels panels, const Run& slab) { multiply_slab(chain, panels.first, slab); });
+  }
+
+ private:
   void round() const {
     const int64_t blocks = rounder_.blocks_in_task(), parts = ceil_div(rounder_.blocks(), blocks);
     const int64_t rows = end_ - first_ >= kMostRowsInTask * kTasksForEachThread * job_.threads ? kMostRowsInTask : kRowsInTask;
     parallel_for(job_.threads, ceil_div(end_ - first_, rows) * parts, [&](int64_t task) {
       const int64_t first_row = first_ + task / parts * rows, first_block = task % parts * blocks;
-      for (int64_t row = first_row, end = std::min(end_, row + rows); row < end;) {
-        row = round_rows(row, end, first_block, std::min(blocks, rounder_.blocks() - first_block));
-      }
+      round_rows(first_row, std::min(end_, first_row + rows), first_block, std::min(blocks, rounder_.blocks() - first_block));
     });
   }
 
-  // A task takes its panel through all the groups of its slab in turn.
-  void multiply() const {
+  // The first task of a slab rounds it, so no thread waits for the others in between.
+  void round_and_multiply() const {
+    struct alignas(kLine) Once {
+      std::once_flag flag;
+    };
+    std::vector<Once> rounded(schedule_.slabs().size());
     schedule_.run(job_.threads, [&](size_t chain, Panels panels, const Run& slab) {
-      for (int64_t index = 0, groups = ceil_div(slab.count, group_size_); index < groups; ++index) {
-        const Run group = group_of(slab, index);
-        for (size_t i = 0; i < job_.chained; ++i) multiply_group(job_.layers[chain * job_.chained + i], panels.first, group, index, groups);
-      }
+      std::call_once(rounded[&slab - schedule_.slabs().data()].flag, [&] { round_rows(slab.first, slab.end(), 0, rounder_.blocks()); });
+      multiply_slab(chain, panels.first, slab);
     });
   }
 
- private:
-  Run group_of(const Run& slab, int64_t index) const {
-    return {slab.expert, slab.first + index * group_size_, std::min(group_size_, slab.count - index * group_size_)};
+  // Takes a panel through all the groups of a slab in turn.
+  void multiply_slab(size_t chain, int64_t panel, const Run& slab) const {
+    const int64_t size = group_size_of(slab), groups = ceil_div(slab.count, size);
+    for (int64_t index = 0; index < groups; ++index) {
+      const Run group = group_of(slab, size, index);
+      for (size_t i = 0; i < job_.chained; ++i) multiply_group(job_.layers[chain * job_.chained + i], panel, group, index, groups);
+    }
   }
 
-  uint8_t* data_of(const Run& group) const { return data_ + (group.first - first_) * row_bytes_; }
+  // A group that fits in the registers is slow if it has few rows, so those of a slab are made equal.
+  int64_t group_size_of(const Run& slab) const {
+    return group_size_ < kSlabUnit && slab.count > group_size_ ? ceil_div(slab.count, ceil_div(slab.count, group_size_)) : group_size_;
+  }
 
-  // Rounds the rows from `row` on that are in its group, and returns where it stopped.
-  int64_t round_rows(int64_t row, int64_t end, int64_t first_block, int64_t blocks) const {
+  static Run group_of(const Run& slab, int64_t size, int64_t index) {
+    return {slab.expert, slab.first + index * size, std::min(size, slab.count - index * size)};
+  }
+
+  uint8_t* data_of(const Run& group) const { return data_ + (group.first - first_) * pitch_; }
+
+  // Rounds some blocks of the rows from `row` to `end`.
+  void round_rows(int64_t row, int64_t end, int64_t first_block, int64_t blocks) const {
     const std::vector<Run>& slabs = schedule_.slabs();
-    const Run& slab = *std::partition_point(slabs.begin(), slabs.end(), [row](const Run& each) { return each.end() <= row; });
-    if (row < slab.first) return slab.first;  // The rows before it are multiplied in place.
-    const Run group = group_of(slab, (row - slab.first) / group_size_), rows{slab.expert, row, std::min(end, group.end()) - row};
-    uint8_t* place = data_of(group) + (first_block * group.count + row - group.first) * rounder_.block_bytes();
-    rounder_.write(rows, first_block, blocks, place, static_cast<int>(group.count));
-    return rows.end();
+    while (row < end) {
+      const Run& slab = *std::partition_point(slabs.begin(), slabs.end(), [row](const Run& each) { return each.end() <= row; });
+      if (row < slab.first) {  // The rows before it are multiplied in place.
+        row = slab.first;
+        continue;
+      }
+      const int64_t size = group_size_of(slab);
+      const Run group = group_of(slab, size, (row - slab.first) / size);
+      const Run rows{slab.expert, row, std::min({end, group.end(), row + kMostRowsInTask}) - row};
+      uint8_t* place = data_of(group) + (first_block * group.count + row - group.first) * rounder_.block_bytes();
+      rounder_.write(rows, first_block, blocks, place, static_cast<int>(group.count));
+      if (!first_block) job_.shrink(rows.first, rows.end());
+      row = rows.end();
+    }
   }
 
   // The group is the one at `index` of so many in its slab.
@@ -187,7 +222,7 @@ class Wave {
       prefetch = weights + matrix.panel_bytes + rounder_.blocks() * from;
       prefetch_bytes = ceil_div(lines_ * (index + 1), groups) * kLine - from;
     }
-    for (int64_t row = group.first; layer.low_rank && row < group.end(); ++row) layer.low_rank->prefetch(row, panel);
+    if (layer.low_rank) layer.low_rank->prefetch(group.first, group.end(), panel);
 
     alignas(kLine) float sums[kMaxGroup * kPanel];
     const Product product{matrix.format, weights, tiles_, data_of(group), static_cast<int>(group.count), prefetch, prefetch_bytes,
@@ -211,30 +246,26 @@ class Wave {
   int64_t row_bytes_;
   int64_t tiles_, lines_;  // In a panel, and its cache lines for each block.
   int64_t first_, end_;    // Of the rows.
+  bool has_own_rows_;
   Schedule schedule_;
   int64_t group_size_;
   uint8_t* data_;
+  int64_t pitch_;  // The bytes of `data_` for each row. A group fills the start of its rows' bytes.
 };
 
 }  // namespace
 
 void multiply_in_groups(const Job& job, const std::vector<Run>& runs) {
   const Rounder rounder(job, runs);
-  const auto run = [&](const Job& own, const std::vector<Run>& some) {
-    const Wave wave(own, rounder, some);
-    wave.round();
-    wave.multiply();
-  };
   const Run& all = runs.front();
-  if (runs.size() > 1 || all.count < kTasksForEachThread * kLeastOwnRows * job.threads) return run(job, runs);
+  if (runs.size() > 1 || all.count < kTasksForEachThread * kLeastWaveRows * job.threads) return Wave(job, rounder, runs).run();
   // An image has too many rows to round at once. Each task is a wave of its own, which stays in its thread's cache.
   Job alone = job;
   alone.threads = 1;
-  const int64_t most_rows = std::clamp(job.intake.slab_bytes / (rounder.blocks() * rounder.block_bytes()), kLeastOwnRows, kMostSlabRows);
-  Schedule waves({}, 1);
-  waves.add_slabs(all, std::max(kTasksForEachThread, ceil_div(all.count, most_rows * job.threads)) * job.threads,
-                  std::min<int64_t>(job.intake.group, kSlabUnit));
-  parallel_for(job.threads, waves.slabs().size(), [&](int64_t task) { run(alone, {waves.slabs()[task]}); });
+  const int64_t most_rows = std::clamp(rounder.rows_in_cache(), kLeastWaveRows, kMostSlabRows);
+  const int64_t count = std::max(kTasksForEachThread, ceil_div(all.count, most_rows * job.threads)) * job.threads;
+  const std::vector<Run> waves = cut(all, count, std::min<int64_t>(job.intake.group, kSlabUnit));
+  parallel_for(job.threads, count, [&](int64_t task) { Wave(alone, rounder, {waves[task]}).run(); });
 }
 
 }  // namespace hloserve

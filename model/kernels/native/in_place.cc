@@ -6,6 +6,7 @@ namespace {
 
 constexpr int64_t kSlabBytes = 512 << 10, kLeastSlabRows = 200, kMostSlabRows = 256;
 constexpr int64_t kLeastSharedRows = 12;  // A slab is not cut below this for the threads' sake.
+constexpr int64_t kShrunkTogether = 4;    // Tokens that share a pass over an adapter.
 
 // The stretches of a row, in floats, cut into parts of so many columns.
 struct Parts {
@@ -26,10 +27,13 @@ struct Parts {
   }
 };
 
-// A slab stays in the second-level cache while the panels go by, and there are enough to share out evenly.
-int64_t count_slabs(int threads, int64_t rows, int64_t columns, int64_t tasks_in_slab) {
-  int64_t slabs = ceil_div(rows, std::clamp<int64_t>(kSlabBytes / (columns * sizeof(float)), kLeastSlabRows, kMostSlabRows));
-  slabs = slabs_for_each_thread(slabs, rows, threads);
+// A slab stays in the second-level cache while the panels go by.
+int64_t fewest_slabs(int64_t rows, int64_t columns) {
+  return ceil_div(rows, std::clamp<int64_t>(kSlabBytes / (columns * sizeof(float)), kLeastSlabRows, kMostSlabRows));
+}
+
+// At least `slabs`, and enough to share out evenly.
+int64_t even_slabs(int threads, int64_t slabs, int64_t rows, int64_t tasks_in_slab) {
   const auto is_uneven = [=](int64_t tasks) { return ceil_div(tasks, threads) * threads * 16 > tasks * 17; };
   while (is_uneven(slabs * tasks_in_slab) && rows / (slabs + 1) >= kLeastSharedRows) ++slabs;
   return slabs;
@@ -40,10 +44,10 @@ std::vector<const float*> locate_rows(const Job& job, int64_t rows) {
   const Input& input = job.input;
   thread_local Scratch scratch;
   float* normed = !input.has_norm() ? nullptr : input.normed ? input.normed : scratch.get<float>(input.tokens * input.width);
-  if (normed || job.has_adapters()) {
-    const int64_t padded = job.has_adapters() ? ceil_div(input.width, kBlock) * kBlock : input.width;
-    for_each_row(job.threads, input.tokens, input.width, [&](int64_t token) { job.read_token(token, padded, normed); });
-  }
+  if (normed) for_each_row(job.threads, input.tokens, input.width, [&](int64_t token) { job.read_token(token, input.width, normed); });
+  parallel_for(job.threads, job.has_adapters() ? ceil_div(input.tokens, kShrunkTogether) : 0, [&](int64_t task) {
+    job.shrink(task * kShrunkTogether, std::min(input.tokens, (task + 1) * kShrunkTogether));
+  });
   std::vector<const float*> starts(rows);
   for (int64_t row = 0; row < rows; ++row) starts[row] = (normed ? normed : input.x) + input.start_of(row) * input.width;
   return starts;
@@ -94,7 +98,9 @@ void multiply_in_place(const Job& job, const std::vector<Run>& runs) {
   const Matrix& matrix = job.layers->matrix;
   Schedule schedule(job.panels(), 2);
   for (const Run& run : runs) {
-    schedule.add_slabs(run, count_slabs(job.threads, run.count, matrix.columns, schedule.tasks_in_slab() * runs.size()), 1);
+    const int64_t slabs = fewest_slabs(run.count, matrix.columns);
+    if (threads_own_rows(job.threads, matrix, runs)) schedule.add_own_slabs(job.threads, run, slabs, 1);
+    else schedule.add_slabs(run, even_slabs(job.threads, slabs, run.count, schedule.tasks_in_slab() * runs.size()), 1);
   }
   const int64_t part_columns = columns_in_part(job.isa, matrix, schedule.slabs().front().count);
   const Parts parts(job.input, part_columns);

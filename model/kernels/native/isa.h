@@ -144,6 +144,15 @@ struct Factors {
   bool is_narrow;
 };
 
+// Some tokens times an adapter's first matrix.
+struct Shrinking {
+  Factors down;
+  const float* x;  // [tokens][columns]
+  int64_t tokens, columns;
+  float* out;  // [tokens][out_stride]
+  int64_t out_stride;
+};
+
 struct Isa {
   const char* name;
   int lanes;
@@ -161,11 +170,14 @@ struct Isa {
   void (*transform_patch)(const float* const* pixels, int64_t channels, float* out);  // To [kPatchPoints][channels].
   void (*transform_sums)(const float* sums, int64_t stride, float* out);  // From [kPatchPoints][stride] to [2][2][kPair].
   void (*attend_block)(const AttentionBlock&);
+  // Multiplies `count` floats by `scale`, and each adjacent pair of them by a complex number too.
+  void (*rotate)(const float* x, const float* rotation, int count, float scale, float* out);
   void (*store)(const HeadPages&, int position, const float* key, const float* value);
   void (*attend)(const HeadPages&, const QueryGroup&);
   void (*merge)(const Partial* segments, int count, int width, float* out);          // A query's result.
-  void (*shrink)(const Factors& down, const float* x, int64_t columns, float* out);  // out = down * x
-  void (*expand)(const Factors& up, const float* shrunk, float* products);           // One panel += up * shrunk
+  void (*shrink)(const Shrinking&);
+  // Adds up * shrunk to one panel's products, for each of some tokens.
+  void (*expand)(const Factors& up, const float* shrunk, int64_t shrunk_stride, int64_t tokens, float* products, int64_t stride);
   void (*recur)(const HeadToken&);
   // Set if an Intake asks for it. A stride counts elements of `out`.
   void (*round_to_bfloat16)(Rounding, const float* x, int64_t blocks, uint16_t* out, int64_t out_stride) = nullptr;

@@ -19,9 +19,12 @@ struct Job {
   std::vector<int64_t> panels() const;
   bool has_adapters() const;
 
-  // A token after its norm, followed by zeros up to `padded`. It also goes through the first factor of its adapters.
+  // A token after its norm, followed by zeros up to `padded`.
   // The norm's result is written to `normed` if that is given. The pointer is good until this thread's next call.
   const float* read_token(int64_t token, int64_t padded, float* normed) const;
+
+  // Takes a few tokens through the first factors of their adapters.
+  void shrink(int64_t first, int64_t end) const;
 
   // Adds the adapters' products to the sums of these rows, and applies the epilogue.
   void finish(const Layer&, Panels, const Run& rows, float* sums, int64_t stride) const;

@@ -42,23 +42,39 @@ class LowRank {
   // Whether any token of the step has an adapter for this matrix.
   bool is_used() const { return stride_; }
 
-  // `x` is the token's row, padded with zeros to whole blocks.
-  void shrink(const Isa& isa, int64_t token, const float* x) {
-    if (chosen_[token]) isa.shrink(factors(token, 0), x, columns_, shrunk_.data() + token * stride_);
+  // `x` has the rows of the tokens from `first` to `end`, each padded with zeros to whole blocks.
+  void shrink(const Isa& isa, int64_t first, int64_t end, const float* x) {
+    for_each_adapter(first, end, [&](int64_t token, int64_t count) {
+      isa.shrink({factors(token, 0), x + (token - first) * columns_, count, columns_, shrunk_.data() + token * stride_, stride_});
+    });
   }
 
-  void expand(const Isa& isa, int64_t token, int64_t panel, float* products) const {
-    if (chosen_[token]) isa.expand(factors(token, columns_ + panel * kPanel), shrunk_.data() + token * stride_, products);
+  // Adds to one panel's products for those tokens.
+  void expand(const Isa& isa, int64_t first, int64_t end, int64_t panel, float* products, int64_t stride) const {
+    for_each_adapter(first, end, [&](int64_t token, int64_t count) {
+      isa.expand(factors(token, columns_ + panel * kPanel), shrunk_.data() + token * stride_, stride_, count, products + (token - first) * stride, stride);
+    });
   }
 
   // Starts to fetch what `expand` will read, so that it arrives during the base's product.
-  void prefetch(int64_t token, int64_t panel) const {
-    if (!chosen_[token]) return;
-    const Factors up = factors(token, columns_ + panel * kPanel);
-    for (int64_t byte = 0; byte < up.rank * kPanel * (is_narrow_ ? 2 : 4); byte += kLine) __builtin_prefetch(up.data + byte);
+  void prefetch(int64_t first, int64_t end, int64_t panel) const {
+    for_each_adapter(first, end, [&](int64_t token, int64_t) {
+      const Factors up = factors(token, columns_ + panel * kPanel);
+      for (int64_t byte = 0; byte < up.rank * kPanel * (is_narrow_ ? 2 : 4); byte += kLine) __builtin_prefetch(up.data + byte);
+      asm volatile("");  // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
+    });
   }
 
  private:
+  // Calls use(token, count) for each stretch of tokens that have the same adapter.
+  template <typename Use>
+  void for_each_adapter(int64_t first, int64_t end, Use use) const {
+    for (int64_t token = first, next; token < end; token = next) {
+      for (next = token + 1; next < end && chosen_[next] == chosen_[token];) ++next;
+      if (chosen_[token]) use(token, next - token);
+    }
+  }
+
   // Those of the token's adapter, from `offset` times its rank on.
   Factors factors(int64_t token, int64_t offset) const {
     const int64_t* place = places_ + 2 * (chosen_[token] - 1);

@@ -1,4 +1,4 @@
-// The inner loops of a LoRA adapter, for any vector width. They take one token at a time, so each may have its own.
+// The inner loops of a LoRA adapter, for any vector width. A token's sums do not depend on those that go with it.
 #pragma once
 
 #include "isa.h"
@@ -19,57 +19,78 @@ INLINE Pair load_factors(const uint8_t* factors, int64_t index) {
   return {(Floats)(both << 16), (Floats)(both & 0xffff0000)};
 }
 
-template <bool IsNarrow, int Rows>
-INLINE void shrink_rows(const uint8_t* down, int64_t first, const float* x, int64_t columns, float* out) {
-  Floats sums[Rows] = {};
+template <bool IsNarrow, int Tokens, int Rows>
+INLINE void shrink_rows(const Shrinking& shrinking, int64_t token, int64_t row) {
+  constexpr int kBytes = IsNarrow ? 2 : 4, kStep = Rows * kLanes * kBytes;
+  const int64_t columns = shrinking.columns;
+  const float* x = shrinking.x + token * columns;
+  const uint8_t* down = shrinking.down.data + row * columns * kBytes;
   // The rows are too short for the processor to see them coming, so the next ones are fetched in one stream.
-  constexpr int kBytes = IsNarrow ? 2 : 4, kStep = Rows * 2 * kLanes * kBytes;
-  const uint8_t* next = down + (first + Rows) * columns * kBytes;
-  for (int64_t i = 0; i < columns; i += 2 * kLanes, next += kStep) {
+  const uint8_t* next = down + Rows * columns * kBytes;
+  Floats sums[Tokens][Rows] = {};
+  for (int64_t i = 0; i < columns; i += kLanes, next += kStep) {
     UNROLL for (int byte = 0; byte < kStep; byte += kLine) __builtin_prefetch(next + byte);
-    Pair values{load<Floats>(x + i), load<Floats>(x + i + kLanes)};
-    if constexpr (IsNarrow) values = {every_other<0>(values.first, values.second), every_other<1>(values.first, values.second)};
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Pair factors = load_factors<IsNarrow>(down, (first + r) * columns + i);
-      sums[r] = multiply_add(factors.second, values.second, multiply_add(factors.first, values.first, sums[r]));
+      const uint8_t* place = down + (r * columns + i) * kBytes;
+      const Floats factors = IsNarrow ? widen_bfloat16(load<Halves>(place)) : load<Floats>(place);
+      UNROLL for (int t = 0; t < Tokens; ++t) sums[t][r] = multiply_add(factors, load<Floats>(x + t * columns + i), sums[t][r]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r) out[first + r] = sum_lanes<float>(sums[r]);
+  UNROLL for (int t = 0; t < Tokens; ++t) {
+    UNROLL for (int r = 0; r < Rows; ++r) shrinking.out[(token + t) * shrinking.out_stride + row + r] = sum_lanes<float>(sums[t][r]);
+  }
 }
 
-template <bool IsNarrow>
-INLINE void shrink_as(const Factors& down, const float* x, int64_t columns, float* out) {
-  constexpr int kRows = 8;  // Enough independent sums to hide the latency of one.
+template <bool IsNarrow, int Tokens>
+INLINE void shrink_tokens(const Shrinking& shrinking, int64_t token) {
+  constexpr int kRows = Tokens == 1 ? 8 : 4;  // Enough independent sums to hide the latency of one.
   int64_t row = 0;
-  for (; row + kRows <= down.rank; row += kRows) shrink_rows<IsNarrow, kRows>(down.data, row, x, columns, out);
-  for (; row < down.rank; ++row) shrink_rows<IsNarrow, 1>(down.data, row, x, columns, out);
+  for (; row + kRows <= shrinking.down.rank; row += kRows) shrink_rows<IsNarrow, Tokens, kRows>(shrinking, token, row);
+  for (; row < shrinking.down.rank; ++row) shrink_rows<IsNarrow, Tokens, 1>(shrinking, token, row);
 }
 
-template <bool IsNarrow>
-INLINE void expand_as(const Factors& up, const float* shrunk, float* products) {
-  constexpr int kPairs = kPanel / (2 * kLanes);
-  Pair sums[kPairs] = {};
-  for (int64_t r = 0; r < up.rank; ++r) {
-    const Floats value = splat(shrunk[r]);
-    UNROLL for (int p = 0; p < kPairs; ++p) {
-      const Pair factors = load_factors<IsNarrow>(up.data, r * kPanel + p * 2 * kLanes);
-      sums[p] = {multiply_add(factors.first, value, sums[p].first), multiply_add(factors.second, value, sums[p].second)};
+template <bool IsNarrow, int Tokens>
+INLINE void expand_tokens(const Factors& up, const float* shrunk, int64_t shrunk_stride, float* products, int64_t stride) {
+  for (int row = 0; row < kPanel; row += 2 * kLanes) {
+    Pair sums[Tokens] = {};
+    for (int64_t r = 0; r < up.rank; ++r) {
+      const Pair factors = load_factors<IsNarrow>(up.data, r * kPanel + row);
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Floats value = splat(shrunk[t * shrunk_stride + r]);
+        sums[t] = {multiply_add(factors.first, value, sums[t].first), multiply_add(factors.second, value, sums[t].second)};
+      }
+    }
+    UNROLL for (int t = 0; t < Tokens; ++t) {
+      Pair sum = sums[t];
+      if constexpr (IsNarrow) sum = {interleave<0>(sum.first, sum.second), interleave<1>(sum.first, sum.second)};
+      float* place = products + t * stride + row;
+      save(place, load<Floats>(place) + sum.first);
+      save(place + kLanes, load<Floats>(place + kLanes) + sum.second);
     }
   }
-  UNROLL for (Pair sum : sums) {
-    if constexpr (IsNarrow) sum = {interleave<0>(sum.first, sum.second), interleave<1>(sum.first, sum.second)};
-    save(products, load<Floats>(products) + sum.first);
-    save(products + kLanes, load<Floats>(products + kLanes) + sum.second);
-    products += 2 * kLanes;
+}
+
+// Calls body(Constant<is_narrow>, Constant<count>, first) for each few of the tokens, whose sums fit in the registers.
+template <typename Body>
+INLINE void for_few_tokens(const Factors& factors, int64_t tokens, Body body) {
+  constexpr int kTokens = kTileVectors < 4 ? 3 : 4;
+  for (int64_t first = 0; first < tokens; first += kTokens) {
+    with_constant<kTokens>(tokens - first, [&](auto count) __attribute__((always_inline)) {
+      factors.is_narrow ? body(Constant<true>{}, count, first) : body(Constant<false>{}, count, first);
+    });
   }
 }
 
-void shrink(const Factors& down, const float* x, int64_t columns, float* out) {
-  down.is_narrow ? shrink_as<true>(down, x, columns, out) : shrink_as<false>(down, x, columns, out);
+void shrink(const Shrinking& shrinking) {
+  for_few_tokens(shrinking.down, shrinking.tokens, [&](auto is_narrow, auto count, int64_t first) {
+    shrink_tokens<decltype(is_narrow)::value, decltype(count)::value>(shrinking, first);
+  });
 }
 
-void expand(const Factors& up, const float* shrunk, float* products) {
-  up.is_narrow ? expand_as<true>(up, shrunk, products) : expand_as<false>(up, shrunk, products);
+void expand(const Factors& up, const float* shrunk, int64_t shrunk_stride, int64_t tokens, float* products, int64_t stride) {
+  for_few_tokens(up, tokens, [&](auto is_narrow, auto count, int64_t first) {
+    expand_tokens<decltype(is_narrow)::value, decltype(count)::value>(up, shrunk + first * shrunk_stride, shrunk_stride, products + first * stride, stride);
+  });
 }
 
 }  // namespace

@@ -75,15 +75,23 @@ const float* Job::read_token(int64_t token, int64_t padded, float* normed) const
       x = own;
     }
   }
-  for (size_t i = 0; i < layer_count; ++i) {
-    if (layers[i].low_rank) layers[i].low_rank->shrink(isa, token, x);
-  }
   return x;
 }
 
+void Job::shrink(int64_t first, int64_t end) const {
+  if (!has_adapters()) return;
+  const int64_t padded = ceil_div(input.width, kBlock) * kBlock;
+  thread_local Scratch scratch;
+  float* x = scratch.get<float>((end - first) * padded);
+  for (int64_t token = first; token < end; ++token) std::copy_n(read_token(token, padded, nullptr), padded, x + (token - first) * padded);
+  for (size_t i = 0; i < layer_count; ++i) {
+    if (layers[i].low_rank) layers[i].low_rank->shrink(isa, first, end, x);
+  }
+}
+
 void Job::finish(const Layer& layer, Panels panels, const Run& rows, float* sums, int64_t stride) const {
-  for (int64_t row = 0; layer.low_rank && row < rows.count; ++row) {
-    for (int i = 0; i < panels.count; ++i) layer.low_rank->expand(isa, rows.first + row, panels.first + i, sums + row * stride + i * kPanel);
+  for (int i = 0; layer.low_rank && i < panels.count; ++i) {
+    layer.low_rank->expand(isa, rows.first, rows.end(), panels.first + i, sums + i * kPanel, stride);
   }
   isa.finish(epilogue_of(layer, rows.expert), sums, stride, rows.count, width_of(layer.matrix, panels), rows.first, panels.first * kPanel);
 }

@@ -16,12 +16,25 @@ struct Run {
   int64_t end() const { return first + count; }
 };
 
-constexpr int64_t kLeastOwnRows = 64;  // That pay for a thread's reading all the weights.
+// Cuts a run into so many of nearly equal size, each a multiple of `unit` rows but for the last.
+inline std::vector<Run> cut(const Run& run, int64_t count, int64_t unit) {
+  const int64_t units = ceil_div(run.count, unit);
+  std::vector<Run> parts(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t begin = units * i / count * unit, end = units * (i + 1) / count * unit;
+    parts[i] = {run.expert, run.first + begin, std::min(end, run.count) - begin};
+  }
+  return parts;
+}
 
-// A thread that has slabs of its own reads only the activations that it wrote itself. That saves trips between the
-// cores' caches.
-inline int64_t slabs_for_each_thread(int64_t slabs, int64_t rows, int threads) {
-  return rows >= kLeastOwnRows * threads ? ceil_div(slabs, threads) * threads : slabs;
+// A thread that has rows of its own reads only the activations that it wrote itself, which saves trips between the cores'
+// caches. But it reads and unpacks all the weights. So many rows pay for that, or twice as many if the matrix is wide,
+// where those trips are less of the whole.
+constexpr int64_t kLeastOwnRows = 32, kWideMatrix = 1024;
+
+inline bool threads_own_rows(int threads, const Matrix& matrix, const std::vector<Run>& runs) {
+  const int64_t least = std::min(matrix.rows, matrix.columns) < kWideMatrix ? kLeastOwnRows : 2 * kLeastOwnRows;
+  return threads > 1 && runs.size() == 1 && runs.front().count >= least * threads;
 }
 
 class Schedule {
@@ -34,13 +47,15 @@ class Schedule {
   int64_t tasks_in_slab() const { return tasks_in_slab_; }
   const std::vector<Run>& slabs() const { return slabs_; }
 
-  // Cuts a run into so many slabs of nearly equal size, each a multiple of `unit` rows but for the last.
   void add_slabs(const Run& run, int64_t count, int64_t unit) {
-    const int64_t units = ceil_div(run.count, unit);
-    for (int64_t slab = 0; slab < count; ++slab) {
-      const int64_t begin = units * slab / count * unit, end = units * (slab + 1) / count * unit;
-      slabs_.push_back({run.expert, run.first + begin, std::min(end, run.count) - begin});
-    }
+    for (const Run& slab : cut(run, count, unit)) slabs_.push_back(slab);
+  }
+
+  // As add_slabs, for the only run, of which each thread gets an equal share.
+  void add_own_slabs(int threads, const Run& run, int64_t count, int64_t unit) {
+    constexpr int64_t kShareUnit = 4;  // The inner loops are quickest on a multiple of this.
+    for (const Run& share : cut(run, threads, kShareUnit)) add_slabs(share, ceil_div(count, threads), unit);
+    help_ = Help::kIfFarBehind;
   }
 
   // Calls body(matrix, panels, slab) for each task.
@@ -58,7 +73,7 @@ class Schedule {
       const Share share = share_of(node, nodes_, panels_[matrix]);
       const int64_t before = task * panels_in_task_;
       body(matrix, Panels{share.first + before, static_cast<int>(std::min<int64_t>(panels_in_task_, share.count - before))}, slabs_[index / own]);
-    });
+    }, help_);
   }
 
  private:
@@ -78,6 +93,7 @@ class Schedule {
   int panels_in_task_, nodes_ = numa_nodes();
   int64_t tasks_in_slab_ = 0;
   std::vector<Run> slabs_;
+  Help help_ = Help::kAlways;
 };
 
 }  // namespace hloserve

@@ -20,6 +20,8 @@ class Scratch {
     return reinterpret_cast<T*>(lines_.data());
   }
 
+  int64_t bytes() const { return lines_.size() * kLine; }
+
  private:
   struct alignas(kLine) Line {
     char bytes[kLine];

@@ -18,6 +18,7 @@ namespace {
 
 // Long enough to bridge the host's work between two steps; after it an idle worker sleeps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kFarBehind = 4;  // A thread is, while more than one of so many parts of its share is left.
 
 // XLA flushes subnormals on its thread. Workers must round alike, or a result would depend on who computed it.
 #if defined(__x86_64__)
@@ -55,10 +56,10 @@ thread_local ReadAhead* own_read_ahead = nullptr;  // Only workers have one.
 // workers that have joined in, so one that is asleep or has lost its core holds nobody up.
 class Pool {
  public:
-  void run(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  void run(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context, Help help) {
     std::lock_guard<std::mutex> only_job(job_mutex_);
     start_workers(threads - 1);
-    job_ = {threads, task, context, float_mode()};
+    job_ = {threads, task, context, float_mode(), help == Help::kAlways ? 0 : count / threads / kFarBehind};
     for (int i = 0; i < threads; ++i) {
       ranges_[i].next.store(count * i / threads, std::memory_order_relaxed);
       ranges_[i].end = count * (i + 1) / threads;
@@ -88,6 +89,7 @@ class Pool {
     void (*task)(const void*, int64_t);
     const void* context;
     uint64_t float_mode;
+    int64_t tail;  // So many of a range's last tasks are left to those who are at work on it.
   };
   struct alignas(128) Range {
     std::atomic<int64_t> next;
@@ -106,7 +108,7 @@ class Pool {
     for (int i = 0; i < job.threads; ++i) {
       Range& range = ranges_[(self + i) % job.threads];
       // Only a look, if it is finished: many threads can read a cache line at once, and they write it in turn.
-      if (i && range.next.load(std::memory_order_relaxed) >= range.end) continue;
+      if (i && range.next.load(std::memory_order_relaxed) >= range.end - job.tail) continue;
       for (int64_t index; (index = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) {
         job.task(job.context, index);
       }
@@ -192,14 +194,14 @@ void note_weights(const uint8_t* weights) {
   if (own_read_ahead) own_read_ahead->note(weights);
 }
 
-void run_tasks(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context) {
+void run_tasks(int threads, int64_t count, void (*task)(const void*, int64_t), const void* context, Help help) {
   if (count && trace.run(count, task, context)) return;
   threads = static_cast<int>(std::min<int64_t>(std::min(threads, kMaxThreads), count));
   if (threads <= 1) {
     for (int64_t index = 0; index < count; ++index) task(context, index);
     return;
   }
-  pool().run(threads, count, task, context);
+  pool().run(threads, count, task, context, help);
 }
 
 }  // namespace hloserve

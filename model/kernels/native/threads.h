@@ -17,13 +17,17 @@ std::thread::native_handle_type worker_handle(int thread);
 // Says that the calling task starts to read these weights. See read_ahead.h.
 void note_weights(const uint8_t* weights);
 
-void run_tasks(int threads, int64_t count, void (*task)(const void* context, int64_t index), const void* context);
+// When a thread that has finished its share helps with another's. Where the data of a share is in its owner's cache, moving
+// it there and back costs more than a short wait. A much slower core must still get help.
+enum class Help { kAlways, kIfFarBehind };
+
+void run_tasks(int threads, int64_t count, void (*task)(const void* context, int64_t index), const void* context, Help);
 
 // Calls body(i) for each i in [0, count). Thread t starts on share t of the indices, and takes them in rising order, so
 // it reads memory in one stream.
 template <typename Body>
-void parallel_for(int threads, int64_t count, const Body& body) {
-  run_tasks(threads, count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body);
+void parallel_for(int threads, int64_t count, const Body& body, Help help = Help::kAlways) {
+  run_tasks(threads, count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body, help);
 }
 
 // Calls body(row) for each row, with enough of them in a task to be worth handing to another thread.

@@ -14,7 +14,7 @@ namespace {
 constexpr Isa make_isa(const char* name) {
   static_assert(kFloatGroup <= kMaxGroup && kQueryGroup <= kMaxQueries);
   return {name, kLanes, kQueryGroup, intake, quantise, multiply, multiply_rows, widen, map_row, finish<>, sum_window,
-          transform_patch, transform_sums, attend_block, store, attend, merge, shrink, expand, recur};
+          transform_patch, transform_sums, attend_block, rotate, store, attend, merge, shrink, expand, recur};
 }
 
 }  // namespace

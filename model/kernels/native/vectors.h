@@ -131,19 +131,24 @@ INLINE T fold(const T* lanes, Combine combine) {
   }
 }
 
-template <typename T, typename Vector>
-INLINE T sum_lanes(Vector vector) {
+template <typename T, typename Vector, typename Combine>
+INLINE T fold_lanes(Vector vector, Combine combine) {
   T lanes[kLanes];
+#ifdef __AVX512F__  // GCC would take the halves from memory, and keep a sum there throughout the loop that makes it.
+  typedef T Half __attribute__((vector_size(sizeof(Vector) / 2)));
+  save(lanes, combine((Half)_mm512_castps512_ps256((Floats)vector), (Half)_mm512_extractf32x8_ps((Floats)vector, 1)));
+  return fold<kLanes / 2>(lanes, combine);
+#else
   save(lanes, vector);
-  return fold(lanes, [](auto a, auto b) { return a + b; });
+  return fold(lanes, combine);
+#endif
 }
 
 template <typename T, typename Vector>
-INLINE T largest_lane(Vector vector) {
-  T lanes[kLanes];
-  save(lanes, vector);
-  return fold(lanes, [](auto a, auto b) { return a > b ? a : b; });
-}
+INLINE T sum_lanes(Vector vector) { return fold_lanes<T>(vector, [](auto a, auto b) { return a + b; }); }
+
+template <typename T, typename Vector>
+INLINE T largest_lane(Vector vector) { return fold_lanes<T>(vector, [](auto a, auto b) { return a > b ? a : b; }); }
 
 // Lane i is the one at First + i / 2 * Step + i % 2 * Apart, among those of `a` followed by those of `b`.
 template <int First, int Step, int Apart>

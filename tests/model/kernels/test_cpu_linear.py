@@ -125,6 +125,20 @@ def test_rows_that_each_thread_rounds_for_itself_give_the_same_bits(name):
         np.testing.assert_array_equal(alone, shared)
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "q4_0", "q8_0"])
+def test_rows_that_are_shared_out_among_threads_give_the_same_bits(name):
+    """Each thread takes rows of its own from 32 for each on. The widest rows need several slabs."""
+    isa = instruction_sets()[0]
+    for columns in (75 if "float" in name else 96, 8192):
+        inputs = random_inputs([name] * 2, 331, 70, columns)
+        alone = tuned(isa, 1)(331, *inputs)
+        for threads in (2, 3):
+            run = tuned(isa, threads)
+            for live in (63, 64, 65, 97, 130, 331):
+                for actual, wanted in zip(run(live, *inputs), alone, strict=True):
+                    np.testing.assert_array_equal(np.asarray(actual)[:live], np.asarray(wanted)[:live])
+
+
 @every_isa
 def test_formats_may_differ_within_a_layer(isa):
     inputs = random_inputs(["q4_k", "q6_k"], 5, 64, 256)

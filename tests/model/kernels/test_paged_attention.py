@@ -153,6 +153,16 @@ def test_threads_that_share_a_long_context_change_no_bit(isa, dtype, tolerance):
         np.testing.assert_allclose(actual, definition(config, *sequence), rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("threads", [2, 3, 5])
+def test_threads_that_keep_to_their_own_tokens_change_no_bit(threads):
+    config, isa = make_config(9, 3, 16), instruction_sets()[0]
+    sequences = make_sequences(config)
+    alone = run_in_chunks(CpuKernels(isa, 1), config, sequences, 7)
+    shared = run_in_chunks(CpuKernels(isa, threads), config, sequences, 149)
+    for actual, expected in zip(shared, alone, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("kernels", "dtype"),
     [(XlaKernels(), np.float16), *itertools.product(TUNED, [np.float16, Q8_0_CACHE])],

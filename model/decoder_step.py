@@ -45,6 +45,7 @@ class DecoderStep:
             position_floats=sum(each.dims for each in own.ropes),
             sparsity=max(each.routing.experts // each.routing.chosen if each.routing else 1 for each in own.layers),
             long_after=own.long_after,
+            skips_padding=True,
         )
 
     def shard(self, devices: int) -> "DecoderStep":

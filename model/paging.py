@@ -43,6 +43,7 @@ class Limits(NamedTuple):
     long_after: int | None = None  # A text that grows past this length has other RoPE frequencies from its start.
     adapters: tuple[str, ...] = ()  # Their names.
     state_slots: int = 0  # If the model has recurrent states, how many sets of them there is room for.
+    mixed_step_tokens: int | None = None  # If set, the most in a step that decodes too.
 
 
 class AttentionSpec(NamedTuple):

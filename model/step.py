@@ -37,6 +37,7 @@ class StepSpec:
     position_floats: int = 0  # In its tables, for each position of the context.
     sparsity: int = 1  # A mixture's experts, over those that a token chooses.
     long_after: int | None = None  # As in `Limits`.
+    skips_padding: bool = False  # Whether it leaves nearly all its work to the kernels, which may skip padding.
 
     @property
     def state_bytes(self) -> int:

@@ -28,6 +28,8 @@ from server.engine.speculation.lookup import MAX_DRAFT
 # Requests rarely all fill their context, so by default they share a cache of at most this many tokens of the host's.
 _DEFAULT_CACHE_TOKENS = 32768
 _ACCELERATED_PREFILL_TOKENS = 512  # In a step. No CPU takes more.
+_LONG_STEP_TOKENS = 256  # Of prompts, on a CPU. More gain nothing.
+_BRIEF_STEP_PRODUCTS = 40 * 10**9  # About a tenth of a second on two cores, for which a new request may have to wait.
 _SHORT_CONTEXT = 1024
 _SNAPSHOT_BYTES = 2**27
 _MOST_PAGES = 2**31 // PAGE - 1  # A slot's index is an int32.
@@ -81,6 +83,7 @@ class Plan:
             long_after=long_after if long_after and long_after < self.max_context else None,
             adapters=tuple(each.name for each in self.adapters),
             state_slots=self.state_slots,
+            mixed_step_tokens=self.mixed_step_tokens,
         )
 
     @property
@@ -90,13 +93,22 @@ class Plan:
         return self.max_batch + MAX_DRAFT + 1 + drafted
 
     @property
-    def step_tokens(self) -> int:
+    def mixed_step_tokens(self) -> int:
+        """The most tokens in a step that holds decodes, which wait for the prompts beside them."""
         if self.kernels.is_accelerated:
             return self.step_logits + _ACCELERATED_PREFILL_TOKENS
         # An expert sees only its share of a step, so a mixture takes more tokens to be bound by arithmetic.
-        # More than that would only hold up the decodes beside them.
         enough = max(map(self.kernels.saturating_tokens, set(self.formats.values())), default=PAGE)
         return self.step_logits + min(enough * self.spec.sparsity, _ACCELERATED_PREFILL_TOKENS)
+
+    @cached_property
+    def step_tokens(self) -> int:
+        """The most tokens in any step. A small model reads prompts faster in longer steps, which are still brief."""
+        if not (self.spec.skips_padding and self.kernels.skips_padding):  # Mixed steps are padded to this length too.
+            return self.mixed_step_tokens
+        weights = sum(math.prod(each.shape) for each in self.spec.weights.values())
+        brief = min(_BRIEF_STEP_PRODUCTS // max(1, weights), _LONG_STEP_TOKENS)
+        return max(self.mixed_step_tokens, self.step_logits + brief)
 
     @cached_property
     def window(self) -> int | None:

@@ -77,19 +77,21 @@ class Scheduler:
         windows: WindowPool | None = None,
         long_after: int | None = None,
         states: StatePool | None = None,
+        mixed_step_tokens: int | None = None,
     ) -> None:
         self.pool, self.windows, self.states = PagePool(pages), windows, states
         self._long_after = long_after or math.inf
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._max_batch, self._step_tokens, self._step_logits = max_batch, step_tokens, step_logits
+        self._mixed_step_tokens = mixed_step_tokens or step_tokens
 
     @classmethod
     def within(cls, limits: Limits) -> Self:
         windows = WindowPool(limits.window, limits.window_pages, limits.step_tokens) if limits.window else None
         states = StatePool(limits.state_slots) if limits.state_slots else None
         sizes = limits.pages, limits.max_batch, limits.step_tokens, limits.step_logits
-        return cls(*sizes, windows, limits.long_after, states)
+        return cls(*sizes, windows, limits.long_after, states, limits.mixed_step_tokens)
 
     @property
     def may_admit(self) -> bool:
@@ -120,7 +122,9 @@ class Scheduler:
                 draft = self._fit_draft(sequence, sequence.draft[:spare_logits])
                 spare_logits -= len(draft)
                 chunks.append(Chunk(sequence, sequence.computed, [sequence.tokens[-1], *draft], 1 + len(draft)))
-        budget = self._step_tokens - sum(len(chunk.tokens) for chunk in chunks)
+        chunks.sort(key=lambda chunk: chunk.sequence.adapter)  # The kernels read an adapter once for adjacent tokens.
+        step_tokens = self._mixed_step_tokens if chunks else self._step_tokens
+        budget = step_tokens - sum(len(chunk.tokens) for chunk in chunks)
         rows = self._step_logits - sum(chunk.logits for chunk in chunks)
         prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
         oldest = prefilling[0] if prefilling else None
@@ -129,7 +133,7 @@ class Scheduler:
         while budget and rows and (next_up := prefilling.pop(0) if prefilling else self._admit_first()):
             start = next_up.computed
             # Short prompts overtake a long one, but leave it a share so that it cannot starve.
-            share = budget - self._step_tokens // 4 if oldest in prefilling else budget
+            share = budget - step_tokens // 4 if oldest in prefilling else budget
             if share <= 0:
                 continue
             if next_up.needs_all_logits:
@@ -238,7 +242,7 @@ class Scheduler:
 
     def _admit_shorter(self, long: Sequence) -> list[Sequence]:
         """Admits the prompts that are much shorter than `long`. A copy of it waits, and then finds it in the cache."""
-        limit = long.uncomputed - self._step_tokens
+        limit = long.uncomputed - self._mixed_step_tokens
         return [
             sequence
             for sequence in list(self.waiting if limit > 0 else ())

@@ -76,6 +76,13 @@ def test_window_layers_are_given_only_their_windows(plan):
     assert (made.max_context, made.shortfall, made.cache_bytes <= 2 * GB) == (131072, None, True)
 
 
+def test_only_a_small_model_gets_longer_steps_for_prompts(plan):
+    small = plan(LLAMA2_7B | {"num_hidden_layers": 2, "hidden_size": 512}, 8 * GB, max_batch=8)
+    large = plan(LLAMA2_7B, 64 * GB, max_batch=8)
+    assert small.step_tokens - small.step_logits == 256
+    assert small.mixed_step_tokens == large.mixed_step_tokens == large.step_tokens == large.step_logits + 64
+
+
 def test_every_expert_is_counted_and_routers_stay_float32(plan):
     made = plan(LLAMA2_7B | {"model_type": "mixtral", "intermediate_size": 14336}, 64 * GB, quant="q4_0")
     assert made.weight_bytes.total() == pytest.approx(46_702_792_704 * 4.5 / 8, rel=1e-3)

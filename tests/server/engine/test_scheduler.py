@@ -122,6 +122,20 @@ def test_decodes_go_before_the_chunks_of_a_long_prompt():
         scheduler.advance(long, 19)
 
 
+def test_a_step_is_long_only_while_no_decode_waits_for_it():
+    scheduler = Scheduler(pages=50, max_batch=4, step_tokens=60, step_logits=4, mixed_step_tokens=20)
+    long = Sequence(list(range(300)))
+    scheduler.add(long)
+    assert [len(chunk.tokens) for chunk in scheduler.schedule()] == [60]
+    scheduler.advance(long, 60)
+    scheduler.add(short := Sequence([1, 2]))
+    assert [len(chunk.tokens) for chunk in scheduler.schedule()] == [2, 58]
+    scheduler.advance(short, 2)
+    scheduler.advance(long, 58)
+    short.tokens.append(3)
+    assert [len(chunk.tokens) for chunk in scheduler.schedule()] == [1, 19]
+
+
 def test_the_end_of_the_oldest_prefix_is_evicted_first():
     pool = PagePool(3)
     pages = [pool.take() for _ in range(3)]

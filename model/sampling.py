@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from hloserve.model.errors import InputError
 
-_STRIPES = 512
+_FIRST_TOKENS = 2048
 _SMALL_WEIGHT = 2.0**-8  # Beside the likeliest token's.
 LEAST_PENALTY, MOST_PENALTY = 0.01, 100  # Of repetition_penalty, so that the logits stay finite.
 NOT_FINITE = "the model produced logits that are not finite"
@@ -177,16 +177,16 @@ def _multipliers(vocabulary: int) -> np.ndarray:
 
 def most_likely(logits: np.ndarray, count: int) -> np.ndarray:
     """The ids of the largest logits, largest first, without sorting the vocabulary. Empty if any logit is NaN."""
-    whole = len(logits) // _STRIPES * _STRIPES
-    if count <= _STRIPES <= whole:
-        # At least `count` logits reach the count-th largest of the stripes' maxima, and few more do.
-        peaks = np.maximum.reduce(logits[:whole].reshape(-1, _STRIPES))
-        peaks.partition(_STRIPES - count)
-        floor, others = peaks[_STRIPES - count], np.concatenate([peaks, logits[whole:]])
-    else:
-        floor, others = -np.inf, logits
-    (ids,) = (logits >= floor).nonzero()
-    return ids[(-logits[ids]).argsort(kind="stable")[: 0 if math.isnan(np.maximum.reduce(others)) else count]]
+    count = min(count, len(logits))
+    # At least `count` logits reach the count-th largest of the first ones. Those are common tokens, so few more do.
+    floor = np.partition(logits[: max(count, _FIRST_TOKENS)], -count)[-count]
+    (ids,) = np.logical_not(logits < floor).nonzero()  # With every NaN.
+    candidates = logits[ids]
+    largest = np.partition(candidates, -count)[-count:]
+    if math.isnan(np.maximum.reduce(largest)):
+        return ids[:0]
+    ids = ids[candidates >= largest[0]]
+    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
 def _sorted_nucleus(weights: np.ndarray, top_p: float) -> slice:

@@ -62,10 +62,13 @@ def test_a_huge_temperature_never_draws_a_forbidden_token():
     assert {sampler.choose(logits, position) for position in range(50)} == {1, 3}
 
 
-@pytest.mark.parametrize("count", [1, 40, 512, 513, 5000])
+@pytest.mark.parametrize("count", [1, 40, 2048, 2049, 5000, 7000])
 def test_most_likely_is_a_stable_sort(count):
-    logits = LOGITS.round(1)
-    np.testing.assert_array_equal(most_likely(logits, count), np.argsort(-logits, kind="stable")[:count])
+    tied = np.random.default_rng(0).normal(size=6000).round(1).astype(np.float32)
+    for logits in (tied, np.sort(tied), np.where(np.arange(6000) < 5990, -np.inf, tied), tied[:30]):
+        np.testing.assert_array_equal(most_likely(logits, count), np.argsort(-logits, kind="stable")[:count])
+    for place in (0, 3000, 5999):
+        assert not len(most_likely(np.where(np.arange(6000) == place, np.nan, tied), count))
 
 
 @pytest.mark.parametrize("spread", [0.1, 3, 30])

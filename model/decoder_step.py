@@ -45,7 +45,7 @@ class DecoderStep:
             position_floats=sum(each.dims for each in own.ropes),
             sparsity=max(each.routing.experts // each.routing.chosen if each.routing else 1 for each in own.layers),
             long_after=own.long_after,
-            skips_padding=True,
+            runs_on_kernels=True,
         )
 
     def shard(self, devices: int) -> "DecoderStep":

@@ -37,7 +37,7 @@ class StepSpec:
     position_floats: int = 0  # In its tables, for each position of the context.
     sparsity: int = 1  # A mixture's experts, over those that a token chooses.
     long_after: int | None = None  # As in `Limits`.
-    skips_padding: bool = False  # Whether it leaves nearly all its work to the kernels, which may skip padding.
+    runs_on_kernels: bool = False  # Whether they do nearly all its work. XLA computes every row of padding.
 
     @property
     def state_bytes(self) -> int:

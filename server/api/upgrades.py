@@ -43,7 +43,7 @@ class NoUpgradeProtocol(HttpToolsProtocol):
         self.parser = _Parser(self)
 
     def data_received(self, data: bytes | memoryview) -> None:
-        while data:
+        while data and not self.transport.is_closing():
             try:
                 return super().data_received(data)
             except _OfferError as offer:

@@ -29,7 +29,8 @@ from server.engine.speculation.lookup import MAX_DRAFT
 _DEFAULT_CACHE_TOKENS = 32768
 _ACCELERATED_PREFILL_TOKENS = 512  # In a step. No CPU takes more.
 _LONG_STEP_TOKENS = 256  # Of prompts, on a CPU. More gain nothing.
-_BRIEF_STEP_PRODUCTS = 40 * 10**9  # About a tenth of a second on two cores, for which a new request may have to wait.
+# Tokens times weights. Those take two cores about a tenth of a second, for which a new request may have to wait.
+_BRIEF_STEP_MULTIPLICATIONS = 40 * 10**9
 _SHORT_CONTEXT = 1024
 _SNAPSHOT_BYTES = 2**27
 _MOST_PAGES = 2**31 // PAGE - 1  # A slot's index is an int32.
@@ -104,10 +105,10 @@ class Plan:
     @cached_property
     def step_tokens(self) -> int:
         """The most tokens in any step. A small model reads prompts faster in longer steps, which are still brief."""
-        if not (self.spec.skips_padding and self.kernels.skips_padding):  # Mixed steps are padded to this length too.
+        if not (self.spec.runs_on_kernels and self.kernels.skips_padding):  # Mixed steps are padded to it too.
             return self.mixed_step_tokens
         weights = sum(math.prod(each.shape) for each in self.spec.weights.values())
-        brief = min(_BRIEF_STEP_PRODUCTS // max(1, weights), _LONG_STEP_TOKENS)
+        brief = min(_BRIEF_STEP_MULTIPLICATIONS // max(1, weights), _LONG_STEP_TOKENS)
         return max(self.mixed_step_tokens, self.step_logits + brief)
 
     @cached_property

@@ -20,7 +20,7 @@ using AnyFloats = ffi::Buffer<ffi::F32>;
 // A context is cut into segments of this many slots, which threads can share. Every query's is cut at the same places,
 // whether or not they do. A sliding window is one segment: its positions count from a page that depends on the step.
 constexpr int kSegment = 256;
-constexpr int kShortContext = 2 * kSegment;
+constexpr int kShortContext = 512;      // Up to here, moving queries and results between cores costs more than reading pages twice.
 constexpr int64_t kStoresInTask = 32;  // Of one head of one token.
 
 // RoPE in any layout: each element times its factor, plus its partner times the factor in the second row.
@@ -120,8 +120,8 @@ struct Attention {
     isa.store(pages_of(token, head), positions[token], key, value);
   }
 
-  // Into how many parts the tokens are cut, which then go head by head. Over a long context it is best that a thread keeps
-  // to the pages of a few heads. Over a short one it keeps to its own tokens, as it does in the products around this.
+  // Tasks take a part of the step's tokens through every head, and then the next part. Over a long context there is one
+  // part, so that a thread keeps to the pages of a few heads. Over a short one each thread has a part, as in the products.
   int64_t count_parts() const {
     const bool is_short = std::all_of(positions, positions + tokens, [](int32_t position) { return position < kShortContext; });
     return is_short && tokens >= kLeastOwnRows * threads ? threads : 1;

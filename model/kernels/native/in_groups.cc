@@ -113,7 +113,7 @@ void prefetch_rows(Float* rows, int64_t columns, int64_t panel, const Run& group
   }
 }
 
-// Some runs of rows, which are all rounded and then all multiplied.
+// Some runs of rows, which are rounded into one scratch and multiplied from there.
 class Wave {
  public:
   Wave(const Job& job, const Rounder& rounder, const std::vector<Run>& runs)

@@ -16,7 +16,7 @@ struct Run {
   int64_t end() const { return first + count; }
 };
 
-// Cuts a run into so many of nearly equal size, each a multiple of `unit` rows but for the last.
+// Cuts a run into so many of nearly equal size, each a multiple of `unit` rows but for the last. With too few units, some are empty.
 inline std::vector<Run> cut(const Run& run, int64_t count, int64_t unit) {
   const int64_t units = ceil_div(run.count, unit);
   std::vector<Run> parts(count);
@@ -28,12 +28,12 @@ inline std::vector<Run> cut(const Run& run, int64_t count, int64_t unit) {
 }
 
 // A thread that has rows of its own reads only the activations that it wrote itself, which saves trips between the cores'
-// caches. But it reads and unpacks all the weights. So many rows pay for that, or twice as many if the matrix is wide,
-// where those trips are less of the whole.
-constexpr int64_t kLeastOwnRows = 32, kWideMatrix = 1024;
+// caches. But it reads and unpacks all the weights. So many rows for each thread pay for that. It takes twice as many
+// if both sides of the matrix are long, since those trips are then less of the whole.
+constexpr int64_t kLeastOwnRows = 32, kLongSide = 1024;
 
 inline bool threads_own_rows(int threads, const Matrix& matrix, const std::vector<Run>& runs) {
-  const int64_t least = std::min(matrix.rows, matrix.columns) < kWideMatrix ? kLeastOwnRows : 2 * kLeastOwnRows;
+  const int64_t least = std::min(matrix.rows, matrix.columns) < kLongSide ? kLeastOwnRows : 2 * kLeastOwnRows;
   return threads > 1 && runs.size() == 1 && runs.front().count >= least * threads;
 }
 

@@ -18,7 +18,7 @@ namespace {
 
 // Long enough to bridge the host's work between two steps; after it an idle worker sleeps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
-constexpr int kFarBehind = 4;  // A thread is, while more than one of so many parts of its share is left.
+constexpr int kFarBehind = 4;  // A thread is far behind while more than 1 / kFarBehind of its share is left.
 
 // XLA flushes subnormals on its thread. Workers must round alike, or a result would depend on who computed it.
 #if defined(__x86_64__)
@@ -89,7 +89,7 @@ class Pool {
     void (*task)(const void*, int64_t);
     const void* context;
     uint64_t float_mode;
-    int64_t tail;  // So many of a range's last tasks are left to those who are at work on it.
+    int64_t tail;  // So many of a range's last tasks are left to whoever took its first. It is less than any range.
   };
   struct alignas(128) Range {
     std::atomic<int64_t> next;

@@ -167,9 +167,6 @@ INLINE Floats shuffle(Floats a, Floats b) {
 template <int Half>
 INLINE Floats interleave(Floats a, Floats b) { return shuffle<Half * kLanes / 2, 1, kLanes>(a, b); }
 
-template <int Parity>
-INLINE Floats every_other(Floats a, Floats b) { return shuffle<Parity, 4, 2>(a, b); }
-
 // Interleaving the two halves, once for each bit of an index, transposes a square.
 INLINE void transpose(Floats (&square)[kLanes]) {
   UNROLL for (int size = 1; size < kLanes; size *= 2) {

@@ -130,7 +130,7 @@ class Scheduler:
         oldest = prefilling[0] if prefilling else None
         if oldest:
             prefilling = sorted(prefilling + self._admit_shorter(oldest), key=lambda sequence: sequence.uncomputed)
-        while budget and rows and (next_up := prefilling.pop(0) if prefilling else self._admit_first()):
+        while budget and rows and (next_up := prefilling.pop(0) if prefilling else self._admit_first(chunks)):
             start = next_up.computed
             # Short prompts overtake a long one, but leave it a share so that it cannot starve.
             share = budget - step_tokens // 4 if oldest in prefilling else budget
@@ -236,9 +236,18 @@ class Scheduler:
             sequence.pages.append(self.pool.take())
         return draft[: len(sequence.pages) * PAGE - len(sequence.tokens)]
 
-    def _admit_first(self) -> Sequence | None:
+    def _admit_first(self, chunks: list[Chunk]) -> Sequence | None:
         first = self.waiting[0] if self.waiting else None
-        return first if first and self._admit(first) else None
+        return first if first and not self._would_repeat(first, chunks) and self._admit(first) else None
+
+    def _would_repeat(self, sequence: Sequence, chunks: list[Chunk]) -> bool:
+        """Whether these chunks compute the first page that the sequence lacks. After them it is in the cache."""
+        page = len(self._cached_prefix(sequence))
+        end = (page + 1) * PAGE
+        if sequence.needs_all_logits or end >= len(sequence.tokens):
+            return False
+        filling = (each.sequence for each in chunks if each.start < end <= min(each.end, len(each.sequence.tokens)))
+        return any(each.key(page) == sequence.key(page) for each in filling)
 
     def _admit_shorter(self, long: Sequence) -> list[Sequence]:
         """Admits the prompts that are much shorter than `long`. A copy of it waits, and then finds it in the cache."""

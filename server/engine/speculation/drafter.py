@@ -51,7 +51,9 @@ class Drafter:
     """Drafts for an engine's requests. `runner` is the draft model's, and `limits` are the verifying model's."""
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
-        self._runner, self._scheduler = runner, Scheduler.within(runner.limits)
+        own = runner.limits  # The other model's decodes wait for each of its steps, so none is a long one.
+        self._scheduler = Scheduler.within(own._replace(step_tokens=own.mixed_step_tokens or own.step_tokens))
+        self._runner = runner
         self._vocabulary = limits.vocabulary
         self._spare_rows = limits.step_logits - limits.max_batch
         ridge = _ACCELERATOR_RIDGE if runner.chooses_tokens else _CPU_RIDGE

@@ -136,6 +136,19 @@ def test_a_step_is_long_only_while_no_decode_waits_for_it():
     assert [len(chunk.tokens) for chunk in scheduler.schedule()] == [1, 19]
 
 
+@pytest.mark.parametrize(("length", "computed"), [(10, 40), (16, 64), (17, 20), (100, 112), (300, 336)])
+def test_prompts_that_arrive_together_compute_their_common_pages_once(length, computed):
+    scheduler = Scheduler(pages=100, max_batch=4, step_tokens=280, step_logits=4)
+    for _ in range(4):
+        scheduler.add(Sequence(list(range(length))))
+    total = 0
+    while chunks := scheduler.schedule():
+        for sequence, _, tokens, _ in chunks:
+            total += len(tokens)
+            scheduler.advance(sequence, len(tokens))
+    assert (total, list(scheduler.waiting)) == (computed, [])
+
+
 def test_the_end_of_the_oldest_prefix_is_evicted_first():
     pool = PagePool(3)
     pages = [pool.take() for _ in range(3)]

@@ -11,7 +11,8 @@ from tests import models
 
 FAMILIES = [name for name, family in families().items() if name == family.model_type]
 ROUTED = ["granitemoe", "mixtral", "olmoe", "qwen3_moe"]
-PROMPT = random.Random(0).choices(range(2, 300), k=350)  # More than one step takes.
+LONG_PROMPT = random.Random(0).choices(range(2, 300), k=350)  # More than the longest step takes.
+PROMPT = LONG_PROMPT[:170]
 
 
 def _rope(rng, kind=None):

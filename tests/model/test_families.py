@@ -22,6 +22,7 @@ from tests import models
 from tests.commands import hloserve, run_module, server_process
 from tests.families import (
     FAMILIES,
+    LONG_PROMPT,
     PROMPT,
     ROUTED,
     errors_beside_transformers,
@@ -61,7 +62,7 @@ def test_the_flax_model_and_the_kernels_agree_with_transformers(kind, seed, tmp_
     assert_flax_agrees(open_checkpoint(tmp_path), saved)
     with Engine(tmp_path) as engine:
         assert engine.facts.kernels.startswith(instruction_sets()[0])
-        assert errors_beside_transformers(engine, saved).max() < 1e-3
+        assert errors_beside_transformers(engine, saved, LONG_PROMPT).max() < 1e-3
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -154,7 +155,7 @@ def test_two_devices_agree_with_transformers(kind, tmp_path):
     biases = {"attention_bias": True, "mlp_bias": True} if kind == "granite" else {}
     saved = save_random(tmp_path, kind, **heads | rope | biases, intermediate_size=67)
     with Engine(tmp_path, tensor_parallel=2) as engine:
-        assert errors_beside_transformers(engine, saved).max() < 1e-3
+        assert errors_beside_transformers(engine, saved, LONG_PROMPT).max() < 1e-3
 
 
 @slow

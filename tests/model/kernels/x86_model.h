@@ -177,6 +177,14 @@ __attribute__((noinline)) __mmask64 movepi8_mask(Bytes a) {
 }
 
 // The odd elements' product is added first, and then the even ones'.
+__m256 extractf32x8_ps(Floats floats, int half) {
+  __m256 part;
+  std::memcpy(&part, reinterpret_cast<const char*>(&floats) + half * sizeof part, sizeof part);
+  return part;
+}
+
+__m256 castps512_ps256(Floats floats) { return extractf32x8_ps(floats, 0); }
+
 __m512 dpbf16_ps(Floats sum, UnsignedShorts a, UnsignedShorts b) {
   const auto add = [&](int index, float to) { return __builtin_fmaf(widen(a[index]), widen(b[index]), to); };
   return FLOATS(add(2 * i, add(2 * i + 1, sum[i])));

@@ -184,6 +184,7 @@ def test_another_vocabulary_is_refused_by_name(tiny, tmp_path):
 @pytest.mark.parametrize("kind", ["phi3", "gemma3_text"])
 def test_windows_and_longrope_in_both_models(kind, is_accelerated, tmp_path, monkeypatch):
     saved = save_random(tmp_path / "model", kind, num_hidden_layers=2, sliding_window=9)
+    monkeypatch.setattr("server.engine.plan._LONG_STEP_TOKENS", 0)  # A step past the context leaves nothing to slide.
     if is_accelerated:
         monkeypatch.setattr(startup, "choose_kernels", lambda *_: XlaKernels(is_accelerated=True))
         monkeypatch.setattr("server.engine.plan._ACCELERATED_PREFILL_TOKENS", 40)

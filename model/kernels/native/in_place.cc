@@ -28,7 +28,7 @@ struct Parts {
 };
 
 // A slab stays in the second-level cache while the panels go by.
-int64_t fewest_slabs(int64_t rows, int64_t columns) {
+int64_t slabs_that_fit(int64_t rows, int64_t columns) {
   return ceil_div(rows, std::clamp<int64_t>(kSlabBytes / (columns * sizeof(float)), kLeastSlabRows, kMostSlabRows));
 }
 
@@ -98,7 +98,7 @@ void multiply_in_place(const Job& job, const std::vector<Run>& runs) {
   const Matrix& matrix = job.layers->matrix;
   Schedule schedule(job.panels(), 2);
   for (const Run& run : runs) {
-    const int64_t slabs = fewest_slabs(run.count, matrix.columns);
+    const int64_t slabs = slabs_that_fit(run.count, matrix.columns);
     if (threads_own_rows(job.threads, matrix, runs)) schedule.add_own_slabs(job.threads, run, slabs, 1);
     else schedule.add_slabs(run, even_slabs(job.threads, slabs, run.count, schedule.tasks_in_slab() * runs.size()), 1);
   }

@@ -119,7 +119,7 @@ def test_many_tokens_go_through_in_slabs(isa, name, columns):
 
 @pytest.mark.parametrize("name", ["bfloat16", "q4_0"])
 def test_rows_that_each_thread_rounds_for_itself_give_the_same_bits(name):
-    """Two threads have enough of these rows to do so, and five have not."""
+    """Two threads have enough of these rows for several waves each. Five share one wave."""
     inputs, isa = random_inputs([name] * 2, 601, 40, 75), instruction_sets()[0]
     for alone, shared in zip(tuned(isa, 2)(601, *inputs), tuned(isa, 5)(601, *inputs), strict=True):
         np.testing.assert_array_equal(alone, shared)
